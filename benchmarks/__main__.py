@@ -14,7 +14,8 @@ def main(names: list[str]) -> int:
     missed = []
     for name in names or SCRIPTS:
         print(f"\n## {name}\n", flush=True)
-        missed += [name] * bool(subprocess.run([sys.executable, SCRIPTS[name]]).returncode)
+        if subprocess.run([sys.executable, SCRIPTS[name]]).returncode:
+            missed.append(name)
     print(f"\nmissed: {', '.join(missed)}" if missed else "\nevery target holds")
     return int(bool(missed))
 

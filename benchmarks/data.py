@@ -20,7 +20,7 @@ from PIL import Image
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from recipes import flux
-from recipes.spec.recipe import Recipe
+from recipes.api.recipe import Recipe
 from tests.ranks import on_ranks
 
 WARM_UP, STEPS = 3, 15
@@ -52,7 +52,8 @@ def train(recipe: Recipe, delay: float = 0.0, prefetch: bool = True) -> tuple[fl
 
     model, data, trainer, _ = recipe.build()
     data.make_samples = lambda: Slowed(model.samples(), delay / recipe.batch.global_batch_size)
-    data.batches_ahead *= prefetch
+    if not prefetch:
+        data.batches_ahead = 0
     marks = []
     mark = LambdaCallback(on_train_batch_end=lambda *_: marks.append((time.perf_counter(), data.waited_seconds)))
     trainer.callbacks.append(mark)
@@ -62,7 +63,7 @@ def train(recipe: Recipe, delay: float = 0.0, prefetch: bool = True) -> tuple[fl
 
 
 def prepare(recipe: Recipe, out: Path, format: str = "safetensors") -> None:
-    from recipes.backend.data.prepare import prepare
+    from recipes.backend.prepare import prepare
 
     prepare(recipe, lambda step: None, str(out), format, SHARD)
 

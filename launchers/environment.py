@@ -6,10 +6,10 @@ import re
 from typing import Any
 
 import recipes
-from recipes.backend.stack import version_of
+from recipes.api.recipe import Recipe
+from recipes.checks.installed import version_of
 from recipes.estimate.devices import devices
 from recipes.spec.accelerators import KINDS, NVIDIA
-from recipes.spec.recipe import Recipe
 
 PACKAGES = ("torch", "nemo_toolkit", "megatron-core", "nemo_run", "lightning", "diffusers", "transformers")
 OPTIONAL_PACKAGES = ("transformer_engine", "apex")

@@ -17,7 +17,10 @@ from recipes.backend.loading import import_training
 
 
 def serve(launcher: Connection) -> None:
-    """Answers each run with its first failure, as a rank and its exit status, or None. Ends if it cannot fork."""
+    """Fork the ranks of each run that the launcher sends.
+
+    Answer with the first rank that failed and its exit status, or None. Exit if ranks cannot be forked.
+    """
     ready = set()
     while True:
         folder, variables = launcher.recv()
@@ -40,7 +43,7 @@ def serve(launcher: Connection) -> None:
 
 
 def _meeting(count: int) -> dict[str, str]:
-    """What torchrun would tell all the ranks."""
+    """The variables that torchrun would give all the ranks."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])

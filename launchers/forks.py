@@ -39,7 +39,10 @@ class Server:
 
 
 class Forks:
-    """Libraries read variables as they load, so each environment has its own server, as have CPU ranks and GPUs."""
+    """Runs folders on forked ranks.
+
+    Libraries read variables as they load, so each environment has its own server, as have CPU ranks and GPUs.
+    """
 
     def __init__(self, log: Path) -> None:
         self.log = log
@@ -47,7 +50,11 @@ class Forks:
         self.can_fork = True
 
     def run(self, folder: RunFolder) -> dict[str, Any]:
-        """As `run_locally`, which it is where ranks cannot be forked. nsys must start its process itself."""
+        """Train the folder's plan, and return its result.
+
+        This falls back on `run_locally` where ranks cannot be forked, and under nsys, which must start its process
+        itself.
+        """
         if self.can_fork and not folder.recipe().records.nsys:
             try:
                 self._fork(folder)

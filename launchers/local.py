@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from launchers.environment import usable_cores
 from launchers.run_folder import RunFolder
 from launchers.task import LAUNCHER_PID, STOP_SECONDS, worker_task
-from recipes.spec.recipe import Recipe
+from recipes.api.recipe import Recipe
 
 if TYPE_CHECKING:
     import nemo_run as run
@@ -34,7 +34,7 @@ def local_executor(recipe: Recipe) -> "run.LocalExecutor":
 
 
 def rank_threads(recipe: Recipe) -> int:
-    """CPU ranks share the cores. Beside other GPU ranks, torchrun gives each one thread."""
+    """The threads of each rank. CPU ranks share the cores. Beside other GPU ranks, torchrun gives each one thread."""
     count = recipe.hardware.gpus_per_node
     return max(usable_cores() // count, 1) if recipe.hardware.is_cpu or count == 1 else 1
 
@@ -55,12 +55,12 @@ def run_locally(folder: RunFolder, on_step: Callable[[dict[str, Any]], None] = l
 
 def _run(folder: RunFolder, on_step: Callable[[dict[str, Any]], None]) -> bool:
     import nemo_run as run
-    from nemo_run.run.torchx_backend.schedulers import local as scheduler
     from torchx.specs import AppState, is_terminal
 
+    from launchers.nemo_run_patches import keep_job_lists_in, state_of
+
     home = folder.path / "nemo_run"
-    # By default this is one file for all runs, in a home folder that may be read-only.
-    scheduler.LOCAL_JOB_DIRS = str(home / "jobs.json")
+    keep_job_lists_in(home)
     experiment = run.Experiment(
         "run", base_dir=str(home), log_level="ERROR", clean_mode=True, enable_goodbye_message=False
     )
@@ -72,7 +72,7 @@ def _run(folder: RunFolder, on_step: Callable[[dict[str, Any]], None]) -> bool:
             _interrupt_on_stop_signals()  # the scheduler has just put in handlers of its own
             while True:
                 time.sleep(POLL_SECONDS)
-                state = job.status(experiment._runner)
+                state = state_of(job, experiment)
                 steps, offset = folder.steps_from(offset)
                 for step in steps:
                     on_step(step)

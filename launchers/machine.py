@@ -11,12 +11,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from recipes.api.recipe import Recipe
 from recipes.checks.hardware import other_vendor
+from recipes.estimate import checkpoint_bytes
 from recipes.estimate.devices import GB, devices, size, vendor_of
-from recipes.estimate.state import checkpoint_bytes
 from recipes.spec.accelerators import AMD, KINDS, Kind
 from recipes.spec.faults import Fault, plural
-from recipes.spec.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -107,14 +107,17 @@ def machine_faults(recipe: Recipe) -> list[Fault]:
 
 
 def launch_faults(recipe: Recipe) -> list[Fault]:
-    """What stops any machine from running it."""
+    """The faults that stop any machine from running the plan."""
     if not KINDS[vendor_of(recipe.hardware.gpu)].cannot_run:
         return []
-    return [Fault("other-vendor", message, fix) for message, fix in other_vendor(recipe)]
+    return [Fault.of("other-vendor", finding) for finding in other_vendor(recipe)]
 
 
 def build_faults(recipe: Recipe) -> list[Fault]:
-    """Whether this Python's torch is built for the recipe's devices. It is read, and not imported."""
+    """A fault if this Python's torch is not built for the plan's devices.
+
+    torch's version file is read, and not imported.
+    """
     if vendor_of(recipe.hardware.gpu) != AMD or not (torch := find_spec("torch")):
         return []
     if re.search(r"^hip\b.*= *['\"]", Path(str(torch.origin)).with_name("version.py").read_text(), re.MULTILINE):
@@ -124,7 +127,7 @@ def build_faults(recipe: Recipe) -> list[Fault]:
 
 
 def disk_faults(recipe: Recipe, log_dir: str) -> list[Fault]:
-    """A new checkpoint is written before an old one is removed."""
+    """A fault if the checkpoints exceed the free space. A new checkpoint is written before an old one is removed."""
     saving = recipe.saving
     if not saving.save:
         return []

@@ -4,12 +4,12 @@ import shutil
 
 from launchers.run_folder import RunFolder
 from launchers.slurm.cluster import Cluster
+from recipes.api.recipe import Recipe
 from recipes.spec.faults import Fault
-from recipes.spec.recipe import Recipe
 
 
 def nsys_command(folder: RunFolder, rank: int) -> list[str]:
-    """Records from the step at which the rank starts CUDA's profiler to the one at which it stops it."""
+    """The command that a profiled rank runs under. It records while the rank has CUDA's profiler on."""
     output = str(folder.path / "profiles" / f"rank-{rank}").replace("%", "%%")
     capture = ["--capture-range=cudaProfilerApi", "--capture-range-end=stop"]
     files = ["--force-overwrite=true", f"--output={output}"]
@@ -17,7 +17,10 @@ def nsys_command(folder: RunFolder, rank: int) -> list[str]:
 
 
 def nsys_faults(recipe: Recipe, cluster: Cluster | None = None) -> list[Fault]:
-    """A job inherits the path of its login node. In a container or after --setup, only its workers can tell."""
+    """A fault if nsys is not on the path.
+
+    A job inherits the path of its login node. In a container or after --setup, only its workers can tell.
+    """
     if not recipe.records.nsys or (cluster and (cluster.runtime or cluster.setup)):
         return []
     if not cluster.login.run("sh", "-c", "command -v nsys").returncode if cluster else shutil.which("nsys"):

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from launchers.machine import launch_faults
+from recipes.api.recipe import Recipe
+from recipes.files.atomic import write_json
+from recipes.files.paths import absolute
 from recipes.spec.faults import RecipeError, refusal
-from recipes.spec.plan import read_plan, to_plan
-from recipes.spec.recipe import Recipe
 from recipes.stored.checkpoints import last_checkpoint
+from recipes.stored.plans import plan_as_json, read_plan
 
 VERSION = 1  # of every file here but the plan, which has its own
 CUT_SHORT = "cut-short"  # an empty file: a signal made the run save and stop before its end
@@ -32,15 +34,18 @@ class RunFolder:
     def for_checked(
         cls, recipe: Recipe, log_dir: str | os.PathLike[str], work: dict[str, Any] | None = None
     ) -> "RunFolder":
-        """With `work`, the workers do not train. They call its "function", as `module:name`, with its other items."""
+        """As `create`, for a recipe that has been checked.
+
+        With `work`, the workers do not train: they call its "function", given as `module:name`, with its other items.
+        """
         if faults := launch_faults(recipe):
             raise RecipeError(faults)
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{recipe.family}-{recipe.model}-{secrets.token_hex(3)}"
-        folder = cls(Path(os.path.abspath(os.path.expanduser(log_dir)), name))
+        folder = cls(absolute(log_dir) / name)
         try:
             folder.path.mkdir(parents=True)
             folder.log(0).parent.mkdir()
-            folder._write("plan.json", to_plan(recipe))
+            folder._write("plan.json", plan_as_json(recipe))
             if work:
                 folder._write("work.json", work)
         except OSError as error:
@@ -50,14 +55,14 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
-        """A folder that a user named."""
-        folder = cls(Path(os.path.abspath(os.path.expanduser(path))))
+        """Open a folder that a user named. Raises RecipeError if it is no run folder."""
+        folder = cls(absolute(path))
         if not os.path.isfile(folder.path / "plan.json"):
             raise refusal("run", f"{path} is not a run folder", "name the folder that the launch printed")
         return folder
 
     def recipe(self) -> Recipe:
-        return read_plan(self.path / "plan.json")
+        return Recipe.of(read_plan(self.path / "plan.json"))
 
     def work(self) -> dict[str, Any] | None:
         return self._read(self.path / "work.json")
@@ -66,7 +71,7 @@ class RunFolder:
         return self.path / "logs" / f"rank-{rank}.log"
 
     def steps(self) -> list[dict[str, Any]]:
-        """The metrics of each finished step. Those that a requeued run has done twice count as of the second time."""
+        """The metrics of each finished step. Where a requeued run did a step twice, the second counts."""
         steps: list[dict[str, Any]] = []
         for step in self.steps_from(0)[0]:
             while steps and steps[-1]["step"] >= step["step"]:
@@ -75,7 +80,10 @@ class RunFolder:
         return steps
 
     def result(self) -> dict[str, Any]:
-        """`state`, `losses`, `effective`, `error`, `checkpoint`. The state is "unfinished" until the run has ended."""
+        """The run's `state`, `losses`, `effective`, `error` and `checkpoint`.
+
+        The state is "unfinished" until it has ended.
+        """
         stored = self._read(self.path / "result.json")
         if stored is None:
             errors = self.errors()
@@ -105,7 +113,7 @@ class RunFolder:
         self._write("label.json", label)
 
     def label(self) -> dict[str, Any]:
-        """Its `name` in reports, if it has one; and in a sweep, that `sweep` and its `repeat` there."""
+        """The run's `name` in reports, if it has one. A run of a sweep also has `sweep` and `repeat`."""
         return self._read(self.path / "label.json") or {}
 
     def save_error(self, rank: int, message: str) -> None:
@@ -120,7 +128,7 @@ class RunFolder:
         return self._read(self.path / "job.json")
 
     def errors(self) -> list[dict[str, Any]]:
-        """Earliest first: once one rank has failed, the others fail for want of it."""
+        """The ranks' errors, earliest first. Once one rank has failed, the others fail for want of it."""
         errors = (self._read(path) for path in self.path.glob("logs/rank-*.error.json"))
         ordered = sorted(filter(None, errors), key=lambda error: error["time"])
         return [{"rank": e["rank"], "message": e["message"], "log": str(self.log(e["rank"]))} for e in ordered]
@@ -144,13 +152,11 @@ class RunFolder:
         return content
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
-        draft = self.path / f"{name}.{os.getpid()}.tmp"
-        draft.write_text(json.dumps({"version": VERSION, **content}, indent=2) + "\n")
-        draft.replace(self.path / name)
+        write_json(self.path / name, {"version": VERSION, **content})
 
 
 def _step(line: bytes) -> dict[str, Any] | None:
-    """None for a line that a crash tore, which a later start has written on from."""
+    """Parse a line of metrics.jsonl. None for a line that a crash cut short."""
     try:
         step = json.loads(line)
     except ValueError:

@@ -31,7 +31,7 @@ def worker_task(folder: RunFolder) -> "run.Script":
 
 
 def code_variables() -> dict[str, str]:
-    """Workers run the code that launched them, and never a `recipes` folder that happens to be in theirs."""
+    """Variables that make workers import the code that launched them, and no `recipes` in their working folder."""
     variables = {"PYTHONSAFEPATH": "1"}
     root = str(Path(__file__).resolve().parents[1])
     if root not in map(os.path.realpath, site.getsitepackages()):

@@ -19,9 +19,9 @@ from launchers.machine import build_faults
 from launchers.nsys import nsys_command, nsys_faults
 from launchers.run_folder import CUT_SHORT, RunFolder
 from launchers.task import LAUNCHER_PID, SAVES_ON_SIGNAL, STOP_SECONDS
-from recipes.backend import stack
+from recipes.api.recipe import Recipe
 from recipes.backend.loading import import_training
-from recipes.spec.recipe import Recipe
+from recipes.checks.installed import stack_faults
 from recipes.stored.checkpoints import last_checkpoint, stop_requested
 
 TERMINATED = 128 + signal.SIGTERM
@@ -49,7 +49,7 @@ def main(folder: RunFolder, rank: int) -> int:
                 signal.signal(number, lambda *_: stop_requested.set())
         if rank == 0:
             folder.save_environment(environment.describe())
-        if faults := stack.stack_faults(recipe) + build_faults(recipe) + nsys_faults(recipe):
+        if faults := stack_faults(recipe) + build_faults(recipe) + nsys_faults(recipe):
             folder.save_error(rank, "; ".join(f"{fault.message}; fix: {fault.fix}" for fault in faults))
             return 1
         if recipe.records.nsys and recipe.records.profiles(rank) and not os.getenv(UNDER_NSYS):
@@ -86,7 +86,10 @@ def _has_ended(folder: RunFolder) -> bool:
 
 
 def _terminate(*args: Any) -> None:
-    """Unwinds, which flushes the metrics. Lightning would go on to a step that never ends if another rank has died."""
+    """Handle SIGTERM by unwinding, which flushes the metrics.
+
+    Lightning would go on to a step that never ends if another rank has died.
+    """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Timer(STOP_SECONDS, os._exit, [TERMINATED]).start()
     if sys.exception() is None:  # or it is unwinding already, from the loss of that rank
@@ -94,7 +97,7 @@ def _terminate(*args: Any) -> None:
 
 
 def _log_to(path: Path) -> None:
-    """Redirect the descriptors themselves, since NCCL and gloo write to them from C."""
+    """Send stdout and stderr to a file. This redirects the descriptors themselves, since NCCL and gloo write from C."""
     log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(log, sys.stdout.fileno())
     os.dup2(log, sys.stderr.fileno())
@@ -102,7 +105,10 @@ def _log_to(path: Path) -> None:
 
 
 def _exit_when_orphaned() -> None:
-    """A launcher that is killed outright cannot stop its workers, which would hold their GPUs to the last step."""
+    """End this process once its launcher is gone.
+
+    A killed launcher cannot stop its workers, which would hold their GPUs.
+    """
     import psutil
 
     with contextlib.suppress(psutil.NoSuchProcess):

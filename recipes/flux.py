@@ -1,133 +1,15 @@
-"""FLUX.1: a flow-matching transformer for images, with joint image-text blocks and then single-stream blocks."""
+"""The presets and factories of FLUX.1 text-to-image."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+from typing import Unpack
 
-from recipes.datasets.captioned import Captioned, Denoiser
-from recipes.spec.architecture import Published, Weights, linear
+from recipes.api.factories import finetuning, pretraining
+from recipes.api.keywords import CaptionedKeywords
+from recipes.api.recipe import Recipe
+from recipes.models.flux import Flux
+from recipes.spec.data import Captioned
 from recipes.spec.family import Family, Preset, twin_preset
-from recipes.spec.resolve import factories
-from recipes.spec.work import Work
 
-HEAD_SIZE = 128  # fixed by the axes of NeMo's rotary embedding, 16 + 56 + 56
-LATENT_CHANNELS = 16
-PATCH_VALUES = LATENT_CHANNELS * 2 * 2
-TIME_FEATURES = 256
-
-
-@dataclass(frozen=True)
-class Flux(Denoiser):
-    joint_blocks: int = 19
-    single_blocks: int = 38
-    heads: int = 24
-    t5_size: int = 4096
-    clip_size: int = 768
-    guidance: bool = True
-
-    backend = "recipes.backend.models.flux"
-    offers = frozenset({"fp8"})
-    encoder_parameters = (4_885_000_000, 84_000_000)  # T5-XXL's encoder and CLIP-L
-    unsupported: ClassVar = {
-        "pp": "NeMo's FLUX has no pipeline stages",
-        "cp": "NeMo's FLUX does not split its sequence",
-        "sequence_parallel": "NeMo's FLUX does not split its sequence",
-    }
-
-    @property
-    def hidden(self) -> int:
-        return self.heads * HEAD_SIZE
-
-    def weights(self) -> tuple[Weights, ...]:
-        h = self.hidden
-        conditions = [TIME_FEATURES, self.clip_size] + [TIME_FEATURES] * self.guidance
-        inputs = (
-            linear(PATCH_VALUES, h) + linear(self.t5_size, h) + sum(linear(n, h) + linear(h, h) for n in conditions)
-        )
-        # Attention and an MLP, without the biases of their second layers, which tensor parallelism does not split.
-        stream = linear(h, 3 * h) + h * h + linear(h, 4 * h) + 4 * h * h
-        adapted = (h + 3 * h) + (h + h) + 2 * (h + 4 * h)
-        norms = 2 * HEAD_SIZE
-        return (
-            Weights("embeddings", "denoiser", whole=inputs),
-            Weights(
-                "joint blocks",
-                "denoiser",
-                whole=2 * (2 * h + norms),
-                split=2 * (stream + linear(h, 6 * h)),
-                blocks=self.joint_blocks,
-                adapted=2 * (adapted + h + 6 * h),
-            ),
-            Weights(
-                "single blocks",
-                "denoiser",
-                whole=h + norms,
-                split=stream + linear(h, 3 * h),
-                blocks=self.single_blocks,
-                adapted=adapted + h + 3 * h,
-            ),
-            Weights("output", "denoiser", whole=linear(h, 2 * h) + linear(h, PATCH_VALUES)),
-        )
-
-    def forward(self, data: Captioned, work: Mapping[str, Work]) -> None:
-        h, patches = self.hidden, data.height * data.width // 16**2
-        work["embeddings"].linear(patches, PATCH_VALUES, h, on_data=True)
-        work["embeddings"].linear(data.text_length, self.t5_size, h, on_data=True)
-        self._block(work["joint blocks"], patches + data.text_length, joint=True)
-        self._block(work["single blocks"], patches + data.text_length, joint=False)
-        work["output"].keep(2 * patches * h)
-        work["output"].linear(patches, h, PATCH_VALUES)
-
-    def _block(self, work: Work, tokens: int, joint: bool) -> None:
-        """A joint block runs attention and then its MLP. A single one runs them side by side, on one input."""
-        h, part = self.hidden, self.hidden / work.layout.tp
-        work.stream = tokens * h
-        work.linear(1 + joint, h, (6 if joint else 3) * part)
-        work.keep((1 + joint) * 3 * tokens * h)  # a norm's input and output, and what its gate weighs
-        work.linear(tokens, h, 3 * part)
-        work.rms_norm(2 * tokens * part)
-        work.keep(tokens * (4 * HEAD_SIZE + (4 if joint or work.fused else 6) * part))
-        work.attention(tokens, tokens, part)
-        work.linear(tokens, part, h, keeps=0)
-        with work.inside("mlp", inputs=tokens * h * joint):
-            work.linear(tokens, h, 4 * part, keeps=tokens * h * joint)
-            work.keep(tokens * 4 * part)  # GELU's input
-            work.linear(tokens, 4 * part, h)
-
-    def published(self) -> Published:
-        config = {
-            "_class_name": "FluxTransformer2DModel",
-            "num_layers": self.joint_blocks,
-            "num_single_layers": self.single_blocks,
-            "num_attention_heads": self.heads,
-            "attention_head_dim": HEAD_SIZE,
-            "axes_dims_rope": [16, 56, 56],
-            "in_channels": PATCH_VALUES,
-            "joint_attention_dim": self.t5_size,
-            "pooled_projection_dim": self.clip_size,
-            "guidance_embeds": self.guidance,
-        }
-        return Published("recipes.backend.published.flux", config, "transformer")
-
-    def split_dimensions(self) -> dict[str, int]:
-        return {"attention heads": self.heads}
-
-    def feature_shapes(self, data: Captioned) -> dict[str, tuple[int, ...]]:
-        return {
-            "latents": (LATENT_CHANNELS, data.height // 8, data.width // 8),
-            "prompt_embeds": (data.text_length, self.t5_size),
-            "pooled_prompt_embeds": (self.clip_size,),
-        }
-
-    def encoder_sizes(self) -> dict[tuple[str, str], int]:
-        return {
-            ("vae", "latent_channels"): LATENT_CHANNELS,
-            ("text_encoder", "hidden_size"): self.clip_size,
-            ("text_encoder_2", "d_model"): self.t5_size,
-        }
-
-
-FAMILY = Family(
+FAMILY = Family[Flux, Captioned](
     name="flux",
     summary="FLUX.1 text-to-image",
     data=Captioned,
@@ -158,4 +40,12 @@ FAMILY = Family(
     ),
 )
 
-pretrain_recipe, finetune_recipe = factories(FAMILY)
+
+def pretrain_recipe(model: str | None = None, **options: Unpack[CaptionedKeywords]) -> Recipe[Flux, Captioned]:
+    """A recipe for a preset. The keywords are the command line's flags, with underscores."""
+    return pretraining(FAMILY, model, options)
+
+
+def finetune_recipe(model: str | None = None, **options: Unpack[CaptionedKeywords]) -> Recipe[Flux, Captioned]:
+    """As `pretrain_recipe`, for full fine-tuning or, with `finetune="lora"`, for LoRA."""
+    return finetuning(FAMILY, model, options)

@@ -1,48 +1,15 @@
-"""Llama 3: a dense decoder with grouped-query attention."""
+"""The presets and factories of Llama 3 and SmolLM2."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Unpack
 
-from recipes.datasets.text import Text
-from recipes.spec.architecture import Published
+from recipes.api.factories import finetuning, pretraining
+from recipes.api.keywords import TextKeywords
+from recipes.api.recipe import Recipe
+from recipes.models.llama3 import LLAMA3_8B, LLAMA3_70B, TINY, TINY_VOCABULARY, TOKENIZER, VOCABULARY, Llama3, SmolLM2
+from recipes.models.transformer import Stack
+from recipes.spec.data import Text
 from recipes.spec.family import Family, Preset, twin_preset
-from recipes.spec.resolve import factories
-from recipes.spec.transformer import Chat, Language, Stack
 
-VOCABULARY = 128_256
-TOKENIZER = "meta-llama/Meta-Llama-3-8B"
-
-
-@dataclass(frozen=True)
-class Llama3(Language):
-    backend = "recipes.backend.models.llama3"
-    chat: ClassVar = Chat("<|begin_of_text|>", "<|start_header_id|>{role}<|end_header_id|>\n\n", "<|eot_id|>")
-    offers = frozenset(
-        {"fp8", "cuda_graphs", "te_op_fuser", "te_activation", "fp8_activation_input", "tp_comm_overlap"}
-    )
-    init_std = 0.01
-    rope_base: ClassVar[int] = 500_000
-
-    def published(self) -> Published:
-        return Published("recipes.backend.published.llama3", self.published_llama())
-
-    def published_llama(self) -> dict[str, Any]:
-        biases = {"attention_bias": False, "mlp_bias": False}
-        return self.published_decoder(model_type="llama", rms_norm_eps=1e-5, head_dim=self.text.head_size, **biases)
-
-
-@dataclass(frozen=True)
-class SmolLM2(Llama3):
-    chat: ClassVar = Chat("", "<|im_start|>{role}\n", "<|im_end|>\n")
-    unsupported: ClassVar = {"pp": "its embeddings are tied, and the first and last stage would each keep a copy"}
-    tied = True
-    rope_base = 100_000
-
-
-LLAMA3_8B = Stack(layers=32, hidden=4096, ffn=14336, heads=32, kv_groups=8)
-LLAMA3_70B = Stack(layers=80, hidden=8192, ffn=28672, heads=64, kv_groups=8)
-TINY = Stack(layers=4, hidden=64, ffn=192, heads=4, kv_groups=2)
-TINY_VOCABULARY = 320  # one token for each byte, and the special ones
 SHARED = {
     "tokenizer": TOKENIZER,
     "global_batch_size": 128,
@@ -51,7 +18,7 @@ SHARED = {
     "overlap_param_gather": True,
 }
 
-FAMILY = Family(
+FAMILY = Family[Llama3, Text](
     name="llm",
     summary="Llama 3 language models",
     data=Text,
@@ -77,4 +44,12 @@ FAMILY = Family(
     finetune_defaults={"lr": 2e-5},
 )
 
-pretrain_recipe, finetune_recipe = factories(FAMILY)
+
+def pretrain_recipe(model: str | None = None, **options: Unpack[TextKeywords]) -> Recipe[Llama3, Text]:
+    """A recipe for a preset. The keywords are the command line's flags, with underscores."""
+    return pretraining(FAMILY, model, options)
+
+
+def finetune_recipe(model: str | None = None, **options: Unpack[TextKeywords]) -> Recipe[Llama3, Text]:
+    """As `pretrain_recipe`, for full fine-tuning or, with `finetune="lora"`, for LoRA."""
+    return finetuning(FAMILY, model, options)

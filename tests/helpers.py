@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from perf_scripts.cli.main import main
+from recipes.api.factories import make_recipe
 from recipes.checks import faults_of
 from recipes.spec.family import family_names, find_family
-from recipes.spec.resolve import make_recipe
 
 ROOT = Path(__file__).resolve().parents[1]
 FAMILIES = [find_family(name) for name in family_names()]

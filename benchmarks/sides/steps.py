@@ -14,7 +14,7 @@ from torch import distributed
 
 from launchers.machine import detected_options
 from recipes import flux, llm
-from recipes.spec.recipe import Recipe
+from recipes.api.recipe import Recipe
 
 ON_GPU = torch.cuda.is_available()
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from launchers.slurm.login import Login
+from recipes.api.recipe import Recipe
 from recipes.spec.faults import Fault, shown
 from recipes.spec.options import flag, option
-from recipes.spec.recipe import Recipe
 
 # sbatch options that follow from the plan or have flags of their own, and the flag to use.
 OWNED = {

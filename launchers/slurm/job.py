@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launchers.run_folder import CUT_SHORT, RunFolder
@@ -54,14 +55,14 @@ def slurm_executor(folder: RunFolder, env: Mapping[str, str] | None = None, **se
 def submit(folder: RunFolder, cluster: Cluster, variables: Mapping[str, str]) -> "Job":
     import nemo_run as run
     from invoke.exceptions import UnexpectedExit
-    from nemo_run.run.torchx_backend.schedulers import slurm as scheduler
 
+    from launchers.nemo_run_patches import keep_job_lists_in
     from launchers.slurm.executor import make_executor
 
     executor = make_executor(folder, cluster, variables)
     # nemo-run hands its own folder to a shell unquoted, so that folder is never the user's. sbatch keeps a copy.
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
-        scheduler.SLURM_JOB_DIRS = f"{home}/jobs"
+        keep_job_lists_in(Path(home))
         if not cluster.host:
             executor.tunnel = run.LocalTunnel(job_dir=f"{home}/experiments")
         quiet = {"log_level": "ERROR", "clean_mode": True, "enable_goodbye_message": False, "skip_status_at_exit": True}

@@ -9,9 +9,9 @@ from shutil import which
 from launchers.slurm.cluster import Cluster, minutes
 from launchers.slurm.login import NOT_FOUND, UNREACHABLE, Login, complaint
 from launchers.slurm.script import cpus_per_task, input_paths
+from recipes.api.recipe import Recipe
 from recipes.estimate.devices import devices
 from recipes.spec.faults import Fault, did_you_mean, either, plural, some
-from recipes.spec.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,10 @@ def _test_submission(login: Login, cluster: Cluster, script: str) -> Iterator[Fa
 
 
 def _closed_partition(login: Login, cluster: Cluster) -> Iterator[Fault]:
-    """sbatch accepts these jobs, and they then wait for ever."""
+    """Faults for a partition that is down, or closed to the account.
+
+    sbatch accepts such a job, which then waits for ever.
+    """
     listing = login.run("scontrol", "--oneliner", "show", "partition").stdout
     partitions = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in listing.splitlines()]
     for partition in partitions:

@@ -16,11 +16,11 @@ from launchers.environment import worker_variables
 from launchers.run_folder import CUT_SHORT
 from launchers.slurm.cluster import Cluster
 from launchers.task import SAVES_ON_SIGNAL
-from recipes.datasets.files import is_hub_id
+from recipes.api.recipe import Recipe
 from recipes.datasets.indexed import token_prefix
 from recipes.estimate.devices import devices
+from recipes.files.paths import is_hub_id
 from recipes.spec.faults import Fault
-from recipes.spec.recipe import Recipe
 
 LOG = "logs/slurm.log"
 CODE = "code"
@@ -92,7 +92,10 @@ def input_paths(recipe: Recipe) -> list[str]:
 
 
 def mounts(recipe: Recipe, cluster: Cluster) -> list[str]:
-    """The user's, and the folder of each input at its own path. Images often stand beside the file that names them."""
+    """The container's mounts: the user's, and the folder of each input at its own path.
+
+    Images often stand beside the file that names them.
+    """
     folders = [os.path.dirname(path) if _is_file(path) else path for path in input_paths(recipe)]
     folders += filter(None, [recipe.records.memory_profile_dir])
     return list(dict.fromkeys([*(f"{folder}:{folder}" for folder in folders), *cluster.mounts]))
@@ -159,7 +162,7 @@ def _srun(recipe: Recipe, cluster: Cluster) -> Iterator[str]:
 
 def _worker(recipe: Recipe, cluster: Cluster, variables: Mapping[str, str]) -> Iterator[str]:
     # Through `env`, since an image's own variables would win over exported ones.
-    yield 'env MASTER_ADDR="$address" MASTER_PORT="$port"' + f" {SAVES_ON_SIGNAL}=1" * recipe.saving.save
+    yield 'env MASTER_ADDR="$address" MASTER_PORT="$port"' + (f" {SAVES_ON_SIGNAL}=1" if recipe.saving.save else "")
     defaults = worker_variables(recipe) | {"OMP_NUM_THREADS": str(cpus_per_task(recipe, cluster))}
     yield from (f'{name}="${{{name}:-{value}}}"' for name, value in defaults.items() if name not in variables)
     yield from (f"{name}={quote(value)}" for name, value in variables.items() if name != "PYTHONPATH")

@@ -1,1 +1,1 @@
-"""The one parser, and what it prints."""
+"""The entry point, the command that trains, and the generators of the reference and the keywords' types."""

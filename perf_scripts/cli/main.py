@@ -7,16 +7,15 @@ import os
 import pkgutil
 import signal
 import sys
-from dataclasses import asdict
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 import recipes
 from perf_scripts import commands
-from perf_scripts.cli.parser import SECRETS_TAKEN, take_secrets
-from perf_scripts.cli.planning import with_variables
 from perf_scripts.cli.train import train
+from perf_scripts.planning.parser import SECRETS_TAKEN, take_secrets
+from perf_scripts.planning.verdict import with_variables
 from recipes.spec.family import family_names, find_family
 from recipes.spec.faults import RecipeError, did_you_mean, refusal, shown
 
@@ -58,7 +57,7 @@ def main(typed: list[str]) -> int:
             _run(arguments, report)
     except RecipeError as error:
         print(error, file=sys.stderr)
-        report |= {"state": "refused", "faults": [asdict(fault) for fault in error.faults]}
+        report |= {"state": "refused", "faults": [fault.as_json() for fault in error.faults]}
     except KeyboardInterrupt:
         report["state"] = "interrupted"
     if as_json:

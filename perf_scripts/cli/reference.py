@@ -1,15 +1,14 @@
 """Writes docs/reference.md from the options, rules and presets: `python -m perf_scripts.cli.reference`."""
 
-import argparse
 import inspect
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from perf_scripts.cli.parser import make_parser
+from perf_scripts.planning.parser import JSON, family_parser, flags_of, help_of, placeholder_of
+from recipes.api.factories import make_recipe
 from recipes.checks import RULES
 from recipes.spec.family import Family, family_names, find_family
 from recipes.spec.options import as_typed
-from recipes.spec.resolve import make_recipe
 
 LAYOUT = ("tp", "pp", "vp", "cp", "ep", "etp")
 
@@ -26,7 +25,9 @@ def _presets(families: list[Family]) -> str:
             recipe = make_recipe(family, preset.name, {})
             settings = recipe.settings
             layout = [as_typed(name, settings[name]) for name in LAYOUT if settings[name] > 1]
-            layout += ["--fsdp"] * recipe.sharding.fsdp + [as_typed("global_batch_size", settings["global_batch_size"])]
+            if recipe.sharding.fsdp:
+                layout.append("--fsdp")
+            layout.append(as_typed("global_batch_size", settings["global_batch_size"]))
             size = f"{recipe.architecture.parameters:,}"
             rows.append(
                 [family.name, f"`{preset.name}`", preset.summary, size, recipe.hardware, f"`{' '.join(layout)}`"]
@@ -37,12 +38,12 @@ def _presets(families: list[Family]) -> str:
 def _flags(families: list[Family]) -> str:
     groups: dict[str, dict[tuple[str, str], list[str]]] = {}
     for family in families:
-        for group in make_parser(family)._action_groups[2:]:
-            for action in (each for each in group._group_actions if each.help != argparse.SUPPRESS):
-                names = ", ".join(f"`{name}`" for name in action.option_strings)
-                text = "the preset; when unset, the largest that fits" if action.dest == "model" else action.help
-                value = f" `{action.metavar}`" if action.metavar else ""
-                groups.setdefault(str(group.title), {}).setdefault((names + value, str(text)), []).append(family.name)
+        for title, options in family_parser(family).groups.items():
+            for option in (JSON, *options) if title == "run" else options:
+                names = ", ".join(f"`{name}`" for name in flags_of(option))
+                text = "the preset; when unset, the largest that fits" if option.name == "model" else help_of(option)
+                value = "" if option.kind is bool else f" `{placeholder_of(option)}`"
+                groups.setdefault(title, {}).setdefault((names + value, text), []).append(family.name)
     sections = []
     for title, flags in groups.items():
         rows = [

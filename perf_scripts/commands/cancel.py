@@ -5,7 +5,7 @@ from typing import Any
 
 from launchers.run_folder import RunFolder
 from launchers.slurm.job import WAITING, Job
-from perf_scripts.cli.parser import Parser
+from perf_scripts.planning.parser import Parser
 from recipes.spec.faults import refusal
 
 

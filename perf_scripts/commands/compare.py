@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from perf_scripts.cli.parser import Parser
+from perf_scripts.planning.parser import Parser
 from perf_scripts.results.comparison import Side, compare
 from perf_scripts.results.runs import Run, find_runs
 from recipes.spec.faults import refusal, shown
 
 
 def run(arguments: list[str], report: dict[str, Any]) -> None:
-    parser = Parser.for_command("compare", __doc__)
+    parser = Parser("compare", __doc__)
     parser.epilog = "Exit status: 0 compared, 1 B is over the threshold, 2 refused."
     parser.add_argument("a", metavar="A", help="the baseline: a run folder, or a folder of repeats of one plan")
     parser.add_argument("b", metavar="B", help="the candidate, likewise")
@@ -31,8 +31,8 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
         report["state"] = "regressed"
         print(f"gate: failed; {' and '.join(worse)} changed by more than {100 * threshold:g}%")
     else:
-        doubt = ", but the interval reaches past it; more repeats would narrow it" * (found.ratio.high > 1 + threshold)
-        print(f"gate: passed at {100 * threshold:g}%{doubt}")
+        doubt = ", but the interval reaches past it; more repeats would narrow it"
+        print(f"gate: passed at {100 * threshold:g}%{doubt if found.ratio.high > 1 + threshold else ''}")
 
 
 def _name(path: str, runs: list[Run]) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 from launchers.environment import describe
 from launchers.machine import local_gpus
 from launchers.slurm.login import Login, complaint
-from perf_scripts.cli.parser import Parser
-from recipes.backend.stack import stack_faults
+from perf_scripts.planning.parser import Parser
+from recipes.checks.installed import stack_faults
 from recipes.spec.accelerators import KINDS
 from recipes.spec.faults import RecipeError
 
@@ -18,7 +18,7 @@ OPTIONAL_ADVICE = {
 
 
 def run(arguments: list[str], report: dict[str, Any]) -> None:
-    Parser.for_command("doctor", __doc__).parse_args(arguments)
+    Parser("doctor", __doc__).parse_args(arguments)
     packages, gpus = describe()["packages"], [gpu.name for gpu in local_gpus()]
     slurm = Login().run("sinfo", "--noheader", "--format=%R") if shutil.which("sinfo") else None
     partitions = sorted(set(slurm.stdout.split())) if slurm else []

@@ -1,14 +1,14 @@
 """write a run's last checkpoint as safetensors for transformers or diffusers"""
 
-import os
 from pathlib import Path
 from typing import Any
 
-from perf_scripts.cli.parser import Parser
-from recipes.backend.stack import stack_faults
+from perf_scripts.planning.parser import Parser
+from recipes.checks.installed import stack_faults
+from recipes.files.paths import absolute
 from recipes.spec.faults import RecipeError, refusal
 from recipes.stored.checkpoints import FOLDER, Checkpoint, required_checkpoint
-from recipes.stored.files import WeightsError
+from recipes.stored.weights import WeightsError
 
 
 def run(arguments: list[str], report: dict[str, Any]) -> None:
@@ -17,21 +17,21 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     parser.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), help="of the weights (default: the run's)")
     parsed = parser.parse_args(arguments)
     checkpoint = exportable(parsed.run)
-    folder = Path(os.path.abspath(os.path.expanduser(parsed.output or default_folder(checkpoint, parsed.dtype))))
+    folder = absolute(parsed.output or default_folder(checkpoint, parsed.dtype))
     if parsed.output and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise refusal("export", f"{folder} exists already", "give --output a new folder")
     if parsed.output or not folder.exists():
         write(checkpoint, folder, parsed.dtype)
     report |= {"state": "exported", "step": checkpoint.step, "output": str(folder)}
-    print(f"step {checkpoint.step} of {checkpoint.recipe.model} is in {folder}")
-    if checkpoint.recipe.tuning.finetune == "lora":
+    print(f"step {checkpoint.step} of {checkpoint.plan.model} is in {folder}")
+    if checkpoint.plan.tuning.finetune == "lora":
         print(f"its adapters are merged into it, and stand alone in {folder / 'adapter'}")
 
 
 def exportable(run: str) -> Checkpoint:
-    checkpoint = required_checkpoint(os.path.abspath(os.path.expanduser(run)))
-    if not checkpoint.recipe.architecture.published():
-        message = f"neither transformers nor diffusers has {checkpoint.recipe.model}"
+    checkpoint = required_checkpoint(absolute(run))
+    if not checkpoint.plan.architecture.published():
+        message = f"neither transformers nor diffusers has {checkpoint.plan.model}"
         raise refusal("export", message, "load the run into NeMo's model, with resume= and Recipe.build()")
     if faults := stack_faults():
         raise RecipeError(faults)
@@ -39,7 +39,7 @@ def exportable(run: str) -> Checkpoint:
 
 
 def default_folder(checkpoint: Checkpoint, dtype: str | None = None) -> Path:
-    """In the run folder; or beside a checkpoint that has been moved out of it."""
+    """Where an export goes: into the run folder, or beside a checkpoint that has been moved out of it."""
     parent = checkpoint.path.parent
     return (
         (parent.parent if parent.name == FOLDER else parent)
@@ -49,7 +49,7 @@ def default_folder(checkpoint: Checkpoint, dtype: str | None = None) -> Path:
 
 
 def write(checkpoint: Checkpoint, folder: Path, dtype: str | None = None) -> None:
-    from recipes.backend.weights.export import export
+    from recipes.backend.published.export import export
 
     try:
         for what in export(checkpoint, folder, dtype):

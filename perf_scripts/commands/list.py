@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from perf_scripts.cli import display
-from perf_scripts.cli.parser import Parser
+from perf_scripts.planning.parser import Parser
+from perf_scripts.terminal import display
 from recipes.spec.family import family_names, find_family
 
 
 def run(arguments: list[str], report: dict[str, Any]) -> None:
-    Parser.for_command("list", __doc__).parse_args(arguments)
+    Parser("list", __doc__).parse_args(arguments)
     families = [find_family(name) for name in family_names()]
     print(display.presets(families))
     report["presets"] = [

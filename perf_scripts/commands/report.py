@@ -5,12 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from perf_scripts.cli.parser import Parser
+from perf_scripts.planning.parser import Parser
 from perf_scripts.results import tables
 from perf_scripts.results.figures import figures_of
-from perf_scripts.results.files import write_whole
 from perf_scripts.results.page import as_html
 from perf_scripts.results.runs import find_runs
+from recipes.files.atomic import write_bytes
+from recipes.spec.faults import refusal
 
 TABLES = {
     "table": tables.as_terminal,
@@ -24,7 +25,7 @@ SHORT = {"md": "markdown", "tex": "latex", "htm": "html", "terminal": "table"}
 
 
 def run(arguments: list[str], report: dict[str, Any]) -> None:
-    parser = Parser.for_command("report", __doc__)
+    parser = Parser("report", __doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, or a folder of them such as a sweep's")
     parser.add_argument(
         "--format", type=_format, choices=FORMATS, help="when unset, that of --output's suffix, or table"
@@ -38,8 +39,18 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     text = as_html(runs, figures) if chosen == "html" else TABLES.get(chosen, tables.as_terminal)(figures)
     report["runs"] = [asdict(each) for each in figures]
     if output:
-        write_whole(output, text)
+        _write(output, text)
     print(f"wrote {output}\n" if output else text, end="")
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+            path.write_bytes(text.encode())
+        else:
+            write_bytes(path.resolve(), text.encode())
+    except OSError as error:
+        raise refusal("output", f"cannot write {path}: {error.strerror}", "name a file in a folder of yours") from None
 
 
 def _format(word: str) -> str:

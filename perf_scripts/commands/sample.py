@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from launchers.machine import local_gpus
-from perf_scripts.cli.parser import Parser
 from perf_scripts.commands.export import default_folder, exportable, write
+from perf_scripts.planning.parser import Parser
 from recipes.backend import stack
 from recipes.datasets.documents import holds_plain_text
-from recipes.datasets.files import DataError
 from recipes.datasets.images import is_readable
 from recipes.datasets.indexed import token_prefix
+from recipes.files.text import DataError
+from recipes.spec.data import Captioned
 from recipes.spec.faults import Fault, RecipeError, refusal
-from recipes.spec.recipe import Recipe
-from recipes.spec.transformer import Language
+from recipes.spec.plan import Plan
 
 
 def run(arguments: list[str], report: dict[str, Any]) -> None:
@@ -26,17 +26,17 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     parser.add_argument("--output", metavar="FILE", help="the .png or .mp4 to write (default: beside the export)")
     parsed = parser.parse_args(arguments)
     checkpoint = exportable(parsed.run)
-    recipe, export = checkpoint.recipe, default_folder(checkpoint)
-    suffix = None if isinstance(recipe.architecture, Language) else ".mp4" if recipe.data.frame_count > 1 else ".png"
-    if faults := _faults(recipe, parsed, suffix):
+    plan, export = checkpoint.plan, default_folder(checkpoint)
+    suffix = _suffix(plan)
+    if faults := _faults(plan, parsed, suffix):
         raise RecipeError(faults)
     stack.load(cpu=not local_gpus())
     from recipes.backend.published.base import Request
-    from recipes.backend.weights.sample import sample, save_frames
+    from recipes.backend.published.sample import sample, save_frames
 
     if not export.exists():
         write(checkpoint, export)
-    request = Request(parsed.prompt, parsed.seed or 0, parsed.steps, parsed.image, chat=not suffix and _answers(recipe))
+    request = Request(parsed.prompt, parsed.seed or 0, parsed.steps, parsed.image, chat=not suffix and _answers(plan))
     try:
         made = sample(checkpoint, export, request)
         report |= {"state": "sampled", "step": checkpoint.step, "export": str(export)}
@@ -52,14 +52,21 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     print(made)
 
 
-def _answers(recipe: Recipe) -> bool:
+def _suffix(plan: Plan) -> str | None:
+    """The suffix of the file that a sample goes to. None for text, which is printed."""
+    if not isinstance(plan.data, Captioned):
+        return None
+    return ".mp4" if plan.data.frame_count > 1 else ".png"
+
+
+def _answers(plan: Plan) -> bool:
     """Whether the run trained on conversations."""
-    path = Path(recipe.data.path or "")
-    is_dialogue = recipe.data.path and path.exists() and not token_prefix(path) and not holds_plain_text(path)
-    return bool(recipe.architecture.vision or is_dialogue)
+    path = Path(plan.data.path or "")
+    is_dialogue = plan.data.path and path.exists() and not token_prefix(path) and not holds_plain_text(path)
+    return "vision" in plan.architecture.towers or bool(is_dialogue)
 
 
-def _faults(recipe: Recipe, parsed: Any, suffix: str | None) -> list[Fault]:
+def _faults(plan: Plan, parsed: Any, suffix: str | None) -> list[Fault]:
     found, output, most = [], parsed.output, 1000 if suffix else 2**20
     if not parsed.prompt.strip():
         found.append(("--prompt is empty", "give it some text"))
@@ -67,8 +74,8 @@ def _faults(recipe: Recipe, parsed: Any, suffix: str | None) -> list[Fault]:
         found.append((f"--steps takes 1 to {most:,}, not {parsed.steps}", "--steps 20"))
     if parsed.seed is not None and not 0 <= parsed.seed < 2**63:
         found.append(("--seed takes a whole number from 0 to 2^63 - 1", "--seed 0"))
-    if parsed.image and "vision" not in recipe.architecture.towers:
-        found.append((f"{recipe.model} has no vision tower to look at --image", "drop --image"))
+    if parsed.image and "vision" not in plan.architecture.towers:
+        found.append((f"{plan.model} has no vision tower to look at --image", "drop --image"))
     elif parsed.image and not is_readable(Path(parsed.image)):
         found.append((f"--image {parsed.image} cannot be read as an image", "name a PNG or a JPEG"))
     if not suffix and (output or parsed.seed is not None):

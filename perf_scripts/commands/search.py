@@ -5,19 +5,19 @@ from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
-from perf_scripts.cli.parser import Parser, parse
-from perf_scripts.cli.planning import judge, recipe_for_any_machine
+from perf_scripts.planning.parser import Parser, parse
+from perf_scripts.planning.verdict import judge, recipe_for_any_machine
 from perf_scripts.sizing.search import Found, search
+from recipes.api.recipe import Recipe
 from recipes.checks import faults_of
 from recipes.estimate.devices import devices, size
 from recipes.spec.family import Family, family_names, find_family
 from recipes.spec.faults import RecipeError, did_you_mean, either, refusal, shown
 from recipes.spec.options import as_typed
-from recipes.spec.recipe import Recipe
 
 
 def run(arguments: list[str], report: dict[str, Any]) -> None:
-    parser = Parser.for_command("search", __doc__)
+    parser = Parser("search", __doc__)
     parser.epilog = "All flags of the preset's family work too, such as --gpu and --num-gpus. What they set is kept."
     parser.add_argument("--model", required=True, metavar="PRESET", help="a full preset")
     parser.add_argument("--top", type=int, default=10, metavar="N", help="how many to list (default: 10)")

@@ -1,10 +1,9 @@
 """choose a batch size from measured peaks"""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from perf_scripts.cli.parser import Parser, add_option, values_of
+from perf_scripts.planning.parser import Parser
 from perf_scripts.sizing.fit import fit
 from perf_scripts.sizing.observations import readings_in
 from perf_scripts.sizing.settings import Sizing, doubts
@@ -14,14 +13,11 @@ from recipes.spec.options import accept, make_part, options_of
 
 
 def run(arguments: list[str], report: dict[str, Any]) -> None:
-    parser = Parser.for_command("size", __doc__)
-    options = {option.name: option for option in options_of(Sizing)}
-    for option in options.values():
-        add_option(parser, option)
-    values, faults = values_of(parser.parse_args(arguments), options)
-    given, more = accept(options, values, "size")
-    if faults + more:
-        raise RecipeError(faults + more)
+    parser = Parser("size", __doc__, {"sizing": options_of(Sizing)})
+    command = parser.command(arguments)
+    given, faults = accept(parser.options, command.values, "size")
+    if command.faults + faults:
+        raise RecipeError(command.faults + faults)
     sizing = make_part(Sizing, given)
     if not (sizing.observations and (capacity := sizing.capacity_bytes)):
         raise refusal("usage", "size needs --observations and --capacity", "see megarecipes size --help")
@@ -36,7 +32,7 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
         "predicted_bytes": round(line.bytes_at(batch_size)),
         "extrapolated": line.extrapolates(batch_size),
         "left_out": [{**reading._asdict(), "reason": reason} for reading, reason in line.left_out],
-        "warnings": [asdict(warning) for warning in warnings],
+        "warnings": [warning.as_json() for warning in warnings],
     }
     print(f"batch_size {batch_size}, predicted to take {size(line.bytes_at(batch_size))} of {size(capacity)}")
     print(f"  {size(line.intercept)} and {size(line.slope)} a sample, fitted to {plural(len(line.used), 'reading')}")

@@ -1,13 +1,11 @@
 """show the state of a run"""
 
-import sys
 from typing import Any
 
 from launchers.run_folder import RunFolder
 from launchers.slurm.job import Job
-from perf_scripts.cli import display
-from perf_scripts.cli.parser import Parser
-from perf_scripts.commands import prepare
+from perf_scripts.planning.parser import Parser
+from perf_scripts.terminal.launch import follow, outcome
 
 
 def run(arguments: list[str], report: dict[str, Any]) -> None:
@@ -17,7 +15,6 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     folder = RunFolder.open(parsed.run)
     job = Job.of(folder)
     if job and parsed.wait:
-        progress = prepare.progress() if folder.work() else display.progress(folder.recipe(), sys.stdout)
-        job.follow(progress, lambda state: print(f"  {state}", flush=True))
+        follow(job)
     report |= job.result() if job else folder.result()
-    print(prepare.outcome(report, folder) if folder.work() else display.outcome(report, folder.steps()))
+    print(outcome(report, folder))

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from perf_scripts.cli.parser import FRESH, REPEATS, Command, Parser, parse
+from perf_scripts.planning.parser import FRESH, REPEATS, Command, Parser, parse
 from perf_scripts.sweeps.cells import Checker
 from perf_scripts.sweeps.matrix import axes_of_file, axis_of_flag, combinations
 from perf_scripts.sweeps.sweep import run_sweep, show_results
@@ -56,7 +56,7 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
 
 
 def _parser() -> Parser:
-    parser = Parser.for_command("sweep", __doc__)
+    parser = Parser("sweep", __doc__)
     parser.usage = "%(prog)s [FAMILY | FILE] [--vary OPTION=A,B ...] [flags]"
     parser.epilog = "All flags of the family work too, such as --dry-run and Slurm's. They hold for every cell."
     many: dict[str, Any] = {"action": "append", "default": []}

@@ -9,9 +9,9 @@ from perf_scripts.results import inference
 from perf_scripts.results.figures import figures_of
 from perf_scripts.results.runs import FINISHED, Run
 from perf_scripts.results.text import aligned, printable
+from recipes.api.recipe import Recipe
 from recipes.estimate.devices import size
 from recipes.spec.faults import plural, refusal, some
-from recipes.spec.recipe import Recipe
 
 # Assumed between single runs, where there are no repeats to measure it.
 CPU_NOISE, GPU_NOISE = 0.10, 0.02
@@ -35,7 +35,7 @@ class Side:
             states = some(sorted({run.state for run in runs}))
             message = f"{name} has no finished run with steps past warm-up ({states})"
             raise refusal("compare", message, "run it to its end, with --max-steps 20 or more")
-        if len({run.recipe for run in usable}) > 1:
+        if len({run.recipe.values for run in usable if run.recipe}) > 1:
             raise refusal("compare", f"{name} holds runs of different plans", "name one run, or one cell of a sweep")
         return cls(name, usable, usable[0].recipe, len(runs) - len(usable))
 
@@ -49,7 +49,7 @@ class Side:
         return median(peaks) if peaks else None
 
     def timings(self, runs: Sequence[Run] | None = None) -> list[list[float]]:
-        """Seconds for a sample, so that batches of different sizes compare."""
+        """Each run's step times, divided by the batch, so that batches of different sizes compare."""
         batch = self.recipe.batch.global_batch_size
         return [[step["seconds"] / batch for step in run.timed] for run in runs or self.runs]
 
@@ -83,7 +83,10 @@ class Comparison:
 
     @property
     def loss_difference(self) -> float | None:
-        """The largest relative one at any step. None unless both sides saw the same samples with the same model."""
+        """The largest relative difference in loss at any step.
+
+        None unless both sides saw the same samples with the same model.
+        """
         a, b = self.a.losses(), self.b.losses()
         if _course(self.a.recipe) != _course(self.b.recipe) or not a.keys() & b.keys():
             return None
@@ -95,7 +98,7 @@ class Comparison:
         return None if self.loss_difference is None else self.loss_difference <= tolerance
 
     def regressions(self, threshold: float) -> list[str]:
-        """Where B is worse than A by more than this share. A slowdown must also be detectable."""
+        """Which of time, memory and loss are worse in B by more than this share. A slowdown must also be detectable."""
         changes = {
             "time": self.ratio.value - 1 if self.ratio.verdict == inference.SLOWER else 0,
             "memory": (self.memory_ratio or 1) - 1,
@@ -131,11 +134,11 @@ class Comparison:
     def _rows(self) -> Iterator[list[str]]:
         a, b, ratio = self.a, self.b, self.ratio
         for key, side in {"A": a, "B": b}.items():
-            left_out = f", without {side.left_out} that did not finish" * bool(side.left_out)
+            left_out = f", without {side.left_out} that did not finish" if side.left_out else ""
             yield [key, f"{side.name}: {plural(len(side.runs), 'run')}{left_out}"]
         for part, changes in self.differences.items():
             lines = [f"{name}: {_shown(before)} -> {_shown(after)}" for name, (before, after) in changes.items()]
-            yield from ([part * (n == 0), line] for n, line in enumerate(lines or ["the same"]))
+            yield from (["" if n else part, line] for n, line in enumerate(lines or ["the same"]))
         yield ["step time", f"{a.step_seconds:.4g} s -> {b.step_seconds:.4g} s, on {self.device}"]
         yield ["B over A", f"{ratio.value:.3f} of the time for a sample; {self.interval} at {ratio.confidence:.0%}"]
         yield ["method", self.method]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from perf_scripts.results.runs import Run
+from recipes.api.recipe import Recipe
 from recipes.estimate import estimate
 from recipes.estimate.devices import devices
-from recipes.spec.recipe import Recipe
 
 _estimate = lru_cache(maxsize=64)(estimate)
 

@@ -39,13 +39,13 @@ def require_scipy() -> None:
 
 
 def paired(a: Timings, b: Timings, confidence: float = CONFIDENCE) -> Ratio:
-    """For runs that took turns, in pairs. What drifts slowly cancels within each pair."""
+    """The ratio for runs that took turns, in pairs. Slow drift cancels within each pair."""
     changes = [_level(after) - _level(before) for before, after in zip(a, b, strict=True)]
     return _ratio(fmean(changes), [(variance(changes) / len(changes), len(changes) - 1)], confidence)
 
 
 def unpaired(a: Timings, b: Timings, confidence: float = CONFIDENCE) -> Ratio:
-    """Welch's interval. A side with one run is taken to vary as the other does."""
+    """The ratio with Welch's interval. A side with one run is taken to vary as the other does."""
     before, after = [_level(run) for run in a], [_level(run) for run in b]
     parts = [(variance(side) / len(side), len(side) - 1.0) for side in (before, after) if len(side) > 1]
     if len(parts) == 1:
@@ -55,7 +55,10 @@ def unpaired(a: Timings, b: Timings, confidence: float = CONFIDENCE) -> Ratio:
 
 
 def single(a: Sequence[float], b: Sequence[float], noise: float, confidence: float = CONFIDENCE) -> Ratio:
-    """Two runs cannot show how runs differ, so `noise` is assumed for that. Batches measure the noise within each."""
+    """The ratio of two single runs.
+
+    The `noise` between runs is assumed, and that within each is measured over batches of steps.
+    """
     parts = [(2 * math.log1p(noise) ** 2, math.inf)]
     for steps in (a, b):
         count = min(BATCHES, len(steps))
@@ -70,7 +73,10 @@ def _level(steps: Sequence[float]) -> float:
 
 
 def _ratio(change: float, parts: Sequence[tuple[float, float]], confidence: float) -> Ratio:
-    """`parts` are the independent variances of `change`, each with its degrees of freedom."""
+    """The ratio and interval for a change in logarithms.
+
+    `parts` are the independent variances of `change`, each with its degrees of freedom.
+    """
     from scipy.special import stdtrit
 
     total, doubt = sum(part for part, _ in parts), sum(part**2 / freedom for part, freedom in parts)

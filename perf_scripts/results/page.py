@@ -42,7 +42,9 @@ def as_html(runs: Sequence[Run], figures: Sequence[Figures]) -> str:
         + "</tr>"
         for run, row in zip(runs, table.rows, strict=True)
     ]
-    notes = table.notes + [f"The plots show the first {MOST_PLOTTED} runs."] * (len(runs) > MOST_PLOTTED)
+    notes = list(table.notes)
+    if len(runs) > MOST_PLOTTED:
+        notes.append(f"The plots show the first {MOST_PLOTTED} runs.")
     title = f"megarecipes: {plural(len(runs), 'run')}"
     parts = [
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',

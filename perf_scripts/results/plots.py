@@ -76,7 +76,7 @@ def _svg(title: str, width: int, height: int, parts: Sequence[str]) -> str:
 
 
 def _thinned(points: Sequence[Point]) -> list[Point]:
-    """Means over equal stretches of a long run."""
+    """At most MOST_POINTS points, each the mean of an equal stretch."""
     finite = [point for point in points if math.isfinite(point[1])]
     stride = math.ceil(len(finite) / MOST_POINTS) or 1
     stretches = (finite[start : start + stride] for start in range(0, len(finite), stride))

@@ -9,9 +9,10 @@ from typing import Any
 
 from launchers.run_folder import RunFolder
 from launchers.slurm.job import Job
+from recipes.api.recipe import Recipe
+from recipes.files.paths import absolute
 from recipes.spec.faults import RecipeError, refusal
-from recipes.spec.recipe import Recipe
-from recipes.spec.records import past_warm_up
+from recipes.spec.recording import past_warm_up
 
 FINISHED = ("succeeded",)
 MOST_DEPTH = 3  # a log folder, a sweep in it, and a cell in that
@@ -50,7 +51,7 @@ class Run:
 
 
 def read_run(folder: RunFolder) -> Run:
-    """A folder that cannot be read is a run in the state "unreadable", and hides no other."""
+    """Read a run folder. One that cannot be read gives a run in the state "unreadable", so that it hides no other."""
     try:
         job = None if (folder.path / "result.json").exists() else Job.of(folder)
         result = job.result() if job else folder.result()
@@ -71,10 +72,10 @@ def read_run(folder: RunFolder) -> Run:
 
 
 def find_runs(paths: Iterable[str | Path]) -> list[Run]:
-    """Each path is a run folder, or a folder with some below it."""
+    """Read the runs at these paths. Each path is a run folder, or a folder with some below it."""
     found: dict[Path, None] = {}
     for path in paths:
-        below = list(_folders(Path(os.path.abspath(os.path.expanduser(path))), MOST_DEPTH))
+        below = list(_folders(absolute(path), MOST_DEPTH))
         if not below:
             raise refusal("run", f"{path} is not a run folder, and holds none", "name the folder that a launch printed")
         found |= dict.fromkeys(below)

@@ -17,7 +17,7 @@ CPU_NOTE = "CPU ranks say nothing of a GPU's speed, and their memory includes Py
 
 
 def digits(value: float) -> str:
-    """Three that count, and no exponent."""
+    """Format a number with three significant digits and no exponent."""
     return (
         f"{value:,.{min(max(2 - math.floor(math.log10(abs(value))), 0), 9)}f}"
         if 0 < abs(value) < 1e15
@@ -52,7 +52,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 @dataclass(frozen=True)
 class Table:
-    """For people. A column of figures that no run has is left out."""
+    """Figures as text for people to read. A column that no run has a figure for is left out."""
 
     header: list[str]
     rows: list[list[str]]
@@ -67,13 +67,16 @@ class Table:
         }
         rows = [["-" if (v := getattr(run, name)) is None else show(v) for name, show in kept.values()] for run in runs]
         notes = [f"{run.name} ({run.state}): {run.error[:300]}" for run in runs if run.error]
-        return cls(list(kept), rows, notes + [CPU_NOTE] * any(run.device == "CPU" for run in runs))
+        if any(run.device == "CPU" for run in runs):
+            notes.append(CPU_NOTE)
+        return cls(list(kept), rows, notes)
 
 
 def as_terminal(runs: Sequence[Figures]) -> str:
     table = Table.of(runs)
     lines = aligned([table.header, *table.rows], right=range(TEXT_COLUMNS, len(COLUMNS)))
-    return "\n".join([*lines, *[""] * bool(table.notes), *map(printable, table.notes)]) + "\n"
+    notes = ["", *map(printable, table.notes)] if table.notes else []
+    return "\n".join([*lines, *notes]) + "\n"
 
 
 def as_markdown(runs: Sequence[Figures]) -> str:
@@ -84,7 +87,7 @@ def as_markdown(runs: Sequence[Figures]) -> str:
 
 
 def as_latex(runs: Sequence[Figures]) -> str:
-    """A whole document, on a page as wide as its table."""
+    """The table as a whole LaTeX document, on a page as wide as it is."""
     table = Table.of(runs)
     header, *rows = (" & ".join(map(for_latex, row)) + r" \\" for row in (table.header, *table.rows))
     letters = sum(max(map(len, column)) + 3 for column in zip(table.header, *table.rows, strict=True))

@@ -12,13 +12,13 @@ ACCENTED = re.compile("[A-Za-z][\u0300-\u0303\u0308]")
 
 
 def printable(text: str) -> str:
-    """On one line, with no control characters and nothing that UTF-8 cannot hold."""
+    """The text on one line, with control characters and what UTF-8 cannot hold escaped."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def for_csv(text: str) -> str:
-    """A spreadsheet would take a cell that starts so for a formula."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + printable(text)
+    """The text as a CSV cell, with an apostrophe in front if a spreadsheet would take it for a formula."""
+    return printable(f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text)
 
 
 def for_markdown(text: str) -> str:
@@ -27,7 +27,7 @@ def for_markdown(text: str) -> str:
 
 
 def for_latex(text: str) -> str:
-    """A character that pdflatex has no glyph for is written as its code."""
+    """The text escaped for LaTeX. A character that pdflatex has no glyph for is written as its code."""
 
     def plain(char: str) -> str:
         is_known = char.isascii() or (ord(char) < 256 and ACCENTED.fullmatch(unicodedata.normalize("NFD", char)))

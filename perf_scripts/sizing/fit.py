@@ -39,7 +39,7 @@ class Fit:
 
 
 def fit(readings: list[Reading]) -> Fit:
-    """Raises RecipeError where too few readings are sound."""
+    """Fit a line to the sound readings. Raises RecipeError where too few are sound."""
     reasons = dict.fromkeys(_capped(_enough(readings)), "capped by the device")
     rest = _enough([reading for reading in readings if reading not in reasons])
     slope, intercept = _repeated_medians(rest)
@@ -62,13 +62,13 @@ def _enough(readings: list[Reading]) -> list[Reading]:
 
 
 def _capped(readings: list[Reading]) -> list[Reading]:
-    """Memory that stops growing at its highest, though the batch grows by a tenth or more, has met the device's end."""
+    """The readings that met the device's limit: the highest, if they are level over batches a tenth or more apart."""
     highest = max(reading.bytes for reading in readings)
     top = [reading for reading in readings if reading.bytes >= (1 - FLAT) * highest]
     return top if max(top).batch_size >= 1.1 * min(top).batch_size else []
 
 
 def _repeated_medians(readings: list[Reading]) -> tuple[float, float]:
-    """Siegel's line, which holds while fewer than half of the readings are wrong."""
+    """The slope and intercept by Siegel's method, which holds while fewer than half of the readings are wrong."""
     slope = median(median((b - y) / (a - x) for a, b in readings if a != x) for x, y in readings)
     return slope, median(y - slope * x for x, y in readings)

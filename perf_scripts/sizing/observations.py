@@ -7,8 +7,8 @@ from typing import Any
 
 from launchers.run_folder import RunFolder
 from perf_scripts.sizing.fit import Reading
+from recipes.api.recipe import Recipe
 from recipes.spec.faults import RecipeError, did_you_mean, refusal, shown, some
-from recipes.spec.recipe import Recipe
 from recipes.spec.yaml import plain_key, read_yaml
 
 MOST_READINGS = 1000
@@ -26,12 +26,18 @@ def parse_bytes(text: object, what: str) -> float:
 
 
 def readings_in(path: Path, name: str | None, like: Recipe | None = None) -> list[Reading]:
-    """`name` chooses a series of a file, or a preset among runs. Runs count if their plan is `like` this one."""
+    """The readings in a scaling file or a folder of runs.
+
+    `name` chooses a series of a file, or a preset among runs. Runs count if their plan is `like` this one.
+    """
     return from_runs(path, name, like) if path.is_dir() else _from_file(path, name)
 
 
 def from_runs(folder: Path, model: str | None, like: Recipe | None) -> list[Reading]:
-    """Newest first. Without `like`, the newest run sets the plan."""
+    """The peaks of the runs whose plan is `like` this one, newest first.
+
+    Without `like`, the newest run sets the plan.
+    """
     readings = []
     for plan in sorted(folder.glob("*/plan.json"), reverse=True):
         run = RunFolder(plan.parent)

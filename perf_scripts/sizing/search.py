@@ -7,15 +7,15 @@ from itertools import product, takewhile
 from math import gcd
 from typing import Any
 
+from recipes.api.recipe import Recipe
 from recipes.checks import faults_of
 from recipes.estimate.devices import Device
 from recipes.estimate.peak import USABLE, fits
 from recipes.estimate.sizer import valid_micro_batches, with_micro_batch
 from recipes.estimate.state import state_within
 from recipes.estimate.step_time import StepTime, step_time
-from recipes.spec.parts import Parallelism
-from recipes.spec.recipe import Recipe
-from recipes.spec.resolve import revised
+from recipes.resolving.defaults import revised
+from recipes.spec.parts import REPLICA_AXES, Parallelism
 
 MOST_CP = 16
 MOST_VP = 5
@@ -29,7 +29,7 @@ class Found:
 
 
 def search(base: Recipe, device: Device) -> Iterator[Found]:
-    """Fastest first, each with its best micro batch. What was given for `base` stays as it is."""
+    """The layouts that fit, fastest first, each with its best micro batch. What was given for `base` stays as it is."""
     # Fitting a draft to the memory can only slow it, so that waits until the draft is the fastest left.
     queue = [(step_time(draft, device).total, n, draft, False) for n, draft in enumerate(_drafts(base))]
     heapq.heapify(queue)
@@ -106,8 +106,10 @@ def _fitted(draft: Recipe) -> Recipe | None:
 
 
 def _settings(draft: Recipe) -> dict[str, Any]:
-    names = [name for name in ("tp", "pp", "cp") if name not in draft.architecture.unsupported]
-    names += ["vp"] * ("pp" in names)
-    names += ["ep", "etp"] * bool(draft.architecture.expert_dimensions())
+    names = [name for name in REPLICA_AXES if name not in draft.architecture.unsupported]
+    if "pp" in names:
+        names.append("vp")
+    if draft.architecture.expert_dimensions():
+        names += ["ep", "etp"]
     settings = draft.settings
     return {name: settings[name] for name in (*names, "fsdp", "recompute", "micro_batch_size", "global_batch_size")}

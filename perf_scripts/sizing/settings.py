@@ -7,10 +7,10 @@ from pathlib import Path
 
 from perf_scripts.sizing.fit import Fit, fit
 from perf_scripts.sizing.observations import from_runs, parse_bytes, readings_in
+from recipes.api.recipe import Recipe
 from recipes.estimate.sizer import Rounding, sized
 from recipes.spec.faults import Fault, RecipeError, plural, refusal, some
 from recipes.spec.options import option
-from recipes.spec.recipe import Recipe
 
 
 @dataclass(frozen=True)

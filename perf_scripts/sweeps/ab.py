@@ -3,9 +3,8 @@
 import contextlib
 from typing import Any
 
-from perf_scripts.cli.config import option_keys
-from perf_scripts.cli.parser import REPEATS, Command
-from perf_scripts.cli.train import describe
+from perf_scripts.planning.config import option_keys
+from perf_scripts.planning.parser import REPEATS, Command
 from perf_scripts.results.comparison import compare, differing
 from perf_scripts.sweeps.cells import Cell, Checker
 from perf_scripts.sweeps.matrix import axis_of_flag, combinations
@@ -38,7 +37,7 @@ def run_ab(family: Family, command: Command, report: dict[str, Any]) -> None:
     recipes = [cell.verdict.recipe for cell in checked.cells]
     if any(each.training.max_steps < 2 + len(each.records.profiled_steps(each.training.max_steps)) for each in recipes):
         raise refusal("ab", "no step would be timed past warm-up and profiling", "--max-steps 20")
-    report |= describe(b.verdict)
+    report |= b.verdict.as_json()
     if not (sweep := run_sweep(checked, repeats, command, report)):
         return
     if len(sides := sides_of(sweep)) < 2:
@@ -50,10 +49,13 @@ def run_ab(family: Family, command: Command, report: dict[str, Any]) -> None:
 
 
 def _hold_implied(checker: Checker, off: Cell, on: Cell) -> None:
-    """Double buffering turns FSDP on. Unless the other side has FSDP too, it is FSDP that would be measured."""
+    """Give the `off` side what the flag implies.
+
+    Double buffering turns FSDP on, and otherwise FSDP would be measured.
+    """
     before, after = (cell.verdict.rehearsed or cell.verdict.recipe for cell in (off, on))
     changes = differing(before.settings, after.settings)
-    held = {name: value for name, (_, value) in changes.items() if after.origin(name).startswith("implied")}
+    held = {name: value for name, (_, value) in changes.items() if after.implied_by(name)}
     with contextlib.suppress(RecipeError):  # then they cannot be had without the flag, and the overview lists them
         if held:
             off.verdict = checker.verdict(off.settings, held | {"model": after.model})

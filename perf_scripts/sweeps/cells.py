@@ -1,18 +1,18 @@
 """Checks each combination of a matrix. The sound ones become cells, and those with one plan become one cell."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from perf_scripts.cli.config import merge, option_keys, parsed_value
-from perf_scripts.cli.parser import Command
-from perf_scripts.cli.planning import Verdict, judge
+from perf_scripts.planning.config import merge, option_keys, parsed_value
+from perf_scripts.planning.parser import Command
+from perf_scripts.planning.verdict import Verdict, judge
 from perf_scripts.sweeps.matrix import name_of
 from recipes.estimate.devices import GB
 from recipes.spec.family import Family, family_names, find_family
 from recipes.spec.faults import Fault, RecipeError, did_you_mean, either, refusal, shown
 from recipes.spec.options import flag
-from recipes.spec.recipe import GIVEN
+from recipes.spec.plan import GIVEN
 from recipes.spec.saving import SAVE_OPTIONS
 
 # These belong to the sweep as a whole.
@@ -29,7 +29,7 @@ class Cell:
 
     @property
     def work(self) -> tuple[object, ...]:
-        return self.verdict.recipe, self.verdict.launch.variables, self.verdict.cluster
+        return self.verdict.recipe.values, self.verdict.launch.variables, self.verdict.cluster
 
 
 @dataclass
@@ -44,11 +44,11 @@ class Checked:
             self.cells.append(cell)
 
     def dropped_as_json(self) -> list[dict[str, Any]]:
-        return [{"name": name, "faults": [asdict(each) for each in faults]} for name, faults in self.dropped.items()]
+        return [{"name": name, "faults": [each.as_json() for each in faults]} for name, faults in self.dropped.items()]
 
 
 class Checker:
-    """`command_for` gives the flags that all cells share, as a family reads them."""
+    """Checks the cells of a sweep. `command_for` gives the flags that all cells share, as a family reads them."""
 
     def __init__(self, family: str | None, command_for: Callable[[Family], Command], model: str | None = None) -> None:
         self.family, self.command_for, self.model = family, command_for, model
@@ -64,7 +64,7 @@ class Checker:
         return self._check(combinations, pinned) if pinned else checked
 
     def family_of(self, settings: dict[str, Any]) -> Family:
-        """Where none is named, the one that has the preset."""
+        """A cell's family. Where none is named, it is the one that has the preset."""
         if name := settings.get("family") or self.family:
             return find_family(str(name).strip().lower())
         model = str(settings.get("model") or self.model).strip().lower()
@@ -77,7 +77,7 @@ class Checker:
         return owners[0]
 
     def verdict(self, settings: dict[str, Any], also: dict[str, Any] | None = None) -> Verdict:
-        """`also` holds parsed values, by option. Raises the cell's faults."""
+        """Judge one cell, and raise its faults. `also` holds more parsed values, by option."""
         family = self.family_of(settings)
         command = self.command_for(family)
         values = command.values | (also or {}) | _values(family, command, settings)
@@ -126,7 +126,10 @@ def _values(family: Family, command: Command, settings: dict[str, Any]) -> dict[
 
 
 def _too_large(verdict: Verdict) -> list[Fault]:
-    """One run only warns of a peak over the device's memory. A sweep would spend an allocation on each repeat."""
+    """A fault for a cell whose estimate is well over the device's memory.
+
+    One run only warns of that, but a sweep would spend an allocation on each repeat.
+    """
     recipe = verdict.rehearsed or verdict.recipe
     memory_gb = recipe.hardware.gpu_memory_gb
     if not (memory_gb and recipe.memory.memory_check and recipe.estimate().peak_bytes > (1 + DOUBT) * memory_gb * GB):

@@ -16,11 +16,12 @@ import launchers
 import recipes
 from launchers.environment import describe
 from launchers.run_folder import RunFolder
-from perf_scripts.results.files import write_whole
 from perf_scripts.results.runs import Run, find_runs
 from perf_scripts.sweeps.cells import Cell, Checked
+from recipes.files.atomic import write_json
+from recipes.files.paths import absolute
 from recipes.spec.faults import refusal
-from recipes.spec.plan import to_plan
+from recipes.stored.plans import plan_as_json
 
 VERSION = 1
 # How a job waits and who pays for it change no measurement, so a sweep may go on with others.
@@ -34,24 +35,24 @@ class SweepFolder:
 
     @classmethod
     def find_or_create(cls, checked: Checked, fresh: bool) -> "SweepFolder":
-        log_dir = Path(os.path.abspath(os.path.expanduser(checked.cells[0].verdict.launch.log_dir)))
+        log_dir = absolute(checked.cells[0].verdict.launch.log_dir)
         suffix = f"sweep-{_identity(checked.cells)}"
         if not fresh and (earlier := sorted(log_dir.glob(f"*-{suffix}/sweep.json"))):
             return cls(earlier[-1].parent, checked.cells)
         while os.path.exists(path := log_dir / f"{time.strftime('%Y%m%d-%H%M%S')}-{suffix}"):
             time.sleep(0.2)
         folder = cls(path, checked.cells)
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            message = f"cannot create a sweep's folder in {log_dir}: {error.strerror}"
-            raise refusal("log-dir", message, "give --log-dir a folder that you can write to") from None
         cells = [
             {"name": cell.name, "settings": cell.settings, "same_as": cell.same_as, "folder": folder.of(cell).name}
             for cell in checked.cells
         ]
         content = {"version": VERSION, "cells": cells, "dropped": checked.dropped_as_json()}
-        write_whole(path / "sweep.json", json.dumps(content, indent=2) + "\n")
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            write_json(path / "sweep.json", content)
+        except OSError as error:
+            message = f"cannot create a sweep's folder in {log_dir}: {error.strerror}"
+            raise refusal("log-dir", message, "give --log-dir a folder that you can write to") from None
         return folder
 
     def of(self, cell: Cell) -> Path:
@@ -78,13 +79,13 @@ class SweepFolder:
 
 
 def _identity(cells: list[Cell]) -> str:
-    """Runs belong together only if their plans, code, packages and variables are the same."""
+    """A hash of the plans, code, packages and variables. Runs belong to one sweep only if all of those are the same."""
     here, facts = describe(), []
     for cell in cells:
         cluster = asdict(cell.verdict.cluster) if cell.verdict.cluster else {}
         where = {name: value for name, value in cluster.items() if name not in QUEUEING}
         facts.append(
-            [cell.name, to_plan(cell.verdict.recipe) | {"origins": None}, cell.verdict.launch.variables, where]
+            [cell.name, plan_as_json(cell.verdict.recipe) | {"origins": None}, cell.verdict.launch.variables, where]
         )
     digest = hashlib.sha256(json.dumps([VERSION, facts, here["packages"], here["variables"]]).encode())
     for package in (recipes, launchers):

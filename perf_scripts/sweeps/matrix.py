@@ -16,7 +16,7 @@ Axis = tuple[str, list[Any]]  # a key of a config, and its values as text; None 
 
 
 def axis_of_flag(text: str) -> Axis:
-    """`tp=1,2`. A switch alone stands for off and on."""
+    """Parse an axis such as `tp=1,2`. A switch alone stands for off and on."""
     key, equals, values = text.partition("=")
     return _axis(key, _split(values) if equals else ["off", "on"])
 
@@ -52,7 +52,7 @@ def name_of(settings: dict[str, Any]) -> str:
 
 
 def _split(text: str) -> list[str]:
-    """At commas outside double quotes."""
+    """Split at the commas outside double quotes."""
     return [value.strip() for value in next(csv.reader([" ".join(text[:100_000].splitlines())], skipinitialspace=True))]
 
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 from launchers.forks import Forks
 from launchers.run_folder import RunFolder
 from launchers.slurm.job import WAITING, Job, submit
-from perf_scripts.cli.planning import with_variables
+from perf_scripts.planning.verdict import with_variables
 from perf_scripts.results.figures import figures_of
 from perf_scripts.results.runs import FINISHED, read_run
 from perf_scripts.results.text import printable
@@ -29,7 +29,10 @@ def turns(cells: Sequence[T], repeats: int) -> Iterator[tuple[T, int]]:
 
 
 def run_missing(sweep: SweepFolder, repeats: int) -> str:
-    """Returns the sweep's state. Raises KeyboardInterrupt once a run is interrupted."""
+    """Run the repeats that the sweep lacks, and return its state.
+
+    Raises KeyboardInterrupt once a run is interrupted.
+    """
     earlier = [(cell, run) for cell in sweep.cells for run in sweep.runs(cell)]
     finished = {(cell, run.label.get("repeat")) for cell, run in earlier if run.state in FINISHED}
     queued = {(cell, run.label.get("repeat")): run.path for cell, run in earlier if run.state in WAITING.values()}

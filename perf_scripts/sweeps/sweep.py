@@ -4,8 +4,7 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
-from perf_scripts.cli import display
-from perf_scripts.cli.parser import Command
+from perf_scripts.planning.parser import Command
 from perf_scripts.results.comparison import Comparison, Side, compare, differing
 from perf_scripts.results.figures import figures_of
 from perf_scripts.results.inference import CONFIDENCE, require_scipy
@@ -14,11 +13,12 @@ from perf_scripts.results.text import aligned, printable
 from perf_scripts.sweeps.cells import Cell, Checked
 from perf_scripts.sweeps.folder import SweepFolder
 from perf_scripts.sweeps.running import run_missing
+from perf_scripts.terminal import display
 from recipes.estimate.devices import size
+from recipes.resolving.rehearsal import not_exercised
 from recipes.spec.faults import RecipeError, plural, table
 from recipes.spec.options import as_typed
-from recipes.spec.plan import to_plan
-from recipes.spec.rehearsal import not_exercised
+from recipes.stored.plans import plan_as_json
 
 
 def run_sweep(checked: Checked, repeats: int, command: Command, report: dict[str, Any]) -> SweepFolder | None:
@@ -28,7 +28,7 @@ def run_sweep(checked: Checked, repeats: int, command: Command, report: dict[str
     if not cells:
         raise RecipeError(list(dict.fromkeys(fault for faults in checked.dropped.values() for fault in faults))[:20])
     warnings = list(dict.fromkeys(warning for cell in cells for warning in cell.verdict.warnings))
-    report["warnings"] = [asdict(warning) for warning in warnings]
+    report["warnings"] = [warning.as_json() for warning in warnings]
     print(_overview(checked, repeats), end="\n\n")
     if warnings:
         print(f"{plural(len(warnings), 'warning')}\n{table(warnings)}\n")
@@ -57,14 +57,17 @@ def run_sweep(checked: Checked, repeats: int, command: Command, report: dict[str
 
 
 def sides_of(sweep: SweepFolder) -> dict[Cell, Side]:
-    """Those cells that have something to compare."""
+    """A side for each cell that has a finished, timed run."""
     runs = {cell: sweep.runs(cell) for cell in sweep.cells}
     timed = (cell for cell in runs if any(run.state in FINISHED and run.timed for run in runs[cell]))
     return {cell: Side.of(cell.name, runs[cell]) for cell in timed}
 
 
 def show_results(sweep: SweepFolder, report: dict[str, Any]) -> None:
-    """Each cell against the first of its model. The intervals widen with their number, so that all hold together."""
+    """Print each cell against the first of its model.
+
+    The intervals widen with their number, so that all hold together.
+    """
     sides = sides_of(sweep)
     firsts: dict[tuple[str, str], Side] = {}
     for side in sides.values():
@@ -87,7 +90,7 @@ def show_results(sweep: SweepFolder, report: dict[str, Any]) -> None:
 
 def _judged(found: Comparison) -> list[str]:
     losses = {True: "agree", False: "DIFFER", None: "not comparable"}[found.losses_agree]
-    assumed = " (noise assumed)" * (len(found.a.runs) == len(found.b.runs) == 1)
+    assumed = " (noise assumed)" if len(found.a.runs) == len(found.b.runs) == 1 else ""
     return [f"{found.ratio.value:.3f} ({found.interval})", found.ratio.verdict + assumed, losses]
 
 
@@ -100,7 +103,8 @@ def _overview(checked: Checked, repeats: int) -> str:
         # What a varied flag drags along is measured with it.
         moved = [name for name in differing(first.settings, recipe.settings) if name not in cell.settings]
         implied = [as_typed(name, recipe.settings[name]) for name in moved if not recipe.was_given(name)]
-        notes[:0] = [f"also {' '.join(implied)}"] * bool(implied)
+        if implied:
+            notes.insert(0, f"also {' '.join(implied)}")
         what = f"{recipe.family} {recipe.model} on {recipe.hardware}"
         rows.append([cell.name, what, f"estimated {size(recipe.estimate().peak_bytes)}", "; ".join(notes)])
     lines = [f"{plural(len(rows), 'cell')}, {plural(repeats, 'run')} of each", *aligned(rows, indent="  ")]
@@ -113,4 +117,4 @@ def _overview(checked: Checked, repeats: int) -> str:
 
 def _as_json(cell: Cell) -> dict[str, Any]:
     found = {"name": cell.name, "settings": cell.settings, "same_as": cell.same_as, "sbatch": cell.verdict.sbatch}
-    return found | {"plan": to_plan(cell.verdict.recipe), "estimate": asdict(cell.verdict.recipe.estimate())}
+    return found | {"plan": plan_as_json(cell.verdict.recipe), "estimate": asdict(cell.verdict.recipe.estimate())}

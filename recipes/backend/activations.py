@@ -6,13 +6,16 @@ wrap `forward`, inside the hooks that FSDP puts on a block, so the weights are g
 
 from collections.abc import Callable
 from functools import partial
+from operator import call
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from recipes.backend.fsdp.views import Load, saving_with, weight_behind, weight_or_tensor
+from recipes.backend.patches.megatron_fsdp.views import follow_weight
+from recipes.backend.patches.torch import weight_behind
 from recipes.backend.towers import Tower
 from recipes.spec.parts import Memory
 
@@ -56,13 +59,13 @@ def _recomputed(forward: Callable, *args: Any, **kwargs: Any) -> Any:
 
 
 def _offloaded(forward: Callable, *args: Any, **kwargs: Any) -> Any:
-    with saving_with(_on_host):
+    with saved_tensors_hooks(_on_host, call):
         return forward(*args, **kwargs)
 
 
-def _on_host(tensor: Tensor) -> Load:
+def _on_host(tensor: Tensor) -> Callable[[], Tensor]:
     if weight_behind(tensor) is not None:
-        return weight_or_tensor(tensor)
+        return follow_weight(tensor)
     device = tensor.device
     # The copy keeps the tensor's memory order, which fused attention kernels expect back.
     copy = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor.detach(), non_blocking=True)

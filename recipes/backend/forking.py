@@ -4,15 +4,15 @@ import os
 
 import torch
 
-from recipes.spec.recipe import Recipe
+from recipes.spec.plan import Plan
 
 
-def can_fork(recipe: Recipe) -> bool:
-    """False if the imports took hold of CUDA, which a forked process then cannot use."""
+def can_fork(plan: Plan) -> bool:
+    """Whether a process forked from this one can use the plan's device. It cannot if an import has started CUDA."""
     # A library may start the driver without torch's knowledge, so only a trial can tell.
     if (pid := os.fork()) == 0:
         try:
-            torch.ones(1, device="cpu" if recipe.hardware.is_cpu else "cuda").sum().item()
+            torch.ones(1, device="cpu" if plan.hardware.is_cpu else "cuda").sum().item()
             os._exit(0)
         finally:
             os._exit(1)

@@ -4,7 +4,6 @@ NeMo's layer specs name Transformer Engine's classes. These take the same argume
 names, so one set of specs builds the same model with or without it.
 """
 
-import sys
 from typing import Any
 
 import torch
@@ -91,15 +90,3 @@ STAND_INS = {
     "TEDotProductAttention": Attention,
     "TESpecProvider": SpecProvider,
 }
-
-
-def use_local_layers() -> None:
-    """Rebind the names where they have been imported already. Later imports then find the stand-ins."""
-    from megatron.core.models.gpt import gpt_layer_specs
-    from megatron.core.transformer.moe import moe_utils
-
-    vars(gpt_layer_specs).update(TESpecProvider=SpecProvider, TENorm=Norm)
-    moe_utils.te_general_gemm = None  # the router tests this name, which is undefined without Transformer Engine
-    for name, module in list(sys.modules.items()):
-        if module is not None and name.startswith(("megatron.core.", "nemo.")):
-            vars(module).update({key: value for key, value in STAND_INS.items() if key in vars(module)})

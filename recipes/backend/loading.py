@@ -4,16 +4,19 @@ import gc
 from importlib import import_module
 
 from recipes.backend import stack
-from recipes.spec.recipe import Recipe
+from recipes.spec.plan import Plan
 
 
-def import_training(recipe: Recipe) -> None:
-    """A fifth of these imports' time would go to collecting garbage, and they leave next to none."""
+def import_training(plan: Plan) -> None:
+    """Import the stack and the plan's model, with the garbage collector off.
+
+    Collecting would take a fifth of the time.
+    """
     gc.disable()
     try:
-        stack.load(cpu=recipe.hardware.is_cpu)
+        stack.load(cpu=plan.hardware.is_cpu)
         import_module("recipes.backend.train")
-        import_module(recipe.architecture.backend)
+        import_module(plan.architecture.backend)
     finally:
         gc.freeze()  # so that later collections do not walk the modules
         gc.enable()

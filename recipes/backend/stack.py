@@ -1,84 +1,63 @@
 """Loads Megatron, ready for GPUs or for CPU ranks."""
 
+import os
 import sys
+from importlib import import_module
 
-from recipes.spec.faults import Fault, RecipeError, refusal
-from recipes.spec.options import as_typed, flag
-from recipes.spec.parts import TE
-from recipes.spec.recipe import Recipe
-
-# The backend reaches into these packages, so it runs on no other release series.
-REQUIRED = {"nemo_toolkit": "2.7", "megatron-core": "0.15", "diffusers": "0.36", "transformers": "4.57"}
+from recipes.checks.installed import stack_faults
+from recipes.spec.faults import RecipeError, refusal
+from recipes.spec.plan import Plan
 
 _on_cpu: bool | None = None  # None until loaded
 
 
-def version_of(package: str) -> str | None:
-    from importlib import metadata  # too slow for the checking path
-
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def stack_faults(recipe: Recipe | None = None) -> list[Fault]:
-    """How the installed packages differ from what training, or this recipe, needs. Imports none of them."""
-    found = {name: version_of(name) for name in REQUIRED}
-    wrong = [
-        f"{name} {REQUIRED[name]} (found {version or 'none'})"
-        for name, version in found.items()
-        if not f"{version}.".startswith(f"{REQUIRED[name]}.")
-    ]
-    faults = []
-    if wrong or not version_of("torch"):
-        fix = "run scripts/setup in the checkout, or pip install '.[train]' there"
-        faults.append(Fault("stack", f"training needs {', '.join(wrong or ['torch'])} in {sys.executable}", fix))
-    if recipe and not version_of("transformer_engine"):
-        for name, value in recipe.needing(TE).items():
-            message = f"{as_typed(name, value)} needs Transformer Engine, which {sys.executable} does not have"
-            faults.append(Fault("stack", message, f"pip install 'transformer_engine[pytorch]', or drop {flag(name)}"))
-    return faults
-
-
 def load(cpu: bool) -> None:
-    """The CPU adaptation changes torch for the rest of the process, so a process cannot go back to GPUs."""
+    """Import Megatron and apply the patches, once.
+
+    The CPU adaptation changes torch for the rest of the process, so a process cannot go back to GPUs.
+    """
     global _on_cpu
     if _on_cpu or _on_cpu == cpu:
         return
     if faults := stack_faults():
         raise RecipeError(faults)
     if cpu:
-        from recipes.backend.cpu import adapt_torch
+        _adapt_torch_to_cpu()
+    from recipes.backend.patches.megatron_import import no_extension_build
 
-        adapt_torch()
-    _import_megatron()
-    if cpu:
-        from recipes.backend.cpu import adapt_megatron
-
-        adapt_megatron()
+    with no_extension_build:
+        import_module("megatron.core")
     from recipes.backend import fsdp, layers
+    from recipes.backend.patches import megatron, nemo
 
+    patches = [nemo.wrapping_in(fsdp.BlockwiseFSDP)]
+    if cpu:
+        from recipes.backend.patches.cpu.megatron import ALL
+
+        patches += ALL
     if cpu or not layers.has_transformer_engine():
-        layers.use_local_layers()
-    fsdp.install()
+        patches += [megatron.local_layers, megatron.router_without_transformer_engine]
+    for patch in patches:
+        patch.apply()
     _on_cpu = cpu
 
 
-def require_gpus(recipe: Recipe) -> None:
+def require_gpus(plan: Plan) -> None:
     import torch
 
     if _on_cpu or not torch.cuda.is_available():
         why = "has already trained on CPU ranks" if _on_cpu else "sees no CUDA device"
         raise refusal("gpus", f"this recipe needs GPUs, and this process {why}", "build it on a GPU node, or use tiny")
-    if faults := stack_faults(recipe):
+    if faults := stack_faults(plan):
         raise RecipeError(faults)
 
 
-def _import_megatron() -> None:
-    # Megatron compiles an inference-only extension as it is imported. That takes seconds, crashes where there is nvcc
-    # but no GPU, and holds a lock file that hangs every later import if the process is killed.
-    from unittest.mock import patch
+def _adapt_torch_to_cpu() -> None:
+    """Hide the GPUs and the libraries that need one, and patch torch. Call this before Megatron is imported."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    for name in ("transformer_engine", "apex"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    from recipes.backend.patches.cpu.torch import ALL
 
-    with patch("torch.utils.cpp_extension.load_inline", side_effect=ImportError):
-        import megatron.core  # noqa: F401
+    for patch in ALL:
+        patch.apply()

@@ -1,6 +1,5 @@
 """From a recipe to NeMo's strategy, precision plugin and optimizer."""
 
-from inspect import signature
 from typing import Any
 
 import torch
@@ -9,40 +8,41 @@ from megatron.core.optimizer import OptimizerConfig
 from nemo import lightning as nl
 from nemo.lightning.pytorch.optim import CosineAnnealingScheduler
 
-from recipes.spec.recipe import Recipe
+from recipes.backend.patches.megatron import can_register_symmetrically, fuse_adam
+from recipes.spec.plan import Plan
 
 FP8_RECIPES = {"ds": "delayed", "cs": "tensorwise", "mxfp8": "mxfp8", "ss": "blockwise"}
 
 
-def dtype_of(recipe: Recipe) -> torch.dtype:
-    return torch.float32 if recipe.training.precision == "fp32" else torch.bfloat16
+def dtype_of(plan: Plan) -> torch.dtype:
+    return torch.float32 if plan.training.precision == "fp32" else torch.bfloat16
 
 
-def fp8_of(recipe: Recipe) -> dict[str, Any]:
+def fp8_of(plan: Plan) -> dict[str, Any]:
     """FP8 under Megatron's names, which the precision plugin and the model's config share."""
-    if recipe.training.precision != "fp8":
+    if plan.training.precision != "fp8":
         return {}
-    scaling = FP8_RECIPES[recipe.kernels.fp8_recipe]
+    scaling = FP8_RECIPES[plan.kernels.fp8_recipe]
     return {"fp8": "hybrid", "fp8_recipe": scaling, "fp8_amax_history_len": 1024, "fp8_amax_compute_algo": "max"}
 
 
-def layout_of(recipe: Recipe) -> dict[str, Any]:
+def layout_of(plan: Plan) -> dict[str, Any]:
     """The layout under Megatron's names, which the strategy and every model config share."""
-    layout = recipe.parallelism
+    layout = plan.parallelism
     return {
         "tensor_model_parallel_size": layout.tp,
         "pipeline_model_parallel_size": layout.pp,
         "virtual_pipeline_model_parallel_size": layout.vp if layout.vp > 1 else None,
         "context_parallel_size": layout.cp,
         "expert_model_parallel_size": layout.ep,
-        "expert_tensor_parallel_size": layout.etp if recipe.architecture.expert_dimensions() else None,
+        "expert_tensor_parallel_size": layout.etp if plan.architecture.expert_dimensions() else None,
         "sequence_parallel": layout.sequence_parallel,
-        "pipeline_dtype": dtype_of(recipe),
+        "pipeline_dtype": dtype_of(plan),
     }
 
 
-def make_strategy(recipe: Recipe) -> nl.MegatronStrategy:
-    sharding, communication = recipe.sharding, recipe.communication
+def make_strategy(plan: Plan) -> nl.MegatronStrategy:
+    sharding, communication = plan.sharding, plan.communication
     ddp = DistributedDataParallelConfig(
         use_megatron_fsdp=sharding.fsdp,
         data_parallel_sharding_strategy="optim_grads_params" if sharding.fsdp else "no_shard",
@@ -51,55 +51,50 @@ def make_strategy(recipe: Recipe) -> nl.MegatronStrategy:
         use_distributed_optimizer=sharding.distributed_optimizer,
         overlap_grad_reduce=communication.overlap_grad_reduce,
         overlap_param_gather=communication.overlap_param_gather,
-        keep_fp8_transpose_cache=recipe.kernels.keep_fp8_transpose_cache,
-        preserve_fp32_weights=recipe.training.precision != "fp32",  # or FSDP keeps fp32 weights twice
+        keep_fp8_transpose_cache=plan.kernels.keep_fp8_transpose_cache,
+        preserve_fp32_weights=plan.training.precision != "fp32",  # or FSDP keeps fp32 weights twice
         # With bf16 gradients, megatron-core 0.15's FSDP scales the sum so far instead of the new gradient.
         grad_reduce_in_fp32=True,
-        # Megatron asks for symmetric memory through an argument that newer torch no longer has.
-        disable_symmetric_registration=not {"symmetric", "symm_mem"} & set(signature(torch.cuda.MemPool).parameters),
+        disable_symmetric_registration=not can_register_symmetrically(),
     )
     return nl.MegatronStrategy(
-        **layout_of(recipe),
+        **layout_of(plan),
         ddp=ddp,
         fsdp="megatron" if sharding.fsdp else None,
         save_ckpt_format="fsdp_dtensor" if sharding.fsdp else "torch_dist",
         use_sharp=communication.sharp,
         nccl_communicator_config_path=communication.nccl_communicator_config,
-        use_te_rng_tracker=recipe.kernels.cuda_graphs,
+        use_te_rng_tracker=plan.kernels.cuda_graphs,
         ckpt_async_save=False,
-        process_group_backend="gloo" if recipe.hardware.is_cpu else "nccl",
+        process_group_backend="gloo" if plan.hardware.is_cpu else "nccl",
     )
 
 
-def make_precision(recipe: Recipe) -> nl.MegatronMixedPrecision:
-    name = "32" if recipe.training.precision == "fp32" else "bf16-mixed"
+def make_precision(plan: Plan) -> nl.MegatronMixedPrecision:
+    name = "32" if plan.training.precision == "fp32" else "bf16-mixed"
     return nl.MegatronMixedPrecision(
-        precision=name, params_dtype=dtype_of(recipe), grad_reduce_in_fp32=True, **fp8_of(recipe)
+        precision=name, params_dtype=dtype_of(plan), grad_reduce_in_fp32=True, **fp8_of(plan)
     )
 
 
 class FusedOptimizerModule(nl.MegatronOptimizerModule):
-    """Without Transformer Engine or Apex, Megatron falls back on torch's AdamW, and not on its fused kernel."""
-
     def optimizers(self, model: Any) -> list[torch.optim.Optimizer]:
         (optimizer,) = super().optimizers(model)
-        for group in optimizer.param_groups:
-            if "fused" in group:
-                group["fused"] = True
+        fuse_adam(optimizer)
         return [optimizer]
 
 
-def make_optimizer(recipe: Recipe) -> nl.MegatronOptimizerModule:
-    settings = recipe.optimizer
+def make_optimizer(plan: Plan) -> nl.MegatronOptimizerModule:
+    settings = plan.optimizer
     config = OptimizerConfig(
         optimizer="adam",
         lr=settings.lr,
         weight_decay=settings.weight_decay,
         clip_grad=settings.clip_grad,
-        use_distributed_optimizer=recipe.sharding.distributed_optimizer,
+        use_distributed_optimizer=plan.sharding.distributed_optimizer,
     )
     schedule = CosineAnnealingScheduler(
-        max_steps=recipe.training.max_steps,
+        max_steps=plan.training.max_steps,
         warmup_steps=settings.warmup_steps,
         constant_steps=0,
         min_lr=settings.lr if settings.min_lr is None else settings.min_lr,

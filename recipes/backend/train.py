@@ -9,18 +9,18 @@ import torch
 from recipes.backend.build import build
 from recipes.backend.callbacks.effective import EffectiveReader
 from recipes.backend.callbacks.steps import StepRecorder
-from recipes.spec.recipe import Recipe
+from recipes.backend.patches.lightning import keep_signal_handlers
+from recipes.spec.plan import Plan
 
 
-def train(recipe: Recipe, folder: Path, record_step: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
-    """Returns what took effect, once every rank has finished."""
-    model, data, trainer, _ = build(recipe, folder)
+def train(plan: Plan, folder: Path, record_step: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+    """Train this rank. Returns what took effect, once every rank has finished."""
+    model, data, trainer, _ = build(plan, folder)
     loggers, trainer.loggers = trainer.loggers, []  # Lightning would call them on the training thread
-    recorder = StepRecorder(record_step, loggers, recipe.records.profiled_steps(recipe.training.max_steps))
+    recorder = StepRecorder(record_step, loggers, plan.records.profiled_steps(plan.training.max_steps))
     reader = EffectiveReader(recorder)
     trainer.callbacks = [recorder, *trainer.callbacks, reader]  # first, so that a save is no part of a step's time
-    # The worker handles signals. Lightning's handler would end a preempted run before its save.
-    trainer._signal_connector.register_signal_handlers = lambda: None
+    keep_signal_handlers(trainer)
     trainer.fit(model, data)
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

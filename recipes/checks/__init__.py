@@ -2,6 +2,7 @@
 
 from recipes.checks import (  # noqa: F401
     batch,
+    captioned,
     communication,
     environment,
     hardware,
@@ -9,20 +10,22 @@ from recipes.checks import (  # noqa: F401
     layout,
     memory,
     records,
+    samples,
     saving,
     sharding,
+    text,
     training,
 )
 from recipes.checks.registry import RULES
 from recipes.spec.faults import Fault
-from recipes.spec.recipe import Recipe
+from recipes.spec.plan import Plan
 
 
-def faults_of(recipe: Recipe, read_files: bool = True) -> list[Fault]:
-    """`read_files` is off where the recipe's paths are those of another machine."""
+def faults_of(plan: Plan, read_files: bool = True) -> list[Fault]:
+    """Every fault of the plan. Turn `read_files` off where its paths are those of another machine."""
     rules = [rule for rule in RULES if rule.refuses and (read_files or not rule.reads_files)]
-    return [fault for rule in rules for fault in rule.apply(recipe)]
+    return [fault for rule in rules for fault in rule.apply(plan)]
 
 
-def warnings_of(recipe: Recipe) -> list[Fault]:
-    return [fault for rule in RULES if not rule.refuses for fault in rule.apply(recipe)]
+def warnings_of(plan: Plan) -> list[Fault]:
+    return [fault for rule in RULES if not rule.refuses for fault in rule.apply(plan)]

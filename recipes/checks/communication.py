@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from recipes.checks.registry import Findings, rule, rule_for
-from recipes.spec.faults import RecipeError, did_you_mean, either
+from recipes.checks.registry import rule, rule_for
+from recipes.spec.faults import Findings, RecipeError, did_you_mean, either
 from recipes.spec.options import as_typed
-from recipes.spec.recipe import Recipe
+from recipes.spec.plan import Plan
 from recipes.spec.yaml import read_yaml
 
 # What megatron-core 0.15 looks up in a communicator file. It ignores anything else.
@@ -17,9 +17,9 @@ GROUP_SETTINGS = ("cga_cluster_size", "max_ctas", "min_ctas", "net_name", "is_hi
 
 
 @rule
-def overlap(recipe: Recipe) -> Findings:
+def overlap(plan: Plan) -> Findings:
     """FSDP always overlaps its collectives. Without it, an overlapped gather needs the distributed optimizer."""
-    communication, sharding = recipe.communication, recipe.sharding
+    communication, sharding = plan.communication, plan.sharding
     for name in ("overlap_grad_reduce", "overlap_param_gather"):
         if sharding.fsdp and not getattr(communication, name):
             yield f"FSDP would ignore {as_typed(name, False)}", f"drop {as_typed(name, False)}"
@@ -27,29 +27,35 @@ def overlap(recipe: Recipe) -> Findings:
         yield (
             "--overlap-param-gather has nothing to gather without the distributed optimizer",
             "--distributed-optimizer",
+            "fsdp",
         )
 
 
 @rule
-def tp_overlap(recipe: Recipe) -> Findings:
+def tp_overlap(plan: Plan) -> Findings:
     """TP overlap hides the collectives of sequence parallelism."""
-    if recipe.communication.tp_comm_overlap and not recipe.parallelism.sequence_parallel:
-        yield "--tp-comm-overlap needs --tp above 1, with sequence parallelism", "drop --tp-comm-overlap"
+    if plan.communication.tp_comm_overlap and not plan.parallelism.sequence_parallel:
+        yield "--tp-comm-overlap needs --tp above 1, with sequence parallelism", "drop --tp-comm-overlap", "tp"
 
 
 @rule
-def sharp(recipe: Recipe) -> Findings:
+def sharp(plan: Plan) -> Findings:
     """SHARP reduces in the switches between nodes, for the data parallel group alone."""
-    if not recipe.communication.sharp or recipe.hardware.is_cpu:
+    if not plan.communication.sharp or plan.hardware.is_cpu:
         return
-    if recipe.hardware.nodes == 1 or recipe.data_parallel_size == 1:
-        yield "--sharp has no effect unless data parallel ranks are on several nodes", "drop --sharp"
+    if plan.hardware.nodes == 1 or plan.data_parallel_size == 1:
+        yield (
+            "--sharp has no effect unless data parallel ranks are on several nodes",
+            "drop --sharp",
+            "num_gpus",
+            "gpus_per_node",
+        )
 
 
 @rule_for(object, reads_files=True)
-def communicator_file(recipe: Recipe) -> Findings:
+def communicator_file(plan: Plan) -> Findings:
     """The communicator file names Megatron's process groups, each with settings that Megatron reads."""
-    if not (path := recipe.communication.nccl_communicator_config):
+    if not (path := plan.communication.nccl_communicator_config):
         return
     try:
         groups = read_yaml(Path(path))

@@ -2,14 +2,15 @@
 
 import os
 
-from recipes.checks.registry import Findings, rule
-from recipes.spec.recipe import Recipe
+from recipes.checks.registry import rule
+from recipes.spec.faults import Findings
+from recipes.spec.plan import Plan
 
 
 @rule
-def expandable_segments(recipe: Recipe) -> Findings:
+def expandable_segments(plan: Plan) -> Findings:
     """User buffers and CUDA graphs take memory from CUDA pools, which expandable segments rule out."""
-    flags = {"--nccl-ub": recipe.sharding.nccl_ub, "--cuda-graphs": recipe.kernels.cuda_graphs}
+    flags = {"--nccl-ub": plan.sharding.nccl_ub, "--cuda-graphs": plan.kernels.cuda_graphs}
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         if "expandable_segments:true" in os.getenv(name, "").replace(" ", "").lower():
             for asked in filter(flags.get, flags):
@@ -17,22 +18,22 @@ def expandable_segments(recipe: Recipe) -> Findings:
 
 
 @rule
-def switched_off(recipe: Recipe) -> Findings:
+def switched_off(plan: Plan) -> Findings:
     """No NCCL variable turns off what user buffers or SHARP are for."""
     defeats = [
-        (recipe.sharding.nccl_ub, "--nccl-ub", "NCCL_NVLS_ENABLE", "0"),
-        (recipe.sharding.nccl_ub, "--nccl-ub", "NCCL_LOCAL_REGISTER", "0"),
-        (recipe.communication.sharp, "--sharp", "NCCL_SHARP_DISABLE", "1"),
-        (recipe.communication.sharp, "--sharp", "NCCL_IB_DISABLE", "1"),
+        (plan.sharding.nccl_ub, "--nccl-ub", "NCCL_NVLS_ENABLE", "0"),
+        (plan.sharding.nccl_ub, "--nccl-ub", "NCCL_LOCAL_REGISTER", "0"),
+        (plan.communication.sharp, "--sharp", "NCCL_SHARP_DISABLE", "1"),
+        (plan.communication.sharp, "--sharp", "NCCL_IB_DISABLE", "1"),
     ]
     for is_on, asked, name, value in defeats:
-        if is_on and not recipe.hardware.is_cpu and os.getenv(name, "").strip() == value:
+        if is_on and not plan.hardware.is_cpu and os.getenv(name, "").strip() == value:
             yield f"{name}={value} defeats {asked}", f"unset {name}"
 
 
 @rule
-def device_connections(recipe: Recipe) -> Findings:
+def device_connections(plan: Plan) -> Findings:
     """FSDP overlaps its collectives with compute, which one connection to the GPU would serialize."""
     name = "CUDA_DEVICE_MAX_CONNECTIONS"
-    if recipe.sharding.fsdp and not recipe.hardware.is_cpu and os.getenv(name, "").strip() == "1":
+    if plan.sharding.fsdp and not plan.hardware.is_cpu and os.getenv(name, "").strip() == "1":
         yield f"FSDP needs more than one connection to each GPU, and {name} is 1", f"unset {name}"

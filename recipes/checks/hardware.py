@@ -2,34 +2,38 @@
 
 from math import gcd, lcm
 
-from recipes.checks.registry import Findings, nearest_multiples, rule, warning
+from recipes.checks.registry import nearest_multiples, rule, warning
 from recipes.estimate import devices as table
 from recipes.spec.accelerators import KINDS, NVIDIA, NVIDIA_ONLY
 from recipes.spec.family import find_family
-from recipes.spec.faults import did_you_mean, either, shown
+from recipes.spec.faults import Findings, did_you_mean, either, shown
 from recipes.spec.options import as_typed, flag
-from recipes.spec.parts import CPU, TE
-from recipes.spec.recipe import Recipe
+from recipes.spec.parts import CPU, REPLICA_AXES, TE
+from recipes.spec.plan import Plan
 
 MOST_CPU_RANKS, MOST_CPU_PARAMETERS = 32, 200_000_000
 
 
 @rule
-def gpu(recipe: Recipe) -> Findings:
+def gpu(plan: Plan) -> Findings:
     """The GPU is in the table, or its memory is given. CPU ranks have no GPU memory."""
-    hardware = recipe.hardware
+    hardware = plan.hardware
     if hardware.is_cpu and hardware.gpu_memory_gb:
-        yield "--gpu-memory-gb has no effect on CPU ranks", "drop --gpu-memory-gb"
+        yield "--gpu-memory-gb has no effect on CPU ranks", "drop --gpu-memory-gb", "gpu"
     if not hardware.is_cpu and hardware.gpu_memory_gb is None:
         names = [*table.devices(), CPU]
         fix = did_you_mean(hardware.gpu, names, f"--gpu {either(names)}")
-        yield f"the memory of --gpu {shown(hardware.gpu)} is not known", f"{fix} (or give --gpu-memory-gb)"
+        yield (
+            f"the memory of --gpu {shown(hardware.gpu)} is not known",
+            f"{fix} (or give --gpu-memory-gb)",
+            "gpu_memory_gb",
+        )
 
 
 @warning
-def other_vendor(recipe: Recipe) -> Findings:
+def other_vendor(plan: Plan) -> Findings:
     """Plans for Gaudi can be estimated, and their launch is refused. AMD's GPUs need a ROCm build of torch."""
-    gpu = recipe.hardware.gpu
+    gpu = plan.hardware.gpu
     vendor = table.vendor_of(gpu)
     if reason := KINDS[vendor].cannot_run:
         yield f"the training stack cannot run on {gpu}: {reason}", "--gpu h100"
@@ -41,65 +45,72 @@ def other_vendor(recipe: Recipe) -> Findings:
 
 
 @rule
-def nvidia_only(recipe: Recipe) -> Findings:
+def nvidia_only(plan: Plan) -> Findings:
     """User buffers, SHARP, nsys and all that needs Transformer Engine are refused on other makers' devices."""
-    if table.vendor_of(recipe.hardware.gpu) != NVIDIA:
-        for name, value in (recipe.changed(lambda option: option.name in NVIDIA_ONLY) | recipe.needing(TE)).items():
+    if table.vendor_of(plan.hardware.gpu) != NVIDIA:
+        for name, value in (plan.changed(lambda option: option.name in NVIDIA_ONLY) | plan.needing(TE)).items():
             off = {"precision": "--precision bf16"}.get(name, as_typed(name, False) if value is True else None)
-            message = f"{as_typed(name, value)} needs NVIDIA's libraries, and this plan is for {recipe.hardware.gpu}"
+            message = f"{as_typed(name, value)} needs NVIDIA's libraries, and this plan is for {plan.hardware.gpu}"
             yield message, off or f"drop {flag(name)}"
 
 
 @rule
-def cpu_ranks(recipe: Recipe) -> Findings:
+def cpu_ranks(plan: Plan) -> Findings:
     """CPU ranks train only models of up to 200 million parameters, on at most 32 ranks."""
-    if not recipe.hardware.is_cpu:
+    if not plan.hardware.is_cpu:
         return
-    preset = find_family(recipe.family).preset(recipe.model)
-    if recipe.architecture.parameters > MOST_CPU_PARAMETERS:
+    preset = find_family(plan.family).preset(plan.model)
+    if plan.architecture.parameters > MOST_CPU_PARAMETERS:
         yield (
-            f"{recipe.model} has {recipe.architecture.parameters:,} parameters, too many for --gpu cpu",
+            f"{plan.model} has {plan.architecture.parameters:,} parameters, too many for --gpu cpu",
             f"--model {preset.twin}, or drop --gpu cpu and add --rehearse",
         )
-    elif recipe.hardware.num_gpus > MOST_CPU_RANKS:
+    elif plan.hardware.num_gpus > MOST_CPU_RANKS:
         yield (
-            f"{recipe.hardware.num_gpus:,} CPU ranks are more than the limit of {MOST_CPU_RANKS}",
+            f"{plan.hardware.num_gpus:,} CPU ranks are more than the limit of {MOST_CPU_RANKS}",
             "--num-gpus 2, or name a GPU with --gpu",
         )
 
 
 @rule
-def needs_gpus(recipe: Recipe) -> Findings:
+def needs_gpus(plan: Plan) -> Findings:
     """Options that only GPUs can carry out are refused on CPU ranks. A rehearsal lists them as not exercised."""
-    if recipe.hardware.is_cpu:
-        for name, value in recipe.needing("gpu", TE).items():
+    if plan.hardware.is_cpu:
+        for name, value in plan.needing("gpu", TE).items():
             yield (
                 f"{as_typed(name, value)} needs GPUs, and this plan has CPU ranks",
                 f"drop {flag(name)}; or --rehearse",
+                "gpu",
             )
 
 
 @rule
-def nodes(recipe: Recipe) -> Findings:
+def nodes(plan: Plan) -> Findings:
     """The devices fill whole nodes."""
-    count, per_node = recipe.hardware.num_gpus, recipe.hardware.gpus_per_node
+    count, per_node = plan.hardware.num_gpus, plan.hardware.gpus_per_node
     if count % per_node:
         yield (
             f"--num-gpus {count} is not a multiple of {per_node} (GPUs per node)",
             f"--num-gpus {nearest_multiples(count, per_node)}; or --gpus-per-node {gcd(count, per_node)}",
+            "num_gpus",
+            "gpus_per_node",
         )
 
 
 @rule
-def devices(recipe: Recipe) -> Findings:
+def devices(plan: Plan) -> Findings:
     """The number of devices is a multiple of TP x PP x CP, and of ETP x EP x PP."""
-    count, layout = recipe.hardware.num_gpus, recipe.parallelism
+    count, layout = plan.hardware.num_gpus, plan.parallelism
     products = {f"{layout.tp} (--tp) x {layout.pp} (--pp) x {layout.cp} (--cp)": layout.replica_size}
-    if recipe.architecture.expert_dimensions():
+    if plan.architecture.expert_dimensions():
         products[f"{layout.etp} (--etp) x {layout.ep} (--ep) x {layout.pp} (--pp)"] = layout.expert_replica_size
     for factors, product in products.items():
         if count % product:
             yield (
                 f"--num-gpus {count} is not a multiple of {factors} = {product}",
                 f"--num-gpus {nearest_multiples(count, lcm(*products.values()))}",
+                "num_gpus",
+                "ep",
+                "etp",
+                *REPLICA_AXES,
             )

@@ -2,63 +2,66 @@
 
 from math import gcd
 
-from recipes.checks.registry import Findings, divisors, rule, warning
+from recipes.checks.registry import divisors, rule, warning
+from recipes.spec.faults import Findings
 from recipes.spec.options import as_typed
-from recipes.spec.recipe import Recipe
+from recipes.spec.plan import Plan
 
 
 @rule
-def unsupported_layout(recipe: Recipe) -> Findings:
+def unsupported_layout(plan: Plan) -> Findings:
     """The model can run with each kind of parallelism that is asked for."""
-    reasons = dict(recipe.architecture.unsupported)
-    if not recipe.architecture.expert_dimensions():
+    reasons = dict(plan.architecture.unsupported)
+    if not plan.architecture.expert_dimensions():
         reasons |= dict.fromkeys(("ep", "etp"), "it has no experts")
     for name, reason in reasons.items():
-        value = getattr(recipe.parallelism, name)
+        value = getattr(plan.parallelism, name)
         off = False if isinstance(value, bool) else 1
         if value != off:
-            yield f"{recipe.model} cannot run with {as_typed(name, value)}: {reason}", as_typed(name, off)
+            yield f"{plan.model} cannot run with {as_typed(name, value)}: {reason}", as_typed(name, off)
 
 
 @rule
-def tensor_parallel(recipe: Recipe) -> Findings:
+def tensor_parallel(plan: Plan) -> Findings:
     """TP divides the attention heads, the key-value groups and the split layers of every tower."""
-    tp, sizes = recipe.parallelism.tp, recipe.architecture.split_dimensions()
+    tp, sizes = plan.parallelism.tp, plan.architecture.split_dimensions()
     if uneven := [f"{size} {name}" for name, size in sizes.items() if size % tp]:
         yield f"--tp {tp} does not divide {', '.join(uneven)}", f"--tp {divisors(gcd(*sizes.values()))}"
 
 
 @rule
-def sequence_parallel(recipe: Recipe) -> Findings:
+def sequence_parallel(plan: Plan) -> Findings:
     """Sequence parallelism needs TP. Experts under TP need sequence parallelism."""
-    layout = recipe.parallelism
-    if layout.sequence_parallel and layout.tp == 1 and "sequence_parallel" not in recipe.architecture.unsupported:
-        yield "--sequence-parallel splits across tensor parallel ranks, and --tp is 1", "--no-sequence-parallel"
-    if not layout.sequence_parallel and layout.tp > 1 and recipe.architecture.expert_dimensions():
-        yield f"experts under --tp {layout.tp} need sequence parallelism", "--sequence-parallel"
+    layout = plan.parallelism
+    if layout.sequence_parallel and layout.tp == 1 and "sequence_parallel" not in plan.architecture.unsupported:
+        yield "--sequence-parallel splits across tensor parallel ranks, and --tp is 1", "--no-sequence-parallel", "tp"
+    if not layout.sequence_parallel and layout.tp > 1 and plan.architecture.expert_dimensions():
+        yield f"experts under --tp {layout.tp} need sequence parallelism", "--sequence-parallel", "tp"
 
 
 @rule
-def pipeline(recipe: Recipe) -> Findings:
+def pipeline(plan: Plan) -> Findings:
     """PP x VP divides the layers, and VP needs PP."""
-    layout, layers = recipe.parallelism, recipe.architecture.pipeline_layers
+    layout, layers = plan.parallelism, plan.architecture.pipeline_layers
     if layout.vp > 1 and layout.pp == 1:
-        yield f"--vp {layout.vp} interleaves pipeline stages, and --pp is 1", "--vp 1"
+        yield f"--vp {layout.vp} interleaves pipeline stages, and --pp is 1", "--vp 1", "pp"
     elif layers % layout.pp:
         yield f"--pp {layout.pp} does not divide {layers} layers", f"--pp {divisors(layers)}"
     elif layers % (layout.pp * layout.vp):
         yield (
             f"{layout.pp} (--pp) x {layout.vp} (--vp) = {layout.pp * layout.vp} does not divide {layers} layers",
             f"--vp {divisors(layers // layout.pp)}",
+            "pp",
+            "vp",
         )
 
 
 @rule
-def experts(recipe: Recipe) -> Findings:
+def experts(plan: Plan) -> Findings:
     """EP divides the number of experts, and ETP their hidden size."""
-    if dimensions := recipe.architecture.expert_dimensions():
+    if dimensions := plan.architecture.expert_dimensions():
         count, hidden = dimensions
-        layout = recipe.parallelism
+        layout = plan.parallelism
         if count % layout.ep:
             yield f"--ep {layout.ep} does not divide {count} experts", f"--ep {divisors(count)}"
         if hidden % layout.etp:
@@ -66,8 +69,8 @@ def experts(recipe: Recipe) -> Findings:
 
 
 @warning
-def tensor_parallel_across_nodes(recipe: Recipe) -> Findings:
+def tensor_parallel_across_nodes(plan: Plan) -> Findings:
     """Tensor parallel ranks talk in every layer, so they should share a node."""
-    tp, per_node = recipe.parallelism.tp, recipe.hardware.gpus_per_node
-    if recipe.hardware.nodes > 1 and per_node % tp:
+    tp, per_node = plan.parallelism.tp, plan.hardware.gpus_per_node
+    if plan.hardware.nodes > 1 and per_node % tp:
         yield f"--tp {tp} spans nodes of {per_node} GPUs", f"--tp {gcd(tp, per_node)}, unless NVLink joins the nodes"

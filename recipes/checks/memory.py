@@ -4,21 +4,23 @@ from collections import defaultdict
 from math import ceil, gcd, inf
 from typing import Any
 
-from recipes.checks.registry import RULES, Findings, rule, warning
+from recipes.checks.registry import RULES, rule, warning
 from recipes.estimate.devices import GB, size
 from recipes.estimate.peak import fits, peak
 from recipes.estimate.state import fullest_stage, local_parameters, on_stage, state_bytes, state_within, weight_bytes
+from recipes.resolving.defaults import revised
+from recipes.spec.faults import Findings
 from recipes.spec.options import as_typed, flag
-from recipes.spec.recipe import Recipe
-from recipes.spec.resolve import revised
+from recipes.spec.parts import REPLICA_AXES
+from recipes.spec.plan import Plan
 
 
 @rule
-def recompute(recipe: Recipe) -> Findings:
+def recompute(plan: Plan) -> Findings:
     """A layer count needs recompute on, and a list of modules needs it selective."""
-    memory = recipe.memory
+    memory = plan.memory
     if memory.recompute_layers and memory.recompute == "none":
-        yield "--recompute-layers has no effect with --recompute none", "--recompute full"
+        yield "--recompute-layers has no effect with --recompute none", "--recompute full", "recompute"
     if memory.recompute_modules and memory.recompute != "selective":
         yield f"--recompute-modules has no effect with --recompute {memory.recompute}", "--recompute selective"
     if memory.recompute_layers == 0 and memory.recompute != "none":
@@ -28,84 +30,99 @@ def recompute(recipe: Recipe) -> Findings:
 
 
 @rule
-def layer_count(recipe: Recipe) -> Findings:
+def layer_count(plan: Plan) -> Findings:
     """At least one tower has as many blocks on a pipeline stage as are to be recomputed or offloaded."""
     blocks: dict[str, float] = defaultdict(float)
-    for group, count in on_stage(recipe, 0):
+    for group, count in on_stage(plan, 0):
         if group.blocks:
-            blocks[group.tower] += count / (recipe.parallelism.vp if group.stage == "spread" else 1)
+            blocks[group.tower] += count / (plan.parallelism.vp if group.stage == "spread" else 1)
     most = max(round(max(blocks.values())), 1)
     for name in ("recompute_layers", "offload_layers"):
-        if (asked := getattr(recipe.memory, name) or 0) > most:
-            yield f"{flag(name)} {asked} exceeds the {most} blocks of the deepest tower", f"{flag(name)} {most}"
+        if (asked := getattr(plan.memory, name) or 0) > most:
+            yield (
+                f"{flag(name)} {asked} exceeds the {most} blocks of the deepest tower",
+                f"{flag(name)} {most}",
+                "pp",
+                "vp",
+            )
 
 
 @rule
-def offload(recipe: Recipe) -> Findings:
+def offload(plan: Plan) -> Findings:
     """Activation offload excludes recompute and pipeline parallelism, as it does in Megatron."""
-    if recipe.memory.offload_layers and recipe.memory.recompute != "none":
-        yield f"--offload-layers cannot run with --recompute {recipe.memory.recompute}", "--offload-layers 0"
-    if recipe.memory.offload_layers and recipe.parallelism.pp > 1:
-        yield f"--offload-layers cannot run with --pp {recipe.parallelism.pp}", "--offload-layers 0"
+    if plan.memory.offload_layers and plan.memory.recompute != "none":
+        yield f"--offload-layers cannot run with --recompute {plan.memory.recompute}", "--offload-layers 0"
+    if plan.memory.offload_layers and plan.parallelism.pp > 1:
+        yield f"--offload-layers cannot run with --pp {plan.parallelism.pp}", "--offload-layers 0", "pp"
 
 
-def _unsharded_bytes(recipe: Recipe) -> int:
-    return local_parameters(recipe, fullest_stage(recipe)) * weight_bytes(recipe)
+def _unsharded_bytes(plan: Plan) -> int:
+    return local_parameters(plan, fullest_stage(plan)) * weight_bytes(plan)
 
 
-def _is_too_large_to_shard(recipe: Recipe) -> bool:
-    return recipe.sharding.fsdp and _unsharded_bytes(recipe) > (recipe.hardware.gpu_memory_gb or inf) * GB
+def _is_too_large_to_shard(plan: Plan) -> bool:
+    return plan.sharding.fsdp and _unsharded_bytes(plan) > (plan.hardware.gpu_memory_gb or inf) * GB
 
 
 @rule
-def state_fits(recipe: Recipe) -> Findings:
+def state_fits(plan: Plan) -> Findings:
     """Weights, gradients and optimizer state fit the GPU, and so do the weights before FSDP shards them."""
-    hardware = recipe.hardware
-    if not recipe.memory.memory_check or hardware.gpu_memory_gb is None:
+    hardware = plan.hardware
+    if not plan.memory.memory_check or hardware.gpu_memory_gb is None:
         return
     device = f"{hardware.gpu} has {size(hardware.gpu_memory_gb * GB)}"
-    if _is_too_large_to_shard(recipe):
-        unsharded = _unsharded_bytes(recipe)
-        most = gcd(*recipe.architecture.split_dimensions().values()) or 1
-        least = unsharded * recipe.parallelism.tp / (hardware.gpu_memory_gb * GB)
+    if _is_too_large_to_shard(plan):
+        unsharded = _unsharded_bytes(plan)
+        most = gcd(*plan.architecture.split_dimensions().values()) or 1
+        least = unsharded * plan.parallelism.tp / (hardware.gpu_memory_gb * GB)
         change = next((f"--tp {tp}" for tp in range(ceil(least), most + 1) if most % tp == 0), "--no-fsdp")
         yield (
             f"each GPU holds {size(unsharded)} of weights until FSDP has sharded them, and {device}",
             f"{change}; or --no-memory-check to try anyway",
+            "memory_check",
+            "gpu",
+            "gpu_memory_gb",
+            "tp",
         )
-    elif not state_within(recipe, share=1):
-        state = state_bytes(recipe, fullest_stage(recipe))
+    elif not state_within(plan, share=1):
+        state = state_bytes(plan, fullest_stage(plan))
         terms = " + ".join(f"{size(n)} ({name.replace('_', ' ')})" for name, n in vars(state).items() if n)
         yield (
             f"each GPU needs {terms} = {size(state.total)}, and {device}",
-            f"{_cheapest_change(recipe)}; or --no-memory-check to try anyway",
+            f"{_cheapest_change(plan)}; or --no-memory-check to try anyway",
+            "memory_check",
+            "gpu",
+            "gpu_memory_gb",
+            "num_gpus",
+            "fsdp",
+            *REPLICA_AXES,
         )
 
 
 @warning
-def little_room(recipe: Recipe) -> Findings:
+def little_room(plan: Plan) -> Findings:
     """The estimated peak, with activations, takes more than 90% of the GPU."""
-    if state_within(recipe, share=1) and not fits(recipe):
+    if state_within(plan, share=1) and not fits(plan):
         yield (
-            f"the estimated peak is {size(peak(recipe).total)}, and {recipe.hardware.gpu} has "
-            f"{recipe.hardware.gpu_memory_gb:g} GB",
-            _cheapest_change(recipe),
+            f"the estimated peak is {size(peak(plan).total)}, and {plan.hardware.gpu} has "
+            f"{plan.hardware.gpu_memory_gb:g} GB",
+            _cheapest_change(plan),
         )
 
 
-def _cheapest_change(recipe: Recipe) -> str:
-    """The first that fits: other settings on these GPUs, and then on twice as many, and so on."""
-    smaller = [{"micro_batch_size": 1}] * (recipe.batch.micro_batch_size > 1)
+def _cheapest_change(plan: Plan) -> str:
+    """The first change of flags that makes the plan fit. It tries these GPUs first, then twice as many, and so on."""
+    smaller = [{"micro_batch_size": 1}] if plan.batch.micro_batch_size > 1 else []
     changes: list[dict[str, Any]] = [{}, *smaller, {"fsdp": True}, {"recompute": "full"}]
-    changes += [{"fsdp": True, "recompute": "full"}, *({"tp": tp} for tp in (2, 4, 8) if tp > recipe.parallelism.tp)]
+    changes += [{"fsdp": True, "recompute": "full"}, *({"tp": tp} for tp in (2, 4, 8) if tp > plan.parallelism.tp)]
     for doublings in range(8):
-        more = {"num_gpus": recipe.hardware.num_gpus << doublings} if doublings else {}
+        more = {"num_gpus": plan.hardware.num_gpus << doublings} if doublings else {}
         for change in changes:
-            if fits(changed := revised(recipe, more | change)) and not _refused(changed):
+            if fits(changed := revised(plan, more | change)) and not _refused(changed):
                 return " ".join(as_typed(name, value) for name, value in (more | change).items())
     return "megarecipes search, for a layout that fits"
 
 
-def _refused(recipe: Recipe) -> bool:
+def _refused(plan: Plan) -> bool:
     others = (each for each in RULES if each.refuses and not each.reads_files and each.check is not state_fits)
-    return _is_too_large_to_shard(recipe) or any(each.apply(recipe) for each in others)
+    return _is_too_large_to_shard(plan) or any(each.apply(plan) for each in others)

@@ -1,13 +1,13 @@
 """A rule is a small function from a recipe to its findings. Its name and docstring are its entry in the docs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from recipes.spec.faults import Fault, RecipeError, either
-from recipes.spec.recipe import Recipe
+from recipes.spec.faults import Fault, Findings, RecipeError, either
+from recipes.spec.plan import Plan
 
-Findings = Iterator[tuple[str, str]]  # a message and its fix
-Check = Callable[[Recipe], Findings]
+Check = Callable[[Plan[Any, Any]], Findings]
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,10 @@ class Rule:
     def name(self) -> str:
         return self.check.__name__.replace("_", "-")
 
-    def apply(self, recipe: Recipe) -> list[Fault]:
-        if not isinstance(recipe.architecture, self.subject) and not isinstance(recipe.data, self.subject):
+    def apply(self, plan: Plan) -> list[Fault]:
+        if not isinstance(plan.architecture, self.subject) and not isinstance(plan.data, self.subject):
             return []
-        return [Fault(self.name, message, fix) for message, fix in self.check(recipe)]
+        return [Fault.of(self.name, finding) for finding in self.check(plan)]
 
 
 RULES: list[Rule] = []
@@ -36,7 +36,7 @@ def rule(check: Check) -> Check:
 
 
 def rule_for(subject: type, reads_files: bool = False) -> Callable[[Check], Check]:
-    """A rule that a family, or a kind of data, declares beside the class that it is about."""
+    """Register a rule that holds only for plans whose architecture or data is a `subject`."""
 
     def register(check: Check) -> Check:
         RULES.append(Rule(check, refuses=True, subject=subject, reads_files=reads_files))
@@ -46,7 +46,7 @@ def rule_for(subject: type, reads_files: bool = False) -> Callable[[Check], Chec
 
 
 def findings_of(read: Callable[[], object]) -> Findings:
-    """The faults that a reader raises."""
+    """Call `read`, and yield the faults that it raises."""
     try:
         read()
     except RecipeError as error:

@@ -5,58 +5,58 @@ from dataclasses import asdict
 from math import prod
 from typing import Any
 
-from recipes.checks.registry import Findings, findings_of, rule, rule_for, warning
-from recipes.spec.faults import RecipeError, some
+from recipes.checks.registry import findings_of, rule, rule_for, warning
+from recipes.spec.faults import Findings, RecipeError, some
 from recipes.spec.options import as_typed, flag
-from recipes.spec.recipe import Recipe
+from recipes.spec.plan import Plan
 from recipes.spec.saving import SAVE_OPTIONS
 from recipes.stored.checkpoints import required_checkpoint
-from recipes.stored.files import WeightsError
 from recipes.stored.published import Source, differences, own_config
+from recipes.stored.weights import WeightsError
 
 MODEL_OPTIONS = ("finetune", "freeze", "lora_rank", "lora_alpha", "init_from")
 COURSE_OPTIONS = ("seed", "data", "global_batch_size", "max_steps", "precision", "lr", "min_lr", "warmup_steps")
 
 
 @rule
-def saving(recipe: Recipe) -> Findings:
+def saving(plan: Plan) -> Findings:
     """The options of checkpoints need --save, and their steps are within the run."""
-    settings, last = recipe.settings, recipe.training.max_steps
-    for name in filter(recipe.was_given, SAVE_OPTIONS):
-        if not recipe.saving.save:
+    settings, last = plan.settings, plan.training.max_steps
+    for name in filter(plan.was_given, SAVE_OPTIONS):
+        if not plan.saving.save:
             yield f"{flag(name)} needs checkpoints, which --no-save turns off", "drop --no-save"
         if name in ("save_every", "stop_after") and settings[name] > last:
-            yield f"{as_typed(name, settings[name])} comes after --max-steps {last}", as_typed(name, last)
+            yield f"{as_typed(name, settings[name])} comes after --max-steps {last}", as_typed(name, last), "max_steps"
 
 
 @rule_for(object, reads_files=True)
-def init_from(recipe: Recipe) -> Findings:
+def init_from(plan: Plan) -> Findings:
     """Published weights have the preset's config. Those in a folder are whole safetensors, with its parameters."""
-    name, published = recipe.saving.init_from, recipe.architecture.published()
-    if not name or recipe.saving.resume:
+    name, published = plan.saving.init_from, plan.architecture.published()
+    if not name or plan.saving.resume:
         return
     if not published:
-        yield f"neither transformers nor diffusers has {recipe.model}", "drop --init-from"
+        yield f"neither transformers nor diffusers has {plan.model}", "drop --init-from"
         return
     source = Source(name, published)
     try:
         if found := differences(published, source.config):
-            yield f"--init-from {name} is not {recipe.model}: {some(found)}", "choose the --model that it is"
+            yield f"--init-from {name} is not {plan.model}: {some(found)}", "choose the --model that it is"
         elif source.is_local:
             tensors = [details for _, details in source.tensors().values()]
-            count, wanted = sum(prod(t["shape"]) for t in tensors), recipe.architecture.parameters + published.spare
+            count, wanted = sum(prod(t.shape) for t in tensors), plan.architecture.parameters + published.spare
             if count < wanted or (count > wanted and own_config(published, source.config) is source.config):
                 problem = "lacks tensors" if count < wanted else "has unexpected tensors"
-                message = f"--init-from {name} {problem}: it has {count:,} parameters, and {recipe.model} {wanted:,}"
+                message = f"--init-from {name} {problem}: it has {count:,} parameters, and {plan.model} {wanted:,}"
                 yield message, "save the whole model again, with any adapters merged"
     except WeightsError as error:
         yield str(error), "name a folder that save_pretrained wrote, or a Hugging Face id"
 
 
-def _saved(recipe: Recipe) -> tuple[int, Recipe] | None:
+def _saved(plan: Plan) -> tuple[int, Plan] | None:
     try:
-        checkpoint = required_checkpoint(recipe.saving.resume) if recipe.saving.resume else None
-        return (checkpoint.step, checkpoint.recipe) if checkpoint else None
+        checkpoint = required_checkpoint(plan.saving.resume) if plan.saving.resume else None
+        return (checkpoint.step, checkpoint.plan) if checkpoint else None
     except RecipeError:
         return None
 
@@ -70,20 +70,20 @@ def _changed_dimensions(old: dict[str, Any], new: dict[str, Any], prefix: str) -
 
 
 @rule_for(object, reads_files=True)
-def resume(recipe: Recipe) -> Findings:
+def resume(plan: Plan) -> Findings:
     """A resumed run has a complete checkpoint, the same model and trained parameters, and steps left to run."""
-    if recipe.saving.resume:
-        yield from findings_of(lambda: required_checkpoint(str(recipe.saving.resume)).recipe)
-    if not (saved := _saved(recipe)):
+    if plan.saving.resume:
+        yield from findings_of(lambda: required_checkpoint(str(plan.saving.resume)).plan)
+    if not (saved := _saved(plan)):
         return
     step, before = saved
-    if (before.family, before.model) != (recipe.family, recipe.model):
-        message = f"model changes from {before.family} {before.model} to {recipe.family} {recipe.model}"
+    if (before.family, before.model) != (plan.family, plan.model):
+        message = f"model changes from {before.family} {before.model} to {plan.family} {plan.model}"
         yield message, f"--model {before.model}, with megarecipes {before.family}"
         return
-    if changed := list(_changed_dimensions(asdict(before.architecture), asdict(recipe.architecture), "architecture.")):
+    if changed := list(_changed_dimensions(asdict(before.architecture), asdict(plan.architecture), "architecture.")):
         yield f"this plan changes the checkpoint's {some(changed)}", "drop the flags that change the model"
-    old, new = before.settings, recipe.settings
+    old, new = before.settings, plan.settings
     for name in MODEL_OPTIONS:
         if old[name] != new[name]:
             fix = as_typed(name, old[name]) if old[name] is not None else f"drop {flag(name)}"
@@ -93,13 +93,14 @@ def resume(recipe: Recipe) -> Findings:
             yield (
                 f"the checkpoint is of step {step}, so {as_typed(name, new[name])} leaves nothing to run",
                 as_typed(name, step + 1),
+                name,
             )
 
 
 @warning
-def resume_course(recipe: Recipe) -> Findings:
+def resume_course(plan: Plan) -> Findings:
     """A resumed run that changes its data, seed, batch, precision or schedule departs from the unbroken one."""
-    old, new = (saved[1].settings if (saved := _saved(recipe)) else recipe.settings), recipe.settings
+    old, new = (saved[1].settings if (saved := _saved(plan)) else plan.settings), plan.settings
     if changed := [
         f"{flag(name)} from {old[name]} to {new[name]}" for name in COURSE_OPTIONS if old[name] != new[name]
     ]:

@@ -1,23 +1,28 @@
 """Rules for FSDP, double buffering and NCCL user buffers."""
 
-from recipes.checks.registry import Findings, rule, warning
+from recipes.checks.registry import rule, warning
 from recipes.estimate.state import pooled_blocks, pooled_fraction
-from recipes.spec.recipe import Recipe
+from recipes.spec.faults import Findings
+from recipes.spec.plan import Plan
 
 
 @rule
-def double_buffer(recipe: Recipe) -> Findings:
+def double_buffer(plan: Plan) -> Findings:
     """Double buffering needs FSDP. Without it, Megatron accepts the setting and does nothing."""
-    if recipe.sharding.fsdp_double_buffer and not recipe.sharding.fsdp:
+    if plan.sharding.fsdp_double_buffer and not plan.sharding.fsdp:
         yield "--fsdp-double-buffer needs FSDP, which --no-fsdp turns off", "drop --no-fsdp"
-    if recipe.was_given("double_buffer_pool") and not recipe.sharding.fsdp_double_buffer:
-        yield "--double-buffer-pool has no effect without double buffering", "--fsdp-double-buffer"
+    if plan.was_given("double_buffer_pool") and not plan.sharding.fsdp_double_buffer:
+        yield (
+            "--double-buffer-pool has no effect without double buffering",
+            "--fsdp-double-buffer",
+            "fsdp_double_buffer",
+        )
 
 
 @rule
-def user_buffers(recipe: Recipe) -> Findings:
+def user_buffers(plan: Plan) -> Findings:
     """Under FSDP, user buffers need double buffering. Megatron would turn it on regardless."""
-    sharding = recipe.sharding
+    sharding = plan.sharding
     if sharding.nccl_ub and sharding.fsdp and not sharding.fsdp_double_buffer:
         yield (
             "--nccl-ub under FSDP registers the double buffers, which --no-fsdp-double-buffer turns off",
@@ -26,41 +31,41 @@ def user_buffers(recipe: Recipe) -> Findings:
 
 
 @rule
-def fsdp_optimizer(recipe: Recipe) -> Findings:
+def fsdp_optimizer(plan: Plan) -> Findings:
     """FSDP shards the optimizer state through the distributed optimizer."""
-    if recipe.sharding.fsdp and not recipe.sharding.distributed_optimizer:
+    if plan.sharding.fsdp and not plan.sharding.distributed_optimizer:
         yield "FSDP needs the distributed optimizer, which is turned off", "drop --no-distributed-optimizer"
 
 
 @rule
-def fsdp_layout(recipe: Recipe) -> Findings:
+def fsdp_layout(plan: Plan) -> Findings:
     """In megatron-core 0.15, FSDP runs with TP and CP only, and shards experts as it does dense layers."""
-    layout = recipe.parallelism
-    if not recipe.sharding.fsdp:
+    layout = plan.parallelism
+    if not plan.sharding.fsdp:
         return
     if layout.pp > 1:
         yield f"FSDP cannot run with --pp {layout.pp}: Megatron's FSDP mesh has no pipeline axis", "--pp 1"
     if layout.ep > 1:
         yield f"FSDP cannot run with --ep {layout.ep}: megatron-core 0.15 has no FSDP group for experts", "--ep 1"
-    if recipe.architecture.expert_dimensions() and layout.etp != layout.tp:
-        yield f"FSDP shards experts on the --tp {layout.tp} mesh, not on --etp {layout.etp}", f"--etp {layout.tp}"
+    if plan.architecture.expert_dimensions() and layout.etp != layout.tp:
+        yield f"FSDP shards experts on the --tp {layout.tp} mesh, not on --etp {layout.etp}", f"--etp {layout.tp}", "tp"
 
 
 @warning
-def one_replica(recipe: Recipe) -> Findings:
+def one_replica(plan: Plan) -> Findings:
     """FSDP on a single copy of the model runs, but has nothing to shard."""
-    layout = recipe.parallelism
-    if recipe.sharding.fsdp and recipe.data_parallel_size * layout.cp == 1:
-        pool = ", and the double buffers stay empty" if recipe.sharding.fsdp_double_buffer else ""
+    layout = plan.parallelism
+    if plan.sharding.fsdp and plan.data_parallel_size * layout.cp == 1:
+        pool = ", and the double buffers stay empty" if plan.sharding.fsdp_double_buffer else ""
         yield f"FSDP has one replica, so nothing is sharded{pool}", f"--num-gpus {2 * layout.replica_size} or more"
 
 
 @warning
-def pooled_share(recipe: Recipe) -> Findings:
+def pooled_share(plan: Plan) -> Findings:
     """Megatron's own pool takes only the most numerous kind of block, which may hold less than half of the weights."""
-    if recipe.sharding.fsdp_double_buffer:
-        pooled = pooled_blocks(recipe)
-        if (share := pooled_fraction(recipe)) < 0.5:
+    if plan.sharding.fsdp_double_buffer:
+        pooled = pooled_blocks(plan)
+        if (share := pooled_fraction(plan)) < 0.5:
             yield (
                 f"Megatron pools only the {pooled[0].blocks} {pooled[0].name}, {share:.0%} of the blocks' weights",
                 "--double-buffer-pool all",

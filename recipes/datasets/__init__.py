@@ -1,1 +1,1 @@
-"""Each kind of training input: its options, its rules, and a reader that needs no torch."""
+"""A reader for each kind of training input. None of them needs torch."""

@@ -5,23 +5,21 @@ all its shards exist, and nothing that reads one writes to it.
 """
 
 import contextlib
-import errno
-import fcntl
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from recipes.checks.registry import Findings
-from recipes.datasets import files
 from recipes.datasets.formats import require_crc32c, safetensors, tfrecord
-from recipes.datasets.records import Record, Records
-from recipes.spec.faults import refusal, shown, some
+from recipes.datasets.records import Record, RecordSource
+from recipes.files.paths import visible_files
+from recipes.files.text import DataError, read_text
+from recipes.models.denoiser import DenoiserPlan
+from recipes.spec.faults import Findings, refusal, shown, some
 from recipes.spec.options import as_typed
-from recipes.spec.recipe import Recipe
 
 VERSION = 1
 KIND = "megarecipes cache"
@@ -68,7 +66,11 @@ class Manifest:
 
 
 def is_cache(folder: Path) -> bool:
-    """Other tools write a manifest.json too. TFRecord shards that have lost theirs are read as anyone's are."""
+    """Whether the folder is one of our caches.
+
+    Other tools write a manifest.json too. TFRecord shards without a manifest are no cache, and are read as plain
+    shards.
+    """
     try:
         with open(folder / MANIFEST, "rb") as file:
             return KIND.encode() in file.read(2**16) or any(
@@ -81,12 +83,12 @@ def is_cache(folder: Path) -> bool:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
-        stored = json.loads(files.read_text(path, 2**16))
+        stored = json.loads(read_text(path, 2**16))
         if (version := stored.get("version")) != VERSION:
             message = f"{path} has version {shown(version)}, and this release reads version {VERSION}"
             raise refusal("cache", message, f"upgrade megarecipes, or {AGAIN}")
         manifest = Manifest(**{field.name: stored[field.name] for field in fields(Manifest)})
-    except (files.DataError, json.JSONDecodeError, RecursionError, AttributeError, KeyError) as error:
+    except (DataError, json.JSONDecodeError, RecursionError, AttributeError, KeyError) as error:
         raise refusal("cache", f"{path} is not a whole manifest ({error})", AGAIN) from None
     counts = (manifest.samples, manifest.shard_size)
     if manifest.format not in FORMATS or not all(type(count) is int and 0 < count < 2**40 for count in counts):
@@ -94,20 +96,22 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def settings_of(recipe: Recipe) -> dict[str, Any]:
+def settings_of(plan: DenoiserPlan) -> dict[str, Any]:
     """The fields of a manifest that follow from a recipe."""
-    data = recipe.data
+    data = plan.data
     return {
         "encoders": data.encoders,
-        "encoders_digest": _encoders_digest(Path(data.encoders)) if os.path.isdir(data.encoders or "") else None,
+        "encoders_digest": _encoders_digest(Path(data.encoders))
+        if data.encoders and os.path.isdir(data.encoders)
+        else None,
         **{name: data.frame_count if name == "frames" else getattr(data, name) for name in SIZES},
-        "precision": "fp32" if recipe.training.precision == "fp32" else "bf16",
-        "features": {name: list(shape) for name, shape in recipe.architecture.feature_shapes(data).items()},
+        "precision": "fp32" if plan.training.precision == "fp32" else "bf16",
+        "features": {name: list(shape) for name, shape in plan.architecture.feature_shapes(data).items()},
     }
 
 
-def mismatches(manifest: Manifest, recipe: Recipe, folder: Path) -> Findings:
-    wanted, stored = settings_of(recipe), asdict(manifest)
+def mismatches(manifest: Manifest, plan: DenoiserPlan, folder: Path) -> Findings:
+    wanted, stored = settings_of(plan), asdict(manifest)
     for name in (*SIZES, "precision"):
         if stored[name] != wanted[name]:
             theirs, ours = as_typed(name, stored[name]), as_typed(name, wanted[name])
@@ -124,24 +128,27 @@ def mismatches(manifest: Manifest, recipe: Recipe, folder: Path) -> Findings:
             fix = theirs if manifest.encoders else "use that twin, without --encoders"
             yield f"{folder} was prepared with {theirs}, and this recipe has {ours}", f"{fix}; or {AGAIN}"
     if stored["features"] != wanted["features"] and all(stored[name] == wanted[name] for name in SIZES):
-        yield f"{folder} holds {stored['features']}, and {recipe.model} takes {wanted['features']}", AGAIN
+        yield f"{folder} holds {stored['features']}, and {plan.model} takes {wanted['features']}", AGAIN
 
 
-def conflicts(folder: Path, recipe: Recipe, layout: Mapping[str, Any]) -> Findings:
-    """Why a `prepare` with these further fields of a manifest cannot go on with the cache in `folder`."""
+def conflicts(folder: Path, plan: DenoiserPlan, layout: Mapping[str, Any]) -> Findings:
+    """The reasons why `prepare` cannot go on with the cache in `folder`.
+
+    `layout` holds more fields that its manifest must match.
+    """
     manifest, elsewhere = read_manifest(folder), "name a new folder in --out"
-    yield from mismatches(manifest, recipe, folder)
+    yield from mismatches(manifest, plan, folder)
     changed = {name: theirs for name, ours in layout.items() if (theirs := getattr(manifest, name)) != ours}
     for typed in (as_typed(name, changed.pop(name)) for name in ("format", "shard_size") if name in changed):
         yield f"{folder} was prepared with {typed}", f"{typed}; or {elsewhere}"
     if changed:
-        yield f"{folder} was prepared from other files than --data {recipe.data.path} holds now", elsewhere
+        yield f"{folder} was prepared from other files than --data {plan.data.path} holds now", elsewhere
 
 
 def _encoders_digest(folder: Path) -> str:
-    """Of the size, the start and the end of each file. Reading all of the weights would take minutes."""
+    """A hash of the size, the start and the end of each encoder file. Reading all of the weights would take minutes."""
     digest = hashlib.sha256()
-    for path in files.visible_files(folder):
+    for path in visible_files(folder):
         name = path.relative_to(folder).as_posix()
         if name.startswith(("vae/", "text_encoder", "tokenizer")):
             with contextlib.suppress(OSError), open(path, "rb") as file:
@@ -152,18 +159,18 @@ def _encoders_digest(folder: Path) -> str:
 
 
 def source_digest(source: Path) -> str:
-    """Of the name, the size and the time of change of each file."""
+    """A hash of the name, the size and the time of change of each file."""
     digest = hashlib.sha256()
-    hidden = files.visible_files(source / ".nv-meta")
-    for path in (*files.visible_files(source), *hidden) if source.is_dir() else [source]:
+    hidden = visible_files(source / ".nv-meta")
+    for path in (*visible_files(source), *hidden) if source.is_dir() else [source]:
         with contextlib.suppress(OSError):
             status = path.stat()
             digest.update(ascii((os.path.relpath(path, source), status.st_size, status.st_mtime_ns)).encode())
     return digest.hexdigest()
 
 
-class Cache(Records):
-    """All samples are of one size, so their places follow from their numbers, and there is no index."""
+class Cache(RecordSource):
+    """Reads a cache. All samples are of one size, so their places follow from their numbers, and there is no index."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, read_manifest(folder)
@@ -175,7 +182,9 @@ class Cache(Records):
 
     @property
     def suspects(self) -> list[int]:  # type: ignore[override]
-        """The samples of the last shard, and of any other that is smaller than its fellows."""
+        """The samples that may be cut short: those of the last shard, and of any shard that is smaller than the
+        largest.
+        """
         sizes = [os.path.getsize(self.folder / self.manifest.name(shard)) for shard in range(self.manifest.shards)]
         full = max(sizes)
         short = [shard for shard, size in enumerate(sizes) if size < full or shard == len(sizes) - 1]
@@ -192,29 +201,3 @@ class Cache(Records):
         if self.manifest.format == "tfrecord":
             return tfrecord.read_record(path, row * tfrecord.first_size(path))
         return safetensors.read_row(path, row)
-
-
-def write_once(path: Path, content: Callable[[], bytes], wait: bool = True) -> None:
-    """Make the file unless it exists. If another process is making it, wait for that, or else return at once.
-
-    The lock ends with its process, so the draft of one that was killed is simply taken over.
-    """
-    if path.exists():
-        return
-    draft = path.with_name(f".{path.name}.draft")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            return
-        except OSError as error:  # without locks, two jobs write the same bytes to the same places
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-        if path.exists():
-            draft.unlink(missing_ok=True)  # if it is there, this process has just made it
-            return
-        file.write(content())
-        file.truncate()
-        os.fsync(file.fileno())
-        with contextlib.suppress(FileNotFoundError):
-            draft.replace(path)

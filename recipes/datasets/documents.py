@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from recipes.datasets import files
-from recipes.datasets.files import DataError, Flaw
+from recipes.datasets.files import Flaw
 from recipes.datasets.formats import is_marked, open_shards
 from recipes.datasets.images import is_readable
-from recipes.datasets.records import Blob, Listed, Record, Records, media_of
+from recipes.datasets.records import Blob, Listed, Record, RecordSource, media_of
 from recipes.datasets.survey import Reader
+from recipes.files.paths import is_litter
+from recipes.files.text import DataError
+from recipes.spec.data import Conversations, Text
 from recipes.spec.faults import RecipeError, refusal, some
 
 IMAGE_MARK = "<image>"
@@ -34,12 +37,12 @@ class Document:
         return self.turns[0][0] == PLAIN
 
 
-def _open(path: Path, first_only: bool = False) -> Records:
-    """Shards, a JSON file, or the one JSON file in a folder."""
+def _open(path: Path, first_only: bool = False) -> RecordSource:
+    """Open the records at `path`: shards, a JSON file, or the one JSON file in a folder."""
     if not os.path.exists(path):
         raise refusal("data", f"--data {path} does not exist", "name a JSON or JSON Lines file, or shards")
     names = sorted(os.listdir(path)) if path.is_dir() else []
-    found = [name for name in names if name.lower().endswith((".json", ".jsonl")) and not files.is_litter(name)]
+    found = [name for name in names if name.lower().endswith((".json", ".jsonl")) and not is_litter(name)]
     if (len(found) != 1 or is_marked(path)) and (shards := open_shards(path, first_only)) is not None:
         return shards
     if path.is_dir() and len(found) != 1:
@@ -54,7 +57,7 @@ def _open(path: Path, first_only: bool = False) -> Records:
 
 
 def holds_plain_text(path: Path) -> bool:
-    """Judged by the first record. False for data that cannot be read, which the checks then name."""
+    """Whether the first record is plain text. False for data that cannot be read, which the checks then name."""
     try:
         records = _open(path, first_only=True)
         return bool(records) and any(role == PLAIN for role, _ in _turns(records[0].fields))
@@ -68,6 +71,10 @@ class Documents(Reader):
         if not self.records:
             raise refusal("data", f"{path} has no records", FORMS)
 
+    @classmethod
+    def of(cls, data: Text) -> "Documents":
+        return cls(data.location, data.image_folder if isinstance(data, Conversations) else None)
+
     def __getitem__(self, index: int) -> Document:
         record = self.records[index]
         if not (turns := _turns(record.fields)):
@@ -78,7 +85,8 @@ class Documents(Reader):
         document = self[index]
         if document.image and not is_readable(document.image):
             raise Flaw("image", "cannot be read", document.image, "replace or remove each")
-        return [PLAIN if document.is_plain else ANSWER, *[ILLUSTRATED] * bool(document.image)]
+        kind = PLAIN if document.is_plain else ANSWER
+        return [kind, ILLUSTRATED] if document.image else [kind]
 
     def _image(self, record: Record, turns: tuple[tuple[str, str], ...]) -> Path | Blob | None:
         named = media_of(record.fields.get("image") or record.fields.get("images"), record.place)

@@ -19,7 +19,7 @@ def has_features(record: Record) -> bool:
 
 
 def features_of(record: Record, shapes: Shapes) -> dict[str, Tensor] | None:
-    """None if the record lacks any of them."""
+    """The record's tensor for each of `shapes`, or None if it lacks any. Raises a Flaw for one of another shape."""
     found = {}
     for name, shape in shapes.items():
         if name == "latents":
@@ -40,7 +40,10 @@ def features_of(record: Record, shapes: Shapes) -> dict[str, Tensor] | None:
 
 
 def packed_shape(shape: tuple[int, ...]) -> tuple[int, int] | None:
-    """That of an image's latents as a row for each 2 x 2 patch. Only a square's can be told from the count of rows."""
+    """The shape of latents stored as one row for each 2 x 2 patch.
+
+    None unless the image is square, since the number of rows would not tell its sides.
+    """
     return (shape[1] * shape[2] // 4, 4 * shape[0]) if len(shape) == 3 and shape[1] == shape[2] else None
 
 
@@ -49,5 +52,5 @@ def _tensors(fields: Mapping[str, Any], keys: tuple[str, ...]) -> list[Tensor]:
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Without a batch axis of one."""
+    """The shape without a leading batch axis of one."""
     return shape[1:] if shape[:1] == (1,) else shape

@@ -1,23 +1,18 @@
 """Reading files as people save them."""
 
-import codecs
 import contextlib
 import json
 import os
-import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from recipes.files.text import DataError, decode_text, read_text
+
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".gif")
 CAPTION_KEYS = ("text", "caption", "prompt", "txt", "image/caption")
-MOST_BYTES = 2**31  # of a text or JSON file, which every rank holds in memory
-
-
-class DataError(Exception):
-    """A file cannot be trained on. The message names it."""
 
 
 class Flaw(DataError):
@@ -28,47 +23,6 @@ class Flaw(DataError):
 
     def __str__(self) -> str:
         return "{} {}: {}; fix: {}".format(*self.args)
-
-
-def is_litter(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def visible_files(folder: Path) -> Iterator[Path]:
-    """The files below a folder in sorted order, without hidden ones and macOS's archive litter."""
-    seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        seen.add(os.path.realpath(parent))
-        folders[:] = sorted(
-            name for name in folders if not is_litter(name) and os.path.realpath(Path(parent, name)) not in seen
-        )
-        yield from (Path(parent, name) for name in sorted(names) if not is_litter(name))
-
-
-def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
-    try:
-        with open(path, "rb") as file:
-            # A pipe or a device has no size, so the read is bounded too.
-            size = path.stat().st_size if path.is_file() else most_bytes
-            if size > most_bytes or len(raw := file.read(size + 1)) > most_bytes:
-                raise DataError(f"{path}: larger than the limit of {most_bytes:,} bytes")
-        return decode_text(raw)
-    except (OSError, ValueError) as error:
-        raise DataError(f"{path}: {error}") from None
-
-
-def decode_text(raw: bytes) -> str:
-    """UTF-8, or UTF-16 with a byte order mark, or else Windows' Western code page. Raises ValueError."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252")
-    if "\0" in text:
-        raise ValueError("not text in UTF-8, or in UTF-16 with a byte order mark")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -106,11 +60,10 @@ def first_text(record: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
 
 
 def relative_file(folder: Path, name: str) -> Path:
-    """A file that a record names, perhaps with Windows' separators, or with accents composed as macOS does not."""
+    """The path of a file that a record names.
+
+    It is also found under Windows' separators and macOS's form of accents.
+    """
     plain = name.strip().replace("\\", "/")
     spellings = (name, plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain))
     return next((folder / each for each in spellings if os.path.isfile(folder / each)), folder / plain)
-
-
-def is_hub_id(text: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) is not None

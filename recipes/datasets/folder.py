@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from recipes.datasets import files
-from recipes.datasets.files import DataError, Flaw
+from recipes.datasets.files import Flaw
 from recipes.datasets.records import Listed, Record
 from recipes.datasets.tables import read_rows
+from recipes.files.paths import visible_files
+from recipes.files.text import DataError
 from recipes.spec.faults import plural, refusal, some
 
 TABLES = ("metadata.jsonl", "metadata.csv", "metadata.tsv")
@@ -16,20 +18,26 @@ FILE_KEYS = ("file_name", "filename", "file", "image", "video", "path", "image_p
 
 
 def is_loose(folder: Path) -> bool:
-    """Whether it has an image or a clip with a caption or under a table. An archive beside those is not the data."""
+    """Whether the folder holds an image or a clip that has a caption file or a table.
+
+    If so, any archive there is not the data.
+    """
     return any(
         path.with_suffix(".txt").exists()
         or any((parent / name).exists() for parent in (folder, path.parent) for name in TABLES)
-        for path in files.visible_files(folder)
+        for path in visible_files(folder)
         if path.suffix.lower() in files.IMAGE_SUFFIXES + files.VIDEO_SUFFIXES
     )
 
 
 class Folder(Listed):
-    """Its records have the field `file`, and their caption as `text` or in the file `caption_file`."""
+    """The images or clips of a folder.
+
+    Each record has the field `file`, and its caption as `text` or in `caption_file`.
+    """
 
     def __init__(self, folder: Path, suffixes: tuple[str, ...]) -> None:
-        found = list(files.visible_files(folder))
+        found = list(visible_files(folder))
         media = [path for path in found if path.suffix.lower() in suffixes]
         tables = [path for path in found if path.name.lower() in TABLES]
         in_folder = Counter(table.parent for table in tables)

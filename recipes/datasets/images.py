@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from recipes.datasets.files import DataError
+from recipes.files.text import DataError
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -6,7 +6,7 @@ from array import array
 from dataclasses import dataclass
 from pathlib import Path
 
-from recipes.datasets.files import DataError
+from recipes.files.text import DataError
 
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents
 TYPE_CODES = {1: "B", 2: "b", 3: "h", 4: "i", 5: "q", 8: "H"}  # Megatron's codes, as those of `array` and NumPy
@@ -27,7 +27,7 @@ class TokenFile:
 
 
 def token_prefix(path: Path) -> str | None:
-    """The prefix of a pair that `path` names, by either file or by the prefix itself."""
+    """The shared prefix of a .bin and .idx pair, if `path` names either file or the prefix itself."""
     if path.suffix in (".bin", ".idx"):
         return str(path.with_suffix(""))
     return str(path) if not os.path.exists(path) and os.path.exists(f"{path}.bin") else None

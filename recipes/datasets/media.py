@@ -8,15 +8,16 @@ from typing import Any
 from recipes.datasets import files
 from recipes.datasets.cache import Cache, is_cache, mismatches
 from recipes.datasets.features import features_of, has_features
-from recipes.datasets.files import DataError, Flaw
+from recipes.datasets.files import Flaw
 from recipes.datasets.folder import Folder, is_loose
 from recipes.datasets.formats import is_marked, open_shards
 from recipes.datasets.images import is_readable
-from recipes.datasets.records import Blob, Record, Records, Tensor, media_of
+from recipes.datasets.records import Blob, Record, RecordSource, Tensor, media_of
 from recipes.datasets.survey import Reader, refuse
 from recipes.datasets.videos import frame_count
+from recipes.files.text import DataError, read_text
+from recipes.models.denoiser import DenoiserPlan
 from recipes.spec.faults import RecipeError, refusal, some
-from recipes.spec.recipe import Recipe
 
 IMAGE_KEYS = ("file", "image", "images", "img", "jpg", "png", "image/encoded", "image_raw", "file_name")
 VIDEO_KEYS = ("file", "video", "mp4", "file_name")
@@ -30,14 +31,17 @@ class Raw:
     place: str
 
 
-def _packed(path: Path, first_only: bool = False) -> Records | None:
+def _packed(path: Path, first_only: bool = False) -> RecordSource | None:
     if is_cache(path):
         return Cache(path)
     return open_shards(path, first_only) if is_marked(path) or not is_loose(path) else None
 
 
 def holds_features(path: Path) -> bool:
-    """Judged by the first record. False for data that cannot be read, which the checks then name."""
+    """Whether the data is a cache, or its first record has stored features.
+
+    False for data that cannot be read, which the checks then name.
+    """
     try:
         return is_cache(path) or bool((records := _packed(path, first_only=True)) and has_features(records[0]))
     except (DataError, RecipeError):
@@ -45,11 +49,11 @@ def holds_features(path: Path) -> bool:
 
 
 class Media(Reader):
-    def __init__(self, recipe: Recipe) -> None:
-        path, self.frames = Path(recipe.data.path), recipe.data.frame_count
-        self.shapes = recipe.architecture.feature_shapes(recipe.data)
+    def __init__(self, plan: DenoiserPlan) -> None:
+        path, self.frames = plan.data.location, plan.data.frame_count
+        self.shapes = plan.architecture.feature_shapes(plan.data)
         # A plan for another machine's files cannot know what they hold, so only the user's own word rules features out.
-        self.takes_features = recipe.data.encoded or not recipe.was_given("encoded")
+        self.takes_features = plan.data.encoded or not plan.was_given("encoded")
         self.noun = "clip" if self.frames > 1 else "image"
         self.suffixes: tuple[str, ...] = files.VIDEO_SUFFIXES if self.frames > 1 else files.IMAGE_SUFFIXES
         self.layout = f"x{self.suffixes[0]} beside x.txt, or a metadata.jsonl or metadata.csv with file_name and text"
@@ -60,7 +64,7 @@ class Media(Reader):
             raise refusal("data", f"--data {path} {problem}", fix)
         self.records = Folder(path, self.suffixes) if records is None else records
         if isinstance(records, Cache):
-            refuse(mismatches(records.manifest, recipe, path))
+            refuse(mismatches(records.manifest, plan, path))
         if not self.records:
             message = f"--data {path} holds no {self.noun}s ({' '.join(self.suffixes)})"
             raise refusal("data", message, f"put them there: {self.layout}")
@@ -86,7 +90,9 @@ class Media(Reader):
         keys = VIDEO_KEYS if self.frames > 1 else IMAGE_KEYS
         found = next((media for key in keys if (media := media_of(record.fields.get(key), record.place))), [])
         if not found:
-            wanted = f"{' and '.join(self.shapes)}, or " * self.takes_features + f"{keys[1]} and text"
+            wanted = f"{keys[1]} and text"
+            if self.takes_features:
+                wanted = f"{' and '.join(self.shapes)}, or {wanted}"
             problem = f"with no {self.noun}, only {some(sorted(record.fields)) or 'a name'}"
             raise Flaw("record", problem, record.place, f"give each {wanted}")
         if len(found) > 1:
@@ -104,7 +110,7 @@ class Media(Reader):
         fields: dict[str, Any] = record.fields
         if isinstance(file := fields.get("caption_file"), Path):
             try:
-                fields = {"text": files.read_text(file)}
+                fields = {"text": read_text(file)}
             except DataError as error:
                 raise Flaw("caption", "cannot be read", error, "save it as UTF-8") from None
         if caption := files.first_text(fields, files.CAPTION_KEYS):

@@ -19,6 +19,10 @@ def damaged(path: Path, offset: int, what: str) -> Flaw:
     return Flaw("record", what, f"{path} at byte {offset}", REPLACE)
 
 
+def unreadable(path: Path, error: OSError) -> Flaw:
+    return Flaw("file", "cannot be read", f"{path} ({error.strerror})", REPLACE)
+
+
 class Tensor(NamedTuple):
     """Little-endian floats in row-major order. Checking one needs neither torch nor NumPy."""
 
@@ -44,8 +48,11 @@ class Record(NamedTuple):
     folder: Path  # that the files it names are relative to
 
 
-class Records:
-    """Any record can be read at any time, from any thread. One that cannot be read raises its Flaw."""
+class RecordSource:
+    """Numbered records.
+
+    Any record can be read at any time, from any thread. One that cannot be read raises its Flaw.
+    """
 
     suspects: Sequence[int] = ()  # the records that are known to be damaged, without having been read
     notes: Sequence[tuple[str, str]] = ()  # what was left out, and how to have it in
@@ -57,7 +64,7 @@ class Records:
         raise NotImplementedError
 
 
-class Listed(Records):
+class Listed(RecordSource):
     """Records that are held in memory."""
 
     def __init__(self, records: Iterable[Record | Flaw]) -> None:
@@ -73,7 +80,7 @@ class Listed(Records):
         return record
 
 
-class Scanned(Records):
+class Scanned(RecordSource):
     """Shards that must be walked through to find their records. The index stays on disk, in files with no name."""
 
     def __init__(self, shards: Sequence[Path]) -> None:
@@ -128,12 +135,12 @@ def media_of(value: Any, place: str) -> list[Any]:
 
 
 def read_at(path: Path, offset: int, size: int, start: int | None = None) -> bytes:
-    """Exactly these bytes, of the record that begins at `start`."""
+    """Read exactly `size` bytes, or raise a Flaw that names `start`, the offset of their record."""
     try:
         with open(path, "rb") as file:
             if offset + size <= os.fstat(file.fileno()).st_size:
                 file.seek(offset)
                 return file.read(size)
     except OSError as error:
-        raise Flaw("file", "cannot be read", f"{path} ({error.strerror})", REPLACE) from None
+        raise unreadable(path, error) from None
     raise damaged(path, offset if start is None else start, "cut short")

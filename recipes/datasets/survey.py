@@ -7,27 +7,24 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from recipes.checks.registry import Findings, rule, warning
 from recipes.datasets.files import Flaw
-from recipes.spec.faults import Fault, RecipeError, plural, some
-from recipes.spec.options import as_typed
-from recipes.spec.parts import Data
-from recipes.spec.recipe import Recipe
+from recipes.spec.data import Data
+from recipes.spec.faults import Fault, Finding, RecipeError, plural, some
 
 if TYPE_CHECKING:
-    from recipes.datasets.records import Records
+    from recipes.datasets.records import RecordSource
 
 MOST_NAMED = 100  # of each kind of flaw
 MOST_THREADS = 8
 
 # What the latest check of each data set noticed. It spares the warning a second pass over the files.
-_noticed: dict[Data, list[tuple[str, str]]] = {}
+_noticed: dict[Data, list[Finding]] = {}
 
 
 class Reader:
     """Makes samples of records. Reading a bad one raises its Flaw."""
 
-    records: "Records"
+    records: "RecordSource"
 
     def __len__(self) -> int:
         return len(self.records)
@@ -46,7 +43,7 @@ class Survey:
     kinds: Counter[str] = field(default_factory=Counter)  # of the good samples
     places: dict[tuple[str, str, str], list[str]] = field(default_factory=dict)
 
-    def findings(self) -> Findings:
+    def findings(self) -> Iterator[tuple[str, str]]:
         for (noun, problem, fix), places in self.places.items():
             yield f"{plural(len(places), noun)} {problem}: {some(places, MOST_NAMED)}", fix
 
@@ -75,7 +72,7 @@ def survey(reader: Reader, indices: Iterable[int]) -> Survey:
 
 def checked(reader: Reader, data: Data, most: int | None = None) -> Survey:
     """Examine the first `most` samples and those known to be damaged. Bad ones are refused, or noted as skipped."""
-    total, notes = len(reader), list(reader.records.notes)
+    total, notes = len(reader), list[Finding](reader.records.notes)
     count = min(total, 1 if not data.data_check else total if data.skip_bad or most is None else most)
     found = survey(reader, _with_suspects(reader, count))
     _noticed[data] = notes
@@ -87,30 +84,19 @@ def checked(reader: Reader, data: Data, most: int | None = None) -> Survey:
     return found
 
 
-def refuse(findings: Iterable[tuple[str, str]]) -> None:
-    if faults := [Fault("data", message, fix) for message, fix in findings]:
+def refuse(findings: Iterable[Finding]) -> None:
+    if faults := [Fault.of("data", finding) for finding in findings]:
         raise RecipeError(faults)
 
 
-def notice(data: Data, message: str, fix: str) -> None:
-    _noticed[data].append((message, fix))
+def notice(data: Data, finding: Finding) -> None:
+    _noticed[data].append(finding)
+
+
+def noticed(data: Data) -> list[Finding]:
+    return _noticed.get(data, [])
 
 
 def _with_suspects(reader: Reader, count: int) -> Iterator[int]:
     yield from range(count)
     yield from (index for index in reader.records.suspects if index >= count)
-
-
-@rule
-def sample_options(recipe: Recipe) -> Findings:
-    """The options about bad samples need samples that can be told apart: not synthetic ones, or token files."""
-    if not recipe.data.has_samples:
-        for name, value in recipe.changed(lambda option: option.name in ("skip_bad", "data_check")).items():
-            typed = as_typed(name, value)
-            yield f"{typed} has no effect on synthetic batches or token files", f"drop {typed}"
-
-
-@warning
-def data_notes(recipe: Recipe) -> Findings:
-    """Samples that are skipped, files that are left out, and records that still have to be encoded."""
-    yield from _noticed.get(recipe.data, [])

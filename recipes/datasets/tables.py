@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from recipes.datasets.files import DataError, read_text
+from recipes.files.text import DataError, read_text
 
 SEPARATORS = ",;\t|"
 MOST_TITLE_LINES = 20

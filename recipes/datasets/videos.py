@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recipes.datasets.files import DataError
+from recipes.files.text import DataError
 
 if TYPE_CHECKING:
     from PIL.Image import Image

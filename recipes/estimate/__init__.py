@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from recipes.estimate.passes import flops_per_step
 from recipes.estimate.peak import Bytes, peak
-from recipes.estimate.state import adapter_parameters, is_trained
-from recipes.spec.recipe import Recipe
+from recipes.estimate.state import adapter_parameters, is_trained, weight_bytes
+from recipes.spec.plan import Plan
+from recipes.spec.work import FP32
 
 
 @dataclass(frozen=True)
@@ -17,13 +18,22 @@ class Estimate:
     peak_bytes: int  # their sum
 
 
-def estimate(recipe: Recipe) -> Estimate:
-    groups, fullest = recipe.architecture.groups, peak(recipe)
-    adapters = sum(adapter_parameters(recipe, group) * max(group.blocks, 1) for group in groups)
+def estimate(plan: Plan) -> Estimate:
+    groups, fullest = plan.architecture.groups, peak(plan)
+    adapters = sum(adapter_parameters(plan, group) * max(group.blocks, 1) for group in groups)
     return Estimate(
-        parameters=recipe.architecture.parameters + adapters,
-        trained_parameters=sum(group.parameters for group in groups if is_trained(recipe, group)) + adapters,
-        flops_per_step=flops_per_step(recipe),
+        parameters=plan.architecture.parameters + adapters,
+        trained_parameters=sum(group.parameters for group in groups if is_trained(plan, group)) + adapters,
+        flops_per_step=flops_per_step(plan),
         bytes=fullest,
         peak_bytes=fullest.total,
     )
+
+
+def checkpoint_bytes(plan: Plan) -> int:
+    """The size of a checkpoint.
+
+    A trained parameter has its fp32 weight and Adam's two moments. A frozen one has its weight.
+    """
+    found = estimate(plan)
+    return 3 * FP32 * found.trained_parameters + weight_bytes(plan) * (found.parameters - found.trained_parameters)

@@ -47,7 +47,7 @@ def devices() -> Mapping[str, Device]:
 
 
 def vendor_of(gpu: str) -> str:
-    """A device that is not in the table is taken for NVIDIA's."""
+    """The device's maker. One that is not in the table is taken for NVIDIA's."""
     return devices()[gpu].vendor if gpu in devices() else NVIDIA
 
 
@@ -59,7 +59,7 @@ def _with_those_in(folder: str) -> Mapping[str, Device]:
 
 
 def _device(path: Path, name: str, entry: Any) -> Device:
-    """An entry under a built-in name changes only the figures that it gives."""
+    """Read an entry of devices.yaml. One under a built-in name changes only the figures that it gives."""
     if not isinstance(entry, dict):
         raise refusal("device", f"{path}: {name} has no figures", f"write `{name}: {{memory_gb: 48, tflops: 362}}`")
     known, base = {each.name: each for each in options_of(Device)}, BUILT_IN.get(name.strip().lower())

@@ -7,20 +7,20 @@ from typing import Any
 from recipes.estimate.state import adapter_parameters, is_trained, on_stage, weight_bytes
 from recipes.spec.architecture import Architecture, Weights
 from recipes.spec.parts import Parallelism
-from recipes.spec.recipe import Recipe
+from recipes.spec.plan import Plan
 from recipes.spec.work import Work
 
 
-def work_of(recipe: Recipe, layout: Parallelism | None = None) -> Mapping[str, Work]:
-    """By the name of each group of weights, for one rank of the recipe's layout or of another."""
-    layout = layout or recipe.parallelism
+def work_of(plan: Plan, layout: Parallelism | None = None) -> Mapping[str, Work]:
+    """The work of one rank in each group of weights, by the group's name. `layout` defaults to the plan's."""
+    layout = layout or plan.parallelism
     within_stage = Parallelism(tp=layout.tp, cp=layout.cp, etp=layout.etp, sequence_parallel=layout.sequence_parallel)
     tuning = tuple(
-        (is_trained(recipe, group), recipe.tuning.lora_rank if adapter_parameters(recipe, group) else 0)
-        for group in recipe.architecture.groups
+        (is_trained(plan, group), plan.tuning.lora_rank if adapter_parameters(plan, group) else 0)
+        for group in plan.architecture.groups
     )
-    fused = not recipe.hardware.is_cpu
-    return _work(recipe.architecture, recipe.data, within_stage, weight_bytes(recipe), fused, tuning)
+    fused = not plan.hardware.is_cpu
+    return _work(plan.architecture, plan.data, within_stage, weight_bytes(plan), fused, tuning)
 
 
 @lru_cache(maxsize=1024)
@@ -32,62 +32,62 @@ def _work(
     for group, (trained, lora_rank) in zip(model.groups, tuning, strict=True):
         backward = backward or group.tower in learning  # and so through every later tower
         work[group.name] = Work(layout, width, fused, trained, backward, lora_rank)
-    model.forward(data, work)
+    model.count_work(data, work)
     return work
 
 
-def flops_per_step(recipe: Recipe) -> int:
-    """Of matrix products and convolutions, as torch's counter has them: causal attention in full, and no recompute."""
-    work = work_of(recipe, Parallelism())
-    per_sample = sum(work[group.name].flops * max(group.blocks, 1) for group in recipe.architecture.groups)
-    return round(per_sample * recipe.batch.global_batch_size)
+def flops_per_step(plan: Plan) -> int:
+    """The FLOPs of matrix products and convolutions, as torch counts them: causal attention in full, no recompute."""
+    work = work_of(plan, Parallelism())
+    per_sample = sum(work[group.name].flops * max(group.blocks, 1) for group in plan.architecture.groups)
+    return round(per_sample * plan.batch.global_batch_size)
 
 
-def managed(recipe: Recipe, stage: int) -> Iterator[tuple[Weights, float, float, float]]:
+def managed(plan: Plan, stage: int) -> Iterator[tuple[Weights, float, float, float]]:
     """Each group on a stage with how often it occurs there, and how many of those are recomputed and offloaded."""
-    memory, groups = recipe.memory, list(on_stage(recipe, stage))
+    memory, groups = plan.memory, list(on_stage(plan, stage))
     recomputed = 0 if memory.recompute == "none" else memory.recompute_layers or float("inf")
     for group, count in groups:
         # The limits count a tower's blocks in each pipeline chunk. Its kinds of block are taken to share them evenly.
         in_tower = sum(n for other, n in groups if other.blocks and other.tower == group.tower)
-        chunks = recipe.parallelism.vp if group.stage == "spread" else 1
+        chunks = plan.parallelism.vp if group.stage == "spread" else 1
         share = count / in_tower if group.blocks else 0
         yield group, count, share * min(recomputed * chunks, in_tower), share * min(memory.offload_layers, in_tower)
 
 
-def _spared(recipe: Recipe, work: Work) -> float:
+def _spared(plan: Plan, work: Work) -> float:
     """The bytes that a recomputed block does not keep."""
-    if recipe.memory.recompute == "full":
-        return work.kept.total() - work.stream * work.width * work.backward
-    return sum(work.kept[module] for module in recipe.memory.recompute_modules)
+    if plan.memory.recompute == "full":
+        return work.kept.total() - work.stream * work.width if work.backward else 0
+    return sum(work.kept[module] for module in plan.memory.recompute_modules)
 
 
-def saved_bytes(recipe: Recipe, stage: int) -> float:
+def saved_bytes(plan: Plan, stage: int) -> float:
     """What a pipeline stage keeps for the backward pass of one microbatch, without the logits."""
-    work, total = work_of(recipe), 0.0
-    for group, count, recomputed, offloaded in managed(recipe, stage):
+    work, total = work_of(plan), 0.0
+    for group, count, recomputed, offloaded in managed(plan, stage):
         each = work[group.name]
-        total += each.kept.total() * (count - offloaded) - _spared(recipe, each) * recomputed
-    return total * recipe.batch.micro_batch_size
+        total += each.kept.total() * (count - offloaded) - _spared(plan, each) * recomputed
+    return total * plan.batch.micro_batch_size
 
 
-def microbatches(recipe: Recipe) -> int:
-    return max(recipe.batch.global_batch_size // (recipe.batch.micro_batch_size * recipe.data_parallel_size), 1)
+def microbatches(plan: Plan) -> int:
+    return max(plan.batch.global_batch_size // (plan.batch.micro_batch_size * plan.data_parallel_size), 1)
 
 
-def activation_bytes(recipe: Recipe, stage: int) -> float:
-    """Those of all microbatches in flight, and of the one block that is being recomputed or brought back."""
-    layout, work = recipe.parallelism, work_of(recipe)
+def activation_bytes(plan: Plan, stage: int) -> float:
+    """The activations of all microbatches in flight, and of the one block that is being recomputed or brought back."""
+    layout, work = plan.parallelism, work_of(plan)
     # Forward passes that Megatron's schedules run ahead of the first backward pass.
     ahead = layout.pp - stage if layout.vp == 1 else (2 * (layout.pp - stage - 1) + (layout.vp - 1) * layout.pp + 1)
-    in_flight = min(ahead / layout.vp, microbatches(recipe))
+    in_flight = min(ahead / layout.vp, microbatches(plan))
     restored = 0.0
-    for group, _, recomputed, offloaded in managed(recipe, stage):
+    for group, _, recomputed, offloaded in managed(plan, stage):
         each = work[group.name]
-        restored = max(restored, each.kept.total() if offloaded else _spared(recipe, each) if recomputed else 0)
-    return saved_bytes(recipe, stage) * in_flight + restored * recipe.batch.micro_batch_size
+        restored = max(restored, each.kept.total() if offloaded else _spared(plan, each) if recomputed else 0)
+    return saved_bytes(plan, stage) * in_flight + restored * plan.batch.micro_batch_size
 
 
-def logit_values(recipe: Recipe, stage: int) -> float:
-    work = work_of(recipe)
-    return sum(work[group.name].logits for group, _ in on_stage(recipe, stage)) * recipe.batch.micro_batch_size
+def logit_values(plan: Plan, stage: int) -> float:
+    work = work_of(plan)
+    return sum(work[group.name].logits for group, _ in on_stage(plan, stage)) * plan.batch.micro_batch_size

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from recipes.estimate.devices import GB
 from recipes.estimate.passes import activation_bytes, logit_values
 from recipes.estimate.state import StateBytes, gathered_bytes, state_bytes, weight_bytes
-from recipes.spec.recipe import Recipe
+from recipes.spec.plan import Plan
 from recipes.spec.work import FP32
 
 # Assumed, for CUDA's context, NCCL's own buffers and the libraries' workspaces.
@@ -23,24 +23,24 @@ class Bytes(StateBytes):
     reserve: int
 
 
-def stage_bytes(recipe: Recipe, stage: int) -> Bytes:
-    width = weight_bytes(recipe)
+def stage_bytes(plan: Plan, stage: int) -> Bytes:
+    width = weight_bytes(plan)
     return Bytes(
-        **vars(state_bytes(recipe, stage)),
-        gathered=round(gathered_bytes(recipe)),
-        activations=round(activation_bytes(recipe, stage)),
+        **vars(state_bytes(plan, stage)),
+        gathered=round(gathered_bytes(plan)),
+        activations=round(activation_bytes(plan, stage)),
         # The loss keeps them in fp32, beside their gradient in the model's type.
-        logits=round(logit_values(recipe, stage) * (FP32 + width)),
-        encoders=recipe.architecture.encoder_bytes(recipe.data, width),
-        reserve=0 if recipe.hardware.is_cpu else RESERVE,
+        logits=round(logit_values(plan, stage) * (FP32 + width)),
+        encoders=plan.architecture.encoder_bytes(plan.data, width),
+        reserve=0 if plan.hardware.is_cpu else RESERVE,
     )
 
 
-def peak(recipe: Recipe) -> Bytes:
-    return max((stage_bytes(recipe, stage) for stage in {0, recipe.parallelism.pp - 1}), key=lambda each: each.total)
+def peak(plan: Plan) -> Bytes:
+    return max((stage_bytes(plan, stage) for stage in {0, plan.parallelism.pp - 1}), key=lambda each: each.total)
 
 
-def fits(recipe: Recipe) -> bool:
+def fits(plan: Plan) -> bool:
     """Whether the peak leaves its margin of the GPU. True where the device's memory is not known."""
-    memory_gb = recipe.hardware.gpu_memory_gb
-    return memory_gb is None or peak(recipe).total <= USABLE * memory_gb * GB
+    memory_gb = plan.hardware.gpu_memory_gb
+    return memory_gb is None or peak(plan).total <= USABLE * memory_gb * GB

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from recipes.estimate.devices import GB, Device
 from recipes.estimate.passes import managed, microbatches, work_of
 from recipes.estimate.state import is_trained, local_weights, weight_bytes
-from recipes.spec.recipe import Recipe
+from recipes.spec.plan import Plan
 from recipes.spec.work import FP32
 
 # Both are assumed, not fitted.
@@ -24,12 +24,12 @@ class StepTime:
         return self.compute + self.communication + self.bubble
 
 
-def step_time(recipe: Recipe, device: Device) -> StepTime:
-    layout, count = recipe.parallelism, microbatches(recipe)
-    stages = [_Stage(recipe, device, stage) for stage in {0, layout.pp - 1}]
+def step_time(plan: Plan, device: Device) -> StepTime:
+    layout, count = plan.parallelism, microbatches(plan)
+    stages = [_Stage(plan, device, stage) for stage in {0, layout.pp - 1}]
     slowest = max(stages, key=lambda stage: stage.compute + stage.exchanges)
     compute, exchanges = slowest.compute, slowest.exchanges
-    if recipe.sharding.fsdp:  # for each microbatch, two gathers and a reduction, behind its compute
+    if plan.sharding.fsdp:  # for each microbatch, two gathers and a reduction, behind its compute
         waits = count * max(2 * slowest.gather + slowest.reduce - compute, 0)
     else:  # once a step, behind the last microbatch
         waits = max(slowest.gather + slowest.reduce - compute, 0)
@@ -39,27 +39,29 @@ def step_time(recipe: Recipe, device: Device) -> StepTime:
 class _Stage:
     """Seconds that a pipeline stage spends on one microbatch, and on moving its weights and gradients once."""
 
-    def __init__(self, recipe: Recipe, device: Device, stage: int) -> None:
-        layout, samples, work = recipe.parallelism, recipe.batch.micro_batch_size, work_of(recipe)
-        width, copies = weight_bytes(recipe), recipe.data_parallel_size * layout.cp
-        expert_copies = recipe.hardware.num_gpus // layout.expert_replica_size
-        tflops = {"fp8": device.fp8_tflops or device.tflops}.get(recipe.training.precision, device.tflops)
-        linked = recipe.hardware.gpus_per_node * (device.rack_nodes or 1)
+    def __init__(self, plan: Plan, device: Device, stage: int) -> None:
+        layout, samples, work = plan.parallelism, plan.batch.micro_batch_size, work_of(plan)
+        width, copies = weight_bytes(plan), plan.data_parallel_size * layout.cp
+        expert_copies = plan.hardware.num_gpus // layout.expert_replica_size
+        tflops = {"fp8": device.fp8_tflops or device.tflops}.get(plan.training.precision, device.tflops)
+        linked = plan.hardware.gpus_per_node * (device.rack_nodes or 1)
 
         def ring(whole: float, ranks: int, stride: int) -> float:
-            """A gather or a scatter among ranks that stand `stride` apart. It uses all their network cards."""
+            """Seconds to gather or scatter `whole` bytes among ranks that stand `stride` apart, over all their network
+            cards.
+            """
             cards = max(linked // stride, 1)
             speed = device.link_gb_s if ranks <= cards else min(device.link_gb_s, cards * device.network_gb_s)
             return whole * (ranks - 1) / ranks / (speed * GB)
 
         self.compute = self.exchanges = self.gather = self.reduce = 0.0
-        for group, count, recomputed, _ in managed(recipe, stage):
-            each, (dense, experts, adapters) = work[group.name], local_weights(recipe, group)
-            again = recomputed * (recipe.memory.recompute == "full" and each.backward)
+        for group, count, recomputed, _ in managed(plan, stage):
+            each, (dense, experts, adapters) = work[group.name], local_weights(plan, group)
+            again = recomputed if plan.memory.recompute == "full" and each.backward else 0
             flops = (each.flops - each.masked_flops) * count + each.forward_flops * again
-            launches = BLOCK_SECONDS * (count + again / 3) * bool(group.blocks)
+            launches = BLOCK_SECONDS * (count + again / 3) if group.blocks else 0
             self.compute += max(flops * samples / (tflops * 1e12 * EFFICIENCY), launches)
-            held, passes = each.stream * samples * width, count * (1 + each.backward) + again
+            held, passes = each.stream * samples * width, count * (2 if each.backward else 1) + again
             whole = held * (layout.tp if layout.sequence_parallel and group.stage == "spread" else 1)
             each_pass = 4 * ring(whole, layout.tp, 1) + ring(each.keys * samples * width, layout.cp, layout.tp)
             if experts:  # to the experts and back, with no ring to share the network cards
@@ -70,6 +72,6 @@ class _Stage:
             if layout.pp > 1 and group.stage == "spread":  # a chunk's input comes, and its gradient goes back
                 self.exchanges += 2 * layout.vp * held / (device.network_gb_s * GB)
             moved = count * (ring(dense, copies, layout.tp) + ring(experts, expert_copies, layout.etp * layout.ep))
-            trained = moved * is_trained(recipe, group) + count * ring(adapters, copies, layout.tp)
-            self.gather += (moved if recipe.sharding.fsdp else trained) * width
+            trained = (moved if is_trained(plan, group) else 0) + count * ring(adapters, copies, layout.tp)
+            self.gather += (moved if plan.sharding.fsdp else trained) * width
             self.reduce += trained * FP32

@@ -1,1 +1,1 @@
-"""A recipe as plain data: its options, its parts, how defaults resolve, and plan.json."""
+"""A plan as plain data: its options, its parts, and its faults."""

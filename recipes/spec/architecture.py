@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from recipes.spec.work import Work
 
@@ -47,6 +47,11 @@ class Published:
     spare: int = 0  # its parameters that training does not use
     within: str | None = None  # the key of its config in that of a larger model, which may be given in its place
 
+    @property
+    def stem(self) -> str:
+        """What the library calls its files of weights."""
+        return "diffusion_pytorch_model" if self.subfolder else "model"
+
 
 @dataclass(frozen=True)
 class Architecture(ABC):
@@ -64,15 +69,18 @@ class Architecture(ABC):
         """Every parameter of the model, in the order of the forward pass."""
 
     @abstractmethod
-    def forward(self, data: Any, work: Mapping[str, Work]) -> None:
-        """Describe one rank's pass over one sample, in the tally of each group of weights."""
+    def count_work(self, data: Any, work: Mapping[str, Work]) -> None:
+        """Add one rank's FLOPs and saved activations, for one sample, to the `Work` of each group of weights."""
 
     def published(self) -> Published | None:
-        """None if neither library has it, so that it cannot be imported or exported."""
+        """The architecture as transformers or diffusers has it.
+
+        None if neither does; it then has no import or export.
+        """
         return None
 
     def encoder_bytes(self, data: Any, width: int) -> int:
-        """Of the frozen models that turn this data into the network's input."""
+        """The bytes of the frozen models that turn this data into the network's input."""
         return 0
 
     def split_dimensions(self) -> dict[str, int]:
@@ -83,7 +91,7 @@ class Architecture(ABC):
         """The number of routed experts and their hidden size, if the model has any."""
         return None
 
-    def for_data(self, data: Any) -> "Architecture":
+    def for_data(self, data: Any) -> Self:
         """The variant that trains on this data."""
         return self
 

@@ -1,8 +1,12 @@
 """Faults: what is wrong with a recipe, and how to mend it."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from difflib import get_close_matches
+
+# A message, its fix, and then any options that it would not hold without, where the user may have left those unset.
+Finding = tuple[str, str, *tuple[str, ...]]
+Findings = Iterator[Finding]
 
 
 @dataclass(frozen=True)
@@ -12,6 +16,15 @@ class Fault:
     rule: str
     message: str
     fix: str
+    options: tuple[str, ...] = field(default=(), compare=False, repr=False)  # those of its Finding
+
+    @classmethod
+    def of(cls, rule: str, finding: Finding) -> "Fault":
+        message, fix, *options = finding
+        return cls(rule, message, fix, tuple(options))
+
+    def as_json(self) -> dict[str, str]:
+        return {"rule": self.rule, "message": self.message, "fix": self.fix}
 
 
 class RecipeError(ValueError):
@@ -39,13 +52,13 @@ def plural(count: int, noun: str) -> str:
 
 
 def either(values: Iterable[object]) -> str:
-    """`a, b or c`."""
+    """Join values as `a, b or c`."""
     *others, last = map(str, values)
     return f"{', '.join(others)} or {last}" if others else last
 
 
 def some(items: Sequence[str], most: int = 10) -> str:
-    """A list short enough for a terminal."""
+    """Join at most `most` items with commas, and say how many are left out."""
     rest = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(items[:most]) + rest
 

@@ -9,6 +9,7 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
+from recipes.files.paths import absolute
 from recipes.spec.faults import Fault, RecipeError, did_you_mean, either, refusal, shown
 
 LARGEST = 2**31 - 1
@@ -48,6 +49,8 @@ class Option:
     aliases: tuple[str, ...] = ()  # the flags of NeMo's performance scripts
     separator: str | None = None  # between the items of a list that has no choices
     any_case: bool = False
+    negatable: bool = True  # whether a switch has a --no- form
+    placeholder: str | None = None  # for its value in --help; follows from its kind when unset
     path: bool = False  # a local path, or the name of something on a model hub
     full_size: bool = False  # suits one size of model, so a rehearsal takes its twin's value instead
     needs: Literal["gpu", "transformer_engine"] | None = None  # for any value but its default
@@ -109,8 +112,7 @@ class Option:
             raise self._refusal(value, what, f"give {self.flag} {what}")
         if self.path:
             # Workers may start in another folder.
-            local = os.path.expanduser(text)
-            return os.path.abspath(local) if os.path.exists(local) else text
+            return str(absolute(text)) if os.path.exists(os.path.expanduser(text)) else text
         if not self.choices and not self.any_case:
             return text
         word = text.strip().lower()

@@ -9,6 +9,7 @@ AUTO = "auto"
 CPU = "cpu"
 PRESET_GPU = "h100"
 TE = "transformer_engine"
+REPLICA_AXES = ("tp", "pp", "cp")
 
 
 @dataclass(frozen=True)
@@ -234,30 +235,3 @@ class Tuning:
     )
     lora_rank: int = option(16, "rank of the LoRA adapters", most=4096)
     lora_alpha: float = option(32.0, "LoRA's scale is alpha over rank", least=0.001, most=100_000)
-
-
-@dataclass(frozen=True)
-class Data:
-    """What a family trains on. Each kind of input extends this with its own options and rules."""
-
-    path: str | None = option(None, "training data; batches are synthetic without it", name="data", path=True)
-    skip_bad: bool = option(
-        False, "leave out and count the samples that are corrupt or incomplete, instead of refusing"
-    )
-    data_check: bool = option(
-        True, "read every sample before launch; without it, a bad one stops the run when it is due"
-    )
-
-    @property
-    def has_samples(self) -> bool:
-        return self.path is not None
-
-    @property
-    def suits_any_size(self) -> bool:
-        """Whether a model's twin can train on it too."""
-        return True
-
-    @classmethod
-    def implied_by(cls, path: str) -> dict[str, object]:
-        """Settings that follow from what is at `path`."""
-        return {}

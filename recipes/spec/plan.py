@@ -1,68 +1,124 @@
-"""plan.json: a recipe with every default resolved. It is the only thing that a worker reads."""
+"""The Plan: everything about a training run except where it is launched, as frozen data."""
 
-import json
-from dataclasses import asdict, fields, is_dataclass
-from pathlib import Path
-from typing import Any, get_args
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Generic, Self
 
-from recipes.datasets.files import DataError, read_text
-from recipes.spec.family import find_family
-from recipes.spec.faults import RecipeError, refusal, shown
-from recipes.spec.options import options_of
-from recipes.spec.recipe import Recipe
+from recipes.spec.architecture import Architecture
+from recipes.spec.data import Data
+from recipes.spec.options import Option, options_of
+from recipes.spec.parts import (
+    TE,
+    Batch,
+    Communication,
+    Hardware,
+    Kernels,
+    Memory,
+    Optimizer,
+    Parallelism,
+    Sharding,
+    Training,
+    Tuning,
+)
+from recipes.spec.recording import Recording
+from recipes.spec.saving import Saving
 
-VERSION = 1
-REMAKE = "run the command that made it again"
+if TYPE_CHECKING:  # Python's own TypeVar takes a default only from 3.13
+    from typing_extensions import TypeVar
 
+    A = TypeVar("A", bound=Architecture, covariant=True, default=Architecture)
+    D = TypeVar("D", bound=Data, covariant=True, default=Data)
+else:
+    from typing import TypeVar
 
-def to_plan(recipe: Recipe) -> dict[str, Any]:
-    return {"version": VERSION, **asdict(recipe), "origins": dict(recipe.origins)}
+    A, D = TypeVar("A"), TypeVar("D")
 
-
-def read_plan(path: Path) -> Recipe:
-    try:
-        plan = json.loads(read_text(path))
-    except (DataError, ValueError, RecursionError) as error:
-        raise refusal("plan", f"cannot read {path}: {error}", REMAKE) from None
-    return from_plan(plan, path)
-
-
-def from_plan(plan: Any, path: Path) -> Recipe:
-    version = plan.get("version") if isinstance(plan, dict) else None
-    if version != VERSION:
-        message = f"{path} has version {shown(version)}, and this release reads version {VERSION}"
-        raise refusal("plan", message, f"upgrade megarecipes, or {REMAKE}")
-    try:
-        return _recipe(plan)
-    except RecipeError:
-        raise
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise refusal("plan", f"{path} is not a whole plan ({type(error).__name__}: {error})", REMAKE) from None
-
-
-def _recipe(plan: dict[str, Any]) -> Recipe:
-    family = find_family(plan["family"])
-    preset = family.preset(plan["model"])
-    return Recipe(
-        family=family.name,
-        model=preset.name,
-        architecture=_dimensions(type(preset.architecture), plan["architecture"]),
-        **{name: _part(part, plan.get(name, {})) for name, part in family.parts.items()},
-        origins=tuple(plan["origins"].items()),
-    )
-
-
-def _part(part: type, stored: dict[str, Any]) -> Any:
-    """A field that the plan lacks takes its default, so adding an option needs no new version."""
-    options = {option.field: option for option in options_of(part)}
-    return part(**{name: options[name].accept(value) for name, value in stored.items() if value is not None})
+SHARED_PARTS: dict[str, type] = {
+    "hardware": Hardware,
+    "parallelism": Parallelism,
+    "sharding": Sharding,
+    "communication": Communication,
+    "batch": Batch,
+    "training": Training,
+    "optimizer": Optimizer,
+    "kernels": Kernels,
+    "memory": Memory,
+    "tuning": Tuning,
+    "saving": Saving,
+    "records": Recording,
+}
+# How an origin starts.
+GIVEN, IMPLIED, DETECTED = "given", "implied by ", "detected"
 
 
-def _dimensions(kind: Any, stored: Any) -> Any:
-    if isinstance(stored, list):
-        return tuple(stored)
-    if not isinstance(stored, dict):
-        return stored
-    cls: Any = next(member for member in (kind, *get_args(kind)) if is_dataclass(member))
-    kinds = {declared.name: declared.type for declared in fields(cls)}
-    return cls(**{name: _dimensions(kinds[name], value) for name, value in stored.items()})
+@dataclass(frozen=True)
+class Plan(Generic[A, D]):
+    """The fields of plan.json, with every default resolved. Rules, estimates and the backend read this."""
+
+    family: str
+    model: str
+    architecture: A
+    hardware: Hardware
+    parallelism: Parallelism
+    sharding: Sharding
+    communication: Communication
+    batch: Batch
+    training: Training
+    optimizer: Optimizer
+    kernels: Kernels
+    memory: Memory
+    tuning: Tuning
+    saving: Saving
+    records: Recording
+    data: D
+    # (option, where its value came from), for values that are not plain defaults. Origins count in equality, because
+    # a value that was given may be refused where the same value as a default is not.
+    origins: tuple[tuple[str, str], ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "origins", tuple(sorted(self.origins)))
+
+    @property
+    def values(self) -> "Plan[A, D]":
+        """The plan without its origins. Two plans with equal values train alike."""
+        return replace(Plan(**vars(self)), origins=())
+
+    @property
+    def data_parallel_size(self) -> int:
+        return max(self.hardware.num_gpus // self.parallelism.replica_size, 1)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The value of every option, by keyword."""
+        return {option.name: value for option, value in self._options()}
+
+    def changed(self, wanted: Callable[[Option], object]) -> dict[str, Any]:
+        """The settings that differ from their plain defaults, among the options that `wanted` accepts."""
+        return {option.name: value for option, value in self._options() if wanted(option) and value != option.default}
+
+    def needing(self, *requirements: str) -> dict[str, Any]:
+        """The settings that need any of these requirements, which are "gpu" and "transformer_engine"."""
+        fp8 = {"precision": "fp8"} if self.training.precision == "fp8" and TE in requirements else {}
+        return fp8 | self.changed(lambda option: option.needs in requirements)
+
+    def origin(self, name: str) -> str:
+        return dict(self.origins).get(name, "default")
+
+    def was_given(self, name: str) -> bool:
+        return self.origin(name).startswith(GIVEN)
+
+    def implied_by(self, name: str) -> str | None:
+        """What made the option take its value, if it was neither given nor a default."""
+        origin = self.origin(name)
+        return origin.removeprefix(IMPLIED) if origin.startswith(IMPLIED) else None
+
+    def like(self, other: "Plan") -> Self:
+        """A plan with the fields of `other` and the class of this one."""
+        return replace(self, **vars(other))
+
+    def _options(self) -> Iterator[tuple[Option, Any]]:
+        for part in (getattr(self, name) for name in (*SHARED_PARTS, "data")):
+            yield from ((option, getattr(part, option.field)) for option in options_of(part.__class__))
+
+
+P = TypeVar("P", bound=Plan)  # for functions that return the class that they are given

@@ -40,21 +40,30 @@ class Work:
         on_data: bool = False,
         adapted: bool = True,
     ) -> None:
-        """`keeps` values for the weight's gradient: its input, unless given. One `on_data` passes no gradient back."""
-        forward, rank = 2 * tokens * inputs * outputs, self.lora_rank * adapted
+        """Count a linear layer.
+
+        It saves `keeps` values for its weight's gradient, by default its input. A layer `on_data` computes no gradient
+        for its input.
+        """
+        forward, rank = 2 * tokens * inputs * outputs, self.lora_rank if adapted else 0
         self.forward_flops += forward
-        self.flops += forward * (1 + self.trained + (self.backward and not on_data))
-        self.flops += 2 * tokens * rank * (inputs * (3 - on_data) + outputs * 3)
+        self.flops += forward
+        if self.trained:  # the weight's gradient
+            self.flops += forward
+        if self.backward and not on_data:  # the input's
+            self.flops += forward
+        self.flops += 2 * tokens * rank * (inputs * (2 if on_data else 3) + outputs * 3)
         if self.trained or rank:
             self.keep((tokens * inputs if keeps is None else keeps) + tokens * rank)
 
     def attention(self, queries: float, keys: float, size: float, causal: bool = False) -> None:
-        """The two products of all heads, which are `size` wide together."""
+        """Count attention's two products, for heads that are `size` wide together."""
         forward = 4 * queries * keys * size
         total = forward * (3 if self.backward else 1)
-        self.forward_flops += forward / (1 + causal)
+        self.forward_flops += forward / 2 if causal else forward
         self.flops += total
-        self.masked_flops += total / 2 * causal
+        if causal:
+            self.masked_flops += total / 2
 
     def keep(self, values: float, fp32: bool = False) -> None:
         if self.backward:
@@ -64,11 +73,14 @@ class Work:
         if self.fused:
             self.keep(values)
         else:
-            self.keep(values * (1 + self.trained), fp32=True)
+            self.keep(values * (2 if self.trained else 1), fp32=True)
 
     @contextmanager
     def inside(self, module: str, inputs: float = 0) -> Iterator[None]:
-        """What is kept in here, selective recompute of `module` trades for its `inputs`."""
+        """Count what is saved in this context as `module`'s.
+
+        Selective recompute drops that, and keeps `inputs` values.
+        """
         self._module = module
         yield
         self.keep(-inputs)

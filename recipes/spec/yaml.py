@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from recipes.datasets.files import DataError, read_text
+from recipes.files.text import DataError, read_text
 from recipes.spec.faults import Fault, RecipeError, refusal
 
 MOST_BYTES = 2**20
@@ -24,7 +24,7 @@ def plain_key(key: str) -> str:
 
 
 def read_yaml(path: Path, most_values: int = MOST_VALUES) -> dict[str, Any]:
-    """Nested dicts and lists of text and None. JSON is YAML too. Raises RecipeError, also for a repeated key."""
+    """Read YAML or JSON as nested dicts and lists of text and None. Raises RecipeError, also for a repeated key."""
     import yaml
 
     try:
@@ -50,7 +50,7 @@ def read_yaml(path: Path, most_values: int = MOST_VALUES) -> dict[str, Any]:
 
 
 def _with_plain_spaces(text: str) -> str:
-    """YAML takes neither tabs as indentation nor the no-break spaces of text that is copied from a web page."""
+    """Replace indenting tabs, and the no-break spaces of text copied from a web page. YAML takes neither."""
     if text.lstrip().startswith("{"):
         return text.replace("\t", " ")  # JSON
     if not re.search(r"^\t* +\S", text, re.MULTILINE):  # a mix of tabs and spaces is ambiguous
@@ -65,12 +65,15 @@ def _too_large(path: Path, most_values: int) -> RecipeError:
 
 
 def _check_size(text: str, path: Path, most_values: int) -> None:
-    """Before composing, which recurses."""
+    """Refuse text past the limits of depth and size. This comes before composing it, which recurses."""
     import yaml
 
     depth = 0
     for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MOST_DEPTH or count > most_values:
             raise _too_large(path, most_values)
 

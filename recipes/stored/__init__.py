@@ -1,1 +1,1 @@
-"""Weights on disk, as far as they can be known without torch: our checkpoints, and Hugging Face's models."""
+"""Plans, checkpoints and Hugging Face's models on disk, as far as they can be known without torch."""

@@ -13,10 +13,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from recipes.files.atomic import write_json
 from recipes.spec.faults import refusal, shown
-from recipes.spec.plan import from_plan, to_plan
-from recipes.spec.recipe import Recipe
-from recipes.stored.files import tensors_in, write_json
+from recipes.spec.plan import Plan
+from recipes.stored.plans import plan_as_json, plan_from_json
+from recipes.stored.weights import tensors_in
 
 VERSION = 1
 FOLDER, MANIFEST, INDEX = "checkpoints", "checkpoint.json", "index.json"
@@ -35,7 +36,9 @@ class Checkpoint:
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
-        """`step`; the `position` in the data; each rank's file `sizes`; the `plan`; the `published` config, if any."""
+        """The checked content of checkpoint.json: `step`, the `position` in the data, each rank's file `sizes`, the
+        `plan`, and the `published` config if there is one.
+        """
         path, fix = self.path / MANIFEST, "name an earlier checkpoint's folder"
         try:
             manifest = json.loads(path.read_bytes())
@@ -56,13 +59,13 @@ class Checkpoint:
         return self.manifest["step"]
 
     @cached_property
-    def recipe(self) -> Recipe:
-        return from_plan(self.manifest["plan"], self.path / MANIFEST)
+    def plan(self) -> Plan:
+        return plan_from_json(self.manifest["plan"], self.path / MANIFEST)
 
     @property
     def is_final(self) -> bool:
         """Whether its plan ends here."""
-        return self.step in (self.recipe.saving.stop_after, self.recipe.training.max_steps)
+        return self.step in (self.plan.saving.stop_after, self.plan.training.max_steps)
 
     @property
     def is_complete(self) -> bool:
@@ -71,16 +74,19 @@ class Checkpoint:
     def file(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.safetensors"
 
-    def complete(self, recipe: Recipe, **details: Any) -> None:
-        """Call once every rank's file is there. The index spares a reader from opening them all."""
-        files = [self.file(rank) for rank in range(recipe.hardware.num_gpus)]
+    def complete(self, plan: Plan, **details: Any) -> None:
+        """Write the index and the manifest, once every rank's file is there.
+
+        The index spares a reader from opening them all.
+        """
+        files = [self.file(rank) for rank in range(plan.hardware.num_gpus)]
         holders: dict[str, list[int]] = {}
         for rank, file in enumerate(files):
             for name in dict.fromkeys(key.partition("@")[0] for key in tensors_in(file)):
                 holders.setdefault(name, []).append(rank)
         write_json(self.path / INDEX, holders)
         sizes = [file.stat().st_size for file in files]
-        write_json(self.path / MANIFEST, {"version": VERSION, **details, "sizes": sizes, "plan": to_plan(recipe)})
+        write_json(self.path / MANIFEST, {"version": VERSION, **details, "sizes": sizes, "plan": plan_as_json(plan)})
 
     def remove(self) -> None:
         (self.path / MANIFEST).unlink(missing_ok=True)
@@ -88,7 +94,7 @@ class Checkpoint:
 
 
 def checkpoints_of(run: Path) -> list[Checkpoint]:
-    """Complete or not, oldest first."""
+    """The run's checkpoints, complete or not, oldest first."""
     numbered = [path for path in run.glob(f"{FOLDER}/step-*") if re.fullmatch(r"step-\d+", path.name, re.ASCII)]
     return [Checkpoint(path) for path in sorted(numbered, key=lambda path: int(path.name.removeprefix("step-")))]
 

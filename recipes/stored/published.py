@@ -8,12 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from recipes.datasets.files import DataError, is_hub_id, read_text
+from recipes.files.paths import is_hub_id
+from recipes.files.safetensors import Entry
+from recipes.files.text import DataError, read_text
 from recipes.spec.architecture import Published
-from recipes.stored.files import WeightsError, tensors_in
+from recipes.stored.weights import WeightsError, tensors_in
 
 CONFIG = "config.json"
-STEMS = {False: "model", True: "diffusion_pytorch_model"}  # by whether it is a diffusers model
 DERIVED = ("rotary_emb.inv_freq", "position_ids")  # tables that older releases stored beside the weights
 ROPE_TYPES = ("default", "mrope", "linear", "llama3")  # those that change nothing but the frequencies
 
@@ -43,7 +44,7 @@ class Source:
 
     def files(self) -> list[Path]:
         """Its safetensors files, which are downloaded if they are on the hub."""
-        stem = STEMS[self.published.subfolder is not None]
+        stem = self.published.stem
         for variant in ("", ".fp16", ".bf16"):
             if index := self._file(self.folder, f"{stem}.safetensors.index{variant}.json"):
                 shards = _json(index).get("weight_map")
@@ -57,8 +58,8 @@ class Source:
                 return [single]
         raise WeightsError(f"{self.name} has no {stem}.safetensors; pickled weights (.bin, .pt, .ckpt) are never read")
 
-    def tensors(self) -> dict[str, tuple[Path, dict[str, Any]]]:
-        """The file of each tensor, and its `dtype` and `shape`."""
+    def tensors(self) -> dict[str, tuple[Path, Entry]]:
+        """The file of each tensor, and its entry in that file's header."""
         found = {name: (file, details) for file in self.files() for name, details in tensors_in(file).items()}
         return {name: place for name, place in found.items() if not name.endswith(DERIVED)}
 
@@ -96,13 +97,18 @@ def own_config(published: Published, config: Mapping[str, Any]) -> Mapping[str, 
 
 
 def differences(published: Published, config: Mapping[str, Any]) -> list[str]:
-    """Where a config describes another model. Only the library knows the default of a key that it lacks."""
+    """How a config differs from the architecture's.
+
+    A key that it lacks passes, since only the library knows its default.
+    """
     found = list(_differences(published.config, own_config(published, config), ""))
     text = config.get("text_config")
     scaling = (text if isinstance(text, dict) else config).get("rope_scaling")
     if isinstance(scaling, dict) and (kind := scaling.get("rope_type", scaling.get("type"))) not in ROPE_TYPES:
         found.append(f"rope_scaling is {kind}, not one of {', '.join(ROPE_TYPES)}")
-    return found + ["it is quantized"] * bool(config.get("quantization_config"))
+    if config.get("quantization_config"):
+        found.append("it is quantized")
+    return found
 
 
 def _differences(wanted: Mapping[str, Any], config: Mapping[str, Any], prefix: str) -> Iterator[str]:

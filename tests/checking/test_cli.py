@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launchers import machine
-from perf_scripts.cli.parser import all_options
 from perf_scripts.cli.reference import reference
+from perf_scripts.planning.parser import all_options
 from tests.helpers import FAMILIES, FULL_PRESETS, PRESETS, ROOT, call, dry_run, run, script
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perf_scripts.cli.config import option_keys
+from perf_scripts.planning.config import option_keys
 from tests.helpers import FAMILIES, PRESETS, call, dry_run
 
 CONFIG = """model: flux-dev

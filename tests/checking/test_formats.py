@@ -202,7 +202,7 @@ def test_the_index_of_a_set_takes_no_memory(tmp_path):
 
 
 def test_a_rehearsal_sets_features_aside_and_says_so(tmp_path):
-    from recipes.spec.rehearsal import not_exercised, rehearsal_of
+    from recipes.resolving.rehearsal import not_exercised, rehearsal_of
 
     recipe = recipe_of("flux", "flux-dev", data=shutil.copy(FLUX_RECORDS, tmp_path), skip_bad=True)
     assert rehearsal_of(recipe).data == recipe_of("flux").data and "--data" in not_exercised(recipe)[-1]

@@ -110,7 +110,7 @@ def test_prepare_goes_on_only_with_what_it_began(cache, photos, tmp_path):
         ("flux --data {photos} --out {new} --log-dir {photos}/runs", "--log-dir is within --data"),
         ("flux --data {photos} --out {clips}", "holds other files"),
         ("flux --data {photos} --out {clips}/coffee.txt/a", "not a folder that you can write to"),
-        ("flux --data {photos} --out {new} --fsdp", "unrecognized arguments: --fsdp"),
+        ("flux --data {photos} --out {new} --fsdp", "unknown argument '--fsdp'"),
         ("flux --data {photos} --out {new} --format zip", "safetensors or tfrecord"),
         ("flux --data {clips} --out {new}", "holds no images"),
         ("flux --data /a --out b --host login", "b is relative"),

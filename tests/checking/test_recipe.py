@@ -5,7 +5,7 @@ import pytest
 
 from recipes import RecipeError, flux, llm, neva
 from recipes.checks import faults_of
-from recipes.spec.rehearsal import not_exercised, rehearsal_of
+from recipes.resolving.rehearsal import not_exercised, rehearsal_of
 from tests.helpers import FULL_PRESETS, recipe_of
 
 # From the published checkpoints.
@@ -35,7 +35,14 @@ def test_a_recipe_is_frozen_and_hashable():
     recipe = flux.pretrain_recipe(model="flux-dev", num_gpus=16, fsdp_double_buffer=True, nccl_ub=True)
     with pytest.raises(dataclasses.FrozenInstanceError):
         recipe.sharding.fsdp = False
-    assert {recipe} == {flux.pretrain_recipe(num_gpus=16, fsdp=True, nccl_ub=True)}
+    assert {recipe} == {flux.pretrain_recipe(nccl_ub=True, fsdp_double_buffer=True, num_gpus=16)}
+    assert recipe.values == flux.pretrain_recipe(num_gpus=16, fsdp=True, nccl_ub=True).values
+
+
+def test_recipes_that_the_checks_tell_apart_are_not_equal():
+    plain, given = llm.pretrain_recipe("tiny"), llm.pretrain_recipe("tiny", lora_rank=16)
+    assert plain.settings == given.settings and faults_of(plain) != faults_of(given)
+    assert plain != given
 
 
 @pytest.mark.parametrize(("fsdp", "double_buffer", "nccl_ub"), list(itertools.product([None, True, False], repeat=3)))

@@ -73,3 +73,27 @@ def test_every_rule_has_a_case():
     assert sorted(rule.name for rule in RULES) == sorted(
         {case[0] for case in BROKEN + UNWISE + ENVIRONMENT} | set(ON_FILES)
     )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "llm --min-lr 0.5 --lr fast",
+        "llm --warmup-steps 50 --max-steps many",
+        "llm --lora-rank 8 --finetune lorra",
+        "llm --vp 2 --pp two",
+        "llm --sequence-parallel --tp two",
+        "llm --wandb-name x -wd perhaps",
+        "llm --save-every 50 --max-steps many",
+        "llm --model llama3-8b --fp8-recipe cs --precision f8",
+        "flux --model flux-dev --no-fsdp --num-gpus 6x4",
+        "flux --model flux-dev --gpu l40s --gpu-memory-gb 48GB",
+    ],
+)
+def test_the_default_that_stands_in_for_a_refused_value_causes_no_fault(line):
+    without_it = line.rsplit(" ", 2)[0]
+    assert dry_run(without_it).status == 2 and dry_run(line).rules == ["value"]
+
+
+def test_a_refused_value_hides_no_fault_of_a_flag_whose_name_starts_alike():
+    assert dry_run("flux --recompute some --recompute-layers 99").rules == ["layer-count", "value"]

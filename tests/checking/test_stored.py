@@ -6,7 +6,7 @@ import pytest
 
 from launchers import RunFolder
 from recipes import RecipeError, flux
-from recipes.spec.plan import read_plan, to_plan
+from recipes.stored.plans import plan_as_json, read_plan
 from tests.helpers import PRESETS, ROOT, recipe_of
 
 VERSION_1 = ROOT / "tests" / "fixtures" / "run-v1"
@@ -15,8 +15,8 @@ VERSION_1 = ROOT / "tests" / "fixtures" / "run-v1"
 @pytest.mark.parametrize(("family", "model"), PRESETS)
 def test_a_plan_gives_its_recipe_back(tmp_path, family, model):
     recipe = recipe_of(family, model, finetune="lora", recompute_modules="mlp", recompute="selective", seed=0)
-    (tmp_path / "plan.json").write_text(json.dumps(to_plan(recipe)))
-    stored = read_plan(tmp_path / "plan.json")
+    (tmp_path / "plan.json").write_text(json.dumps(plan_as_json(recipe)))
+    stored = RunFolder(tmp_path).recipe()
     assert (stored, stored.origins) == (recipe, recipe.origins)
 
 

@@ -84,7 +84,7 @@ def megatrons_objection(recipe):
 
 
 def compare():
-    from recipes.backend.build import make_model
+    from recipes.backend.models.base import make_model
     from recipes.backend.strategy import make_strategy
 
     claim_transformer_engine_version()

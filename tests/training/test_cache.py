@@ -18,7 +18,7 @@ from tests.training.probes import probed
 
 
 def _prepare(recipe, out, format="safetensors", shard_size=3):
-    from recipes.backend.data.prepare import prepare
+    from recipes.backend.prepare import prepare
 
     steps = []
     prepare(recipe, steps.append, str(out), format, shard_size)

@@ -68,8 +68,8 @@ def save_pipeline(recipe, folder):
     """The twin's encoders, laid out as a published pipeline is."""
     import torch
 
-    from recipes.backend.build import make_model
     from recipes.backend.data.encoders import Pipeline
+    from recipes.backend.models.base import make_model
 
     class Saving(Pipeline):
         def model(self, subfolder, *args):

@@ -11,7 +11,7 @@ import pytest
 from recipes.estimate import state
 from recipes.estimate.passes import logit_values, saved_bytes
 from recipes.estimate.state import local_parameters, state_bytes
-from recipes.spec.transformer import Stack
+from recipes.models.transformer import Stack
 from tests.helpers import FULL_PRESETS, TWINS, recipe_of
 from tests.ranks import on_ranks, trained
 from tests.training.probes import probed
@@ -131,8 +131,8 @@ def on_fake_tensors(recipe):
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    from recipes.backend.build import make_model
     from recipes.backend.data.module import collate
+    from recipes.backend.models.base import make_model
     from recipes.backend.strategy import dtype_of
 
     torch.distributed.init_process_group("gloo")
@@ -184,7 +184,7 @@ def live_state(model, trainer):
         wrapper, optimizer = trainer.strategy.megatron_parallel[0].module, trainer.optimizers[0].mcore_optimizer
         adams = [each.optimizer for each in getattr(optimizer, "chained_optimizers", [optimizer])]
         moments = [state[name] for adam in adams for state in adam.state.values() for name in ("exp_avg", "exp_avg_sq")]
-        if not model.recipe.sharding.fsdp:
+        if not model.plan.sharding.fsdp:
             buffers = wrapper.buffers + wrapper.expert_parallel_buffers
             weights, gradients = [each.param_data for each in buffers], [each.grad_data for each in buffers]
             masters = [weight for adam in adams for group in adam.param_groups for weight in group["params"]]
@@ -266,7 +266,7 @@ def parameters_of_rank(recipe, rank):
     from megatron.core import parallel_state, tensor_parallel
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from recipes.backend.build import make_model
+    from recipes.backend.models.base import make_model
     from recipes.backend.strategy import layout_of
 
     torch.distributed.init_process_group("fake", rank=rank, world_size=recipe.hardware.num_gpus, store=FakeStore())

@@ -91,7 +91,7 @@ def test_batches_load_ahead_and_a_loader_that_fails_or_stalls_says_so():
 def read_maxdiffusions(recipes):
     import torch
 
-    from recipes.backend.build import make_model
+    from recipes.backend.models.base import make_model
 
     for recipe in recipes:
         samples, shapes = make_model(recipe).samples(), recipe.architecture.feature_shapes(recipe.data)

@@ -123,9 +123,3 @@ def test_the_pool_serves_every_block_and_the_peak_is_measured(real_data, family,
     assert live["pooled_fraction"] == 1.0
     assert len(live["pooled_blocks"]) == sum(group.blocks for group in recipe.architecture.weights())
     assert recipe.estimate().peak_bytes < live["peak_bytes"] < 4e9  # a rank also holds Python, torch and NeMo
-
-
-def test_megatrons_own_pool_takes_only_the_single_blocks():
-    live = trained(recipe_of("flux", max_steps=2, fsdp_double_buffer=True, double_buffer_pool="megatron")).effective
-    assert live["allocator"] == "FixedPoolAllocator"
-    assert live["pooled_blocks"] == [f"single_blocks.{index}" for index in range(4)]

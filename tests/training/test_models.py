@@ -13,7 +13,7 @@ def parameters_on_meta(recipe):
     import torch
     from megatron.core import parallel_state, tensor_parallel
 
-    from recipes.backend.build import make_model
+    from recipes.backend.models.base import make_model
 
     torch.distributed.init_process_group("gloo")
     parallel_state.initialize_model_parallel()

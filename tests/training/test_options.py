@@ -57,15 +57,18 @@ def built(recipe):
     import torch
 
     from launchers.slurm.script import sbatch_script
-    from recipes.backend.build import make_model
     from recipes.backend.callbacks.optional import make_callbacks, make_loggers
     from recipes.backend.data.module import RecipeData, collate
+    from recipes.backend.models.base import make_model
     from recipes.backend.strategy import make_optimizer, make_precision, make_strategy
 
     model, optimizer = make_model(recipe), make_optimizer(recipe)
     extras = [*make_callbacks(recipe, Path()), *make_loggers(recipe, Path())]
     objects = [make_strategy(recipe), make_precision(recipe), optimizer.config, optimizer.lr_scheduler, *extras]
-    found = [vars(each) for each in (*objects, RecipeData(recipe, model).data_sampler, model.config)]
+    found = [
+        vars(each)
+        for each in (*objects, RecipeData(recipe, model.samples, model.sequence_length).data_sampler, model.config)
+    ]
     found += [sbatch_script(recipe, Cluster()), collate([model.samples()[0]])]
     layout = recipe.parallelism
     if layout.replica_size * layout.expert_replica_size == 1 and not recipe.needing("transformer_engine"):

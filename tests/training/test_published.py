@@ -95,7 +95,7 @@ def test_a_model_trained_from_its_seed_exports_with_its_own_config(tmp_path, rea
 
 
 def export_in_shards(run):
-    from recipes.backend.weights import export
+    from recipes.backend.published import export
 
     export.SHARD_BYTES = 400_000
     return call("export", run, "--dtype", "fp32", "--json").json["output"]
@@ -194,7 +194,7 @@ def bytes_as_built(recipe):
     import torch
     from megatron.core import parallel_state
 
-    from recipes.backend.build import make_model
+    from recipes.backend.models.base import make_model
 
     torch.distributed.init_process_group("gloo")
     parallel_state.initialize_model_parallel()

@@ -76,11 +76,11 @@ def work_until_terminated(folder, once_it_fails):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     from launchers import worker
-    from recipes.backend.callbacks.writer import Writer
+    from recipes.backend.callbacks.writer import MetricsWriter
 
     closing = threading.Event()
 
-    def close(writer, succeeded, close=Writer.close):
+    def close(writer, succeeded, close=MetricsWriter.close):
         closing.set()
         close(writer, succeeded)
 
@@ -92,7 +92,7 @@ def work_until_terminated(folder, once_it_fails):
             time.sleep(0.5)
         log(logger, metrics, step)
 
-    TensorBoardLogger.log_metrics, Writer.close = slowly, close
+    TensorBoardLogger.log_metrics, MetricsWriter.close = slowly, close
     status = worker.main(folder, 0)
     return status, len(EventAccumulator(str(folder.path / "tensorboard")).Reload().Scalars("reduced_train_loss"))
 

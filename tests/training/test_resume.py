@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 
+from recipes.api.recipe import Recipe
 from recipes.stored.checkpoints import checkpoints_of, last_checkpoint
 from tests import ranks
 from tests.helpers import ROOT, TWINS, recipe_of
@@ -114,7 +115,7 @@ def test_a_folder_with_another_plans_checkpoint_is_not_resumed(tmp_path):
 
 def test_the_first_releases_checkpoint_carries_on(tmp_path):
     fixture = ROOT / "tests" / "fixtures" / "checkpoint-v1"
-    before, expected = last_checkpoint(fixture).recipe, json.loads((fixture / "losses.json").read_text())
+    before, expected = Recipe.of(last_checkpoint(fixture).plan), json.loads((fixture / "losses.json").read_text())
     recipe = replace(before, saving=replace(before.saving, resume=str(fixture), stop_after=None))
     (run, _) = ranks.on_ranks(2, ranks.train_in, tmp_path, recipe)
     assert run.losses == pytest.approx(expected, rel=1e-5)

@@ -5,7 +5,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from megatron.core import nccl_allocator, parallel_state
+from megatron.core import parallel_state
 from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
 from megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer import FixedPoolAllocator
 from megatron.core.distributed.fsdp.src.megatron_fsdp.utils import get_global_memory_buffer
@@ -15,10 +15,11 @@ from megatron.core.optimizer import DistributedOptimizer
 from recipes.backend.activations import managed_blocks
 from recipes.backend.callbacks.steps import StepRecorder
 from recipes.backend.callbacks.writer import resident_peak
+from recipes.backend.patches.megatron import has_nccl_allocator
 
 
 class EffectiveReader(pl.Callback):
-    """After training, `effective` describes this rank."""
+    """Reads what took effect from the live objects, and stores it in `effective` when training ends."""
 
     effective: dict[str, Any]
 
@@ -48,7 +49,7 @@ class EffectiveReader(pl.Callback):
             "fsdp_double_buffer": pool is not None,
             "allocator": type(wrapper.param_and_grad_buffer.weight_alloc).__name__ if is_fsdp else None,
             **(pool or {"pool_bytes": 0, "pooled_blocks": [], "pooled_fraction": 0.0}),
-            "nccl_ub": wrapper.ddp_config.nccl_ub and nccl_allocator._allocator is not None,
+            "nccl_ub": wrapper.ddp_config.nccl_ub and has_nccl_allocator(),
             "distributed_optimizer": all(
                 isinstance(each, DistributedOptimizer) for each in getattr(optimizer, "chained_optimizers", [optimizer])
             ),

@@ -8,18 +8,23 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from megatron.core.utils import configure_nvtx_profiling
-from nemo.utils.app_state import AppState
 
-from recipes.spec.recipe import Recipe
+from recipes.backend.patches.nemo import enable_nvtx_ranges
+from recipes.backend.patches.torch import AllocationHistory
+from recipes.files.atomic import drafted
+from recipes.spec.plan import Plan
 
 MOST_ALLOCATIONS = 100_000
 
 
 class Profile(pl.Callback):
-    """Holds `session` open over the chosen steps, and `mark` around each of them."""
+    """A profiler that runs over the chosen steps.
 
-    def __init__(self, recipe: Recipe, folder: Path) -> None:
-        self.records, self.steps = recipe.records, recipe.records.profiled_steps(recipe.training.max_steps)
+    A subclass gives the context for all of them, `session`, and for each, `mark`.
+    """
+
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self.records, self.steps = plan.records, plan.records.profiled_steps(plan.training.max_steps)
         self.folder = folder
         self.in_session: ExitStack | None = None
         self.in_step = ExitStack()
@@ -54,20 +59,19 @@ class TorchProfile(Profile):
         with torch.profiler.profile(record_shapes=True) as profiler:
             yield
         self.folder.mkdir(parents=True, exist_ok=True)
-        draft = self.folder / f"rank-{rank}.trace.tmp"
-        profiler.export_chrome_trace(str(draft))
-        draft.replace(draft.with_suffix(".json"))
+        with drafted(self.folder / f"rank-{rank}.trace.json") as draft:
+            profiler.export_chrome_trace(str(draft))
 
     def mark(self, name: str) -> Any:
         return torch.profiler.record_function(name)
 
 
 class NsysProfile(Profile):
-    """The worker runs under nsys, which records only while CUDA's profiler is on."""
+    """Marks steps for nsys, under which the worker runs. nsys records only while CUDA's profiler is on."""
 
     def setup(self, *args: Any, **kwargs: Any) -> None:
-        AppState()._nvtx_ranges = True  # NeMo's and Megatron's own ranges
-        configure_nvtx_profiling(True)
+        enable_nvtx_ranges()
+        configure_nvtx_profiling(True)  # Megatron's
 
     @contextmanager
     def session(self, rank: int) -> Iterator[None]:
@@ -79,22 +83,23 @@ class NsysProfile(Profile):
 
 
 class MemorySnapshot(pl.Callback):
-    """NeMo's callback writes nothing when a run is out of memory, which is when a snapshot is wanted."""
+    """Saves CUDA's allocation history when the run ends or fails.
 
-    def __init__(self, recipe: Recipe, folder: Path) -> None:
-        self.records, self.folder = recipe.records, Path(recipe.records.memory_profile_dir or folder)
-        self.is_recording = False
+    NeMo's callback saves nothing after running out of memory.
+    """
+
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self.records, self.folder = plan.records, Path(plan.records.memory_profile_dir or folder)
+        self.history: AllocationHistory | None = None
 
     def setup(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         if not self.records.profile_ranks or self.records.profiles(trainer.global_rank):
             self.folder.mkdir(parents=True, exist_ok=True)
-            torch.cuda.memory._record_memory_history(max_entries=MOST_ALLOCATIONS)
-            self.is_recording = True
+            self.history = AllocationHistory(MOST_ALLOCATIONS)
 
     def on_train_end(self, trainer: pl.Trainer, *args: Any) -> None:
-        if self.is_recording:
-            torch.cuda.memory._dump_snapshot(str(self.folder / f"rank-{trainer.global_rank}.memory.pickle"))
-            torch.cuda.memory._record_memory_history(enabled=None)
-            self.is_recording = False
+        if self.history:
+            self.history.save_and_stop(self.folder / f"rank-{trainer.global_rank}.memory.pickle")
+            self.history = None
 
     on_exception = on_train_end

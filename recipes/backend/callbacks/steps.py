@@ -12,15 +12,16 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.loggers import Logger
 
-from recipes.backend.callbacks.writer import Metrics, Writer
-from recipes.spec.records import past_warm_up
+from recipes.backend.callbacks.writer import Metrics, MetricsWriter
+from recipes.backend.patches.lightning import log_into
+from recipes.spec.recording import past_warm_up
 
 # Our names for what NeMo logs.
 LOGGED = {"loss": "reduced_train_loss", "grad_norm": "grad_norm", "lr": "lr"}
 
 
 class HostEvent:
-    """What a CUDA event is to a GPU. The work of a CPU rank is done once it has been asked for."""
+    """Stands in for a CUDA event on a CPU rank, whose work is synchronous."""
 
     def __init__(self) -> None:
         self.time = time.perf_counter()
@@ -36,7 +37,7 @@ class HostEvent:
 
 
 def now() -> Any:
-    """An event behind all the work that has been asked for so far."""
+    """An event that passes when the device has finished all the work queued so far."""
     if not torch.cuda.is_available():
         return HostEvent()
     event = torch.cuda.Event(enable_timing=True)
@@ -67,12 +68,11 @@ class StepRecorder(pl.Callback):
         self.pending: deque[Step] = deque()
         self.times: list[tuple[int, float, float]] = []  # each step's number, its seconds, and its wait for data
         self.watts: list[float] = []
-        self.writer: Writer | None = None
+        self.writer: MetricsWriter | None = None
 
     def on_train_start(self, trainer: pl.Trainer, model: pl.LightningModule) -> None:
-        # Lightning's own `log` reads from the device on every step, for a progress bar that is off.
-        model.log = lambda name, value, **how: self.logged.__setitem__(name, value)
-        self.writer = Writer(self.record, self.loggers if trainer.is_global_zero else ())
+        log_into(self.logged, model)
+        self.writer = MetricsWriter(self.record, self.loggers if trainer.is_global_zero else ())
 
     def on_train_batch_start(self, trainer: pl.Trainer, *args: Any) -> None:
         self.waited, self.start = _waited(trainer), now()
@@ -138,5 +138,5 @@ def _waited(trainer: pl.Trainer) -> float:
 
 
 def _to_host(value: Any) -> Any:
-    """A copy that does not wait: torch gives it pinned memory, which the device fills in its turn."""
+    """Start copying a tensor to the host, without waiting for the device."""
     return value.detach().to("cpu", non_blocking=True, copy=True) if isinstance(value, torch.Tensor) else value

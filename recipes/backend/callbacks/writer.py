@@ -14,8 +14,11 @@ Metrics = dict[str, Any]
 SAMPLE_SECONDS = 1
 
 
-class Writer:
-    """Takes plain numbers. It never waits for the device, which would break a CUDA graph that is being captured."""
+class MetricsWriter:
+    """Passes each step's metrics to `record` and the loggers, on a thread of its own.
+
+    It never waits for the device, which would break a CUDA graph that is being captured.
+    """
 
     def __init__(self, record: Callable[[Metrics], None], loggers: Sequence[Logger]) -> None:
         self.record, self.loggers = record, loggers

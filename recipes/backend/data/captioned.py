@@ -13,7 +13,7 @@ from recipes.datasets.images import open_rgb
 from recipes.datasets.media import Media, Raw
 from recipes.datasets.records import Tensor
 from recipes.datasets.videos import first_frames
-from recipes.spec.recipe import Recipe
+from recipes.models.denoiser import DenoiserPlan
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -21,10 +21,10 @@ DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF1
 class CaptionedSamples:
     """Stored features; or else `caption` and 8-bit `pixels`, scaled to cover the size and cropped about the centre."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        media = Media(recipe)
-        self.data, self.shapes, self.text_dtype = recipe.data, media.shapes, dtype_of(recipe)
-        self.items = usable(media, recipe.data)
+    def __init__(self, plan: DenoiserPlan) -> None:
+        media = Media(plan)
+        self.data, self.shapes, self.text_dtype = plan.data, media.shapes, dtype_of(plan)
+        self.items = usable(media, plan.data)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -58,8 +58,8 @@ class CaptionedSamples:
 class SyntheticFeatures:
     """Gaussian noise in the shapes of the encoders' output."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.shapes, self.seed = recipe.architecture.feature_shapes(recipe.data), recipe.training.seed
+    def __init__(self, plan: DenoiserPlan) -> None:
+        self.shapes, self.seed = plan.architecture.feature_shapes(plan.data), plan.training.seed
 
     def __len__(self) -> int:
         return SYNTHETIC_SAMPLES

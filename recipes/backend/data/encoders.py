@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, CLIPTextConfig
 
 from recipes.backend.data.tokenizers import byte_tokenizer
 from recipes.backend.seeds import seed_for, seeded
-from recipes.datasets.files import DataError
+from recipes.files.text import DataError
 
 CLIP_TOKENS = 77
 
@@ -89,5 +89,8 @@ def tokenize(tokenizer: Any, captions: Sequence[str], length: int) -> dict[str, 
 
 
 def image_latents(vae: AutoencoderKL, pixels: Tensor) -> Tensor:
-    """The posterior's mean, not a draw from it, so that an image always has the same latents."""
+    """Encode images, scaled as the denoiser takes them.
+
+    This is the posterior's mean, so an image always has the same latents.
+    """
     return (vae.encode(pixels).latent_dist.mode() - (vae.config.shift_factor or 0.0)) * vae.config.scaling_factor

@@ -1,10 +1,10 @@
 """One data module for every family. Sample n of a run is the same whatever the layout."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, count
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import lightning.pytorch as pl
 import torch
@@ -15,10 +15,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from recipes.backend.data.order import index_at
 from recipes.backend.data.prefetch import prefetched
 from recipes.backend.seeds import seed_for
-from recipes.spec.recipe import Recipe
-
-if TYPE_CHECKING:
-    from recipes.backend.models.base import RecipeModel
+from recipes.spec.plan import Plan
 
 Sample = dict[str, Any]
 SYNTHETIC_SAMPLES = 2**16
@@ -42,7 +39,7 @@ class Stream(Dataset):
 
 
 def collate(samples: Sequence[Sample]) -> Sample:
-    """Stack each field, of the samples that have it. One held as a list varies in size, and is joined end to end."""
+    """Make a batch: stack each field over the samples that have it. A field given as a list is concatenated instead."""
     fields: dict[str, list[Any]] = {}
     for sample in samples:
         for name, value in sample.items():
@@ -61,17 +58,20 @@ class Sampler(MegatronDataSampler):
 
 
 class RecipeData(pl.LightningDataModule):
-    """`position` counts the samples that all ranks have taken. Set it before `fit` to go on from there."""
+    """The data module of every family.
 
-    def __init__(self, recipe: Recipe, model: "RecipeModel") -> None:
+    `position` counts the samples that all ranks have taken. Set it before `fit` to go on from there.
+    """
+
+    def __init__(self, plan: Plan, make_samples: Callable[[], Samples], sequence_length: int) -> None:
         super().__init__()
-        self.recipe, self.make_samples = recipe, model.samples
-        batch = recipe.batch
-        self.data_sampler = Sampler(model.sequence_length, batch.micro_batch_size, batch.global_batch_size)
+        self.plan, self.make_samples = plan, make_samples
+        batch = plan.batch
+        self.data_sampler = Sampler(sequence_length, batch.micro_batch_size, batch.global_batch_size)
         self.position = 0
         self.waited_seconds = 0.0  # by the training thread, so far
         self.batches_ahead = 2
-        self.processes = 0 if recipe.hardware.is_cpu else 4  # CPU ranks have no core to spare
+        self.processes = 0 if plan.hardware.is_cpu else 4  # CPU ranks have no core to spare
 
     def state_dict(self) -> dict[str, int]:
         return {"position": self.position}
@@ -80,11 +80,11 @@ class RecipeData(pl.LightningDataModule):
         self.position = state_dict["position"]
 
     def train_dataloader(self) -> Iterator[Sample]:
-        return self._batches(Stream(self.make_samples(), self.recipe.training.seed))
+        return self._batches(Stream(self.make_samples(), self.plan.training.seed))
 
     def _batches(self, stream: Stream) -> Iterator[Sample]:
         """This rank's microbatches, without end. The data parallel ranks take turns along the stream."""
-        size = self.recipe.batch.micro_batch_size
+        size = self.plan.batch.micro_batch_size
         stride = size * parallel_state.get_data_parallel_world_size()
         first = self.position + size * parallel_state.get_data_parallel_rank()
         self.data_sampler.init_consumed_samples = self.position  # for the count that NeMo logs
@@ -95,10 +95,10 @@ class RecipeData(pl.LightningDataModule):
             collate_fn=collate,
             num_workers=self.processes,
             multiprocessing_context="fork" if self.processes else None,  # open shards cannot be pickled
-            pin_memory=not self.recipe.hardware.is_cpu,
+            pin_memory=not self.plan.hardware.is_cpu,
             generator=torch.Generator(),  # or it would draw from the global one
         )
-        with closing(prefetched(iter(loader), self.batches_ahead, f"--data {self.recipe.data.path}")) as batches:
+        with closing(prefetched(iter(loader), self.batches_ahead, f"--data {self.plan.data.path}")) as batches:
             while True:
                 started = time.perf_counter()
                 batch = next(batches)

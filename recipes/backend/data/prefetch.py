@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 
-from recipes.datasets.files import DataError
+from recipes.files.text import DataError
 
 PATIENCE = 600  # seconds
 
 
 def to_device(batch: dict[str, Any]) -> dict[str, Any]:
-    """Seeds stay on the host, where reading them does not wait for the device."""
+    """Start moving a batch's tensors to the device.
+
+    Seeds stay on the host, where reading them does not wait for the device.
+    """
     return {
         name: value.cuda(non_blocking=True) if isinstance(value, torch.Tensor) and name != "seed" else value
         for name, value in batch.items()
@@ -21,7 +24,10 @@ def to_device(batch: dict[str, Any]) -> dict[str, Any]:
 
 
 def prefetched(batches: Iterator[dict[str, Any]], ahead: int, source: str) -> Generator[dict[str, Any], None, None]:
-    """The endless `batches`, `ahead` of which are always under way. An error is raised when its batch is due."""
+    """Yield the endless `batches` on the device, loading `ahead` of them on a thread.
+
+    An error is raised when its batch is due.
+    """
     device, copies = torch.cuda.current_device(), torch.cuda.Stream()
 
     def fetch() -> dict[str, Any]:

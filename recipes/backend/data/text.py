@@ -12,8 +12,8 @@ from recipes.backend.data.module import SYNTHETIC_SAMPLES, Sample
 from recipes.backend.data.tokenizers import Vocabulary
 from recipes.backend.seeds import generator_for
 from recipes.datasets.documents import ANSWER, IMAGE_MARK, Document
-from recipes.datasets.files import DataError
 from recipes.datasets.images import open_rgb
+from recipes.files.text import DataError
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Picture:
     fields: Sample = field(default_factory=dict)
 
 
-Look = Callable[[Image.Image], Picture]
+ImagePreprocessor = Callable[[Image.Image], Picture]
 
 
 def _sample(tokens: Sequence[int], trained: Sequence[bool]) -> Sample:
@@ -54,18 +54,20 @@ class Windows:
 class Dialogues:
     """One conversation in each sample, padded or cut to length. Only the answers are trained on."""
 
-    def __init__(self, documents: Sequence[Document], vocabulary: Vocabulary, length: int, look: Look | None) -> None:
-        self.documents, self.vocabulary, self.length, self.look = documents, vocabulary, length, look
+    def __init__(
+        self, documents: Sequence[Document], vocabulary: Vocabulary, length: int, preprocess: ImagePreprocessor | None
+    ) -> None:
+        self.documents, self.vocabulary, self.length, self.preprocess = documents, vocabulary, length, preprocess
 
     def __len__(self) -> int:
         return len(self.documents)
 
     def __getitem__(self, index: int) -> Sample:
         document, picture = self.documents[index], Picture()
-        if self.look:
+        if self.preprocess:
             # A text-only record gets a blank image after its last word, where no answer can see it. All ranks then
             # run the vision tower, as FSDP's collectives require.
-            picture = self.look(open_rgb(document.image) if document.image else Image.new("RGB", (56, 56)))
+            picture = self.preprocess(open_rgb(document.image) if document.image else Image.new("RGB", (56, 56)))
         closing = [] if document.image else [*picture.tokens, 0]
         room = self.length + 1 - len(closing)
         pieces = _shortened(self._pieces(document, picture.tokens if document.image else []), room)
@@ -106,16 +108,16 @@ def _shortened(pieces: list[tuple[str, list[int]]], room: int) -> list[tuple[str
 class SyntheticText:
     """Random tokens, after one image of random pixels if the model takes images."""
 
-    def __init__(self, words: int, length: int, seed: int, look: Look | None, side: int) -> None:
-        self.words, self.length, self.seed, self.look, self.side = words, length, seed, look, side
+    def __init__(self, words: int, length: int, seed: int, preprocess: ImagePreprocessor | None, side: int) -> None:
+        self.words, self.length, self.seed, self.preprocess, self.side = words, length, seed, preprocess, side
 
     def __len__(self) -> int:
         return SYNTHETIC_SAMPLES
 
     def __getitem__(self, index: int) -> Sample:
         generator, picture = generator_for(self.seed, "synthetic", index), Picture()
-        if self.look:
+        if self.preprocess:
             pixels: Any = torch.randint(256, (self.side, self.side, 3), generator=generator, dtype=torch.uint8)
-            picture = self.look(Image.fromarray(pixels.numpy()))
+            picture = self.preprocess(Image.fromarray(pixels.numpy()))
         words = torch.randint(self.words, (self.length + 1 - len(picture.tokens),), generator=generator).tolist()
         return _sample(picture.tokens + words, [False] * len(picture.tokens) + [True] * len(words)) | picture.fields

@@ -9,9 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from recipes.datasets.documents import Document
-from recipes.datasets.files import DataError
-from recipes.spec.recipe import Recipe
-from recipes.spec.transformer import Language
+from recipes.files.text import DataError
+from recipes.models.transformer import Language, LanguagePlan
 
 END, PAD = "<|end|>", "<|pad|>"
 
@@ -42,16 +41,16 @@ class Vocabulary:
             raise DataError(f"--tokenizer {source} has {len(self.tokenizer)} tokens, and the model {model.vocabulary}")
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Vocabulary":
-        data = recipe.data
-        is_used = data.path or data.hf_tokenizer or recipe.saving.init_from
-        return cls(data.tokenizer if is_used else None, recipe.architecture)
+    def of(cls, plan: LanguagePlan) -> "Vocabulary":
+        data = plan.data
+        is_used = data.path or data.hf_tokenizer or plan.saving.init_from
+        return cls(data.tokenizer if is_used else None, plan.architecture)
 
     def markup(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def words(self, text: str) -> list[int]:
-        """The user's text stays text, even where it spells a special token."""
+        """Tokenize a user's text. It stays text, even where it spells a special token."""
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 
     def stream(self, documents: Sequence[Document]) -> numpy.ndarray:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from recipes.datasets.files import DataError
 from recipes.datasets.survey import Reader, survey
-from recipes.spec.parts import Data
+from recipes.files.text import DataError
+from recipes.spec.data import Data
 
 
 class Usable(Sequence):
@@ -24,7 +24,10 @@ class Usable(Sequence):
 
 
 def usable(reader: Reader, data: Data) -> Usable:
-    """All ranks must call this together: each examines its share, so that they agree on what is left."""
+    """The reader's samples, without the bad ones if --skip-bad is on.
+
+    All ranks must call this together: each examines its share, so that they agree on what is left.
+    """
     if not data.skip_bad:
         return Usable(reader, [])
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

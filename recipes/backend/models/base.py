@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from importlib import import_module
 from typing import Any, ClassVar
 
 import lightning.pytorch as pl
@@ -15,27 +16,27 @@ from torch import nn
 from recipes.backend import activations, tuning
 from recipes.backend.data.module import Sample, Samples
 from recipes.backend.data.prefetch import to_device
-from recipes.backend.fsdp.hollow import hollow_parameters
+from recipes.backend.hollow import hollow_parameters
 from recipes.backend.seeds import seed_for, seeded
 from recipes.backend.strategy import dtype_of, fp8_of, layout_of
 from recipes.backend.towers import Tower
 from recipes.backend.weights.places import places_of
-from recipes.spec.recipe import Recipe
+from recipes.spec.plan import Plan
 
 
-def shared_config(recipe: Recipe) -> dict[str, Any]:
+def shared_config(plan: Plan) -> dict[str, Any]:
     """The settings of every Megatron config. NeMo passes only some of them on to a model's towers."""
     return {
-        **layout_of(recipe),
-        **fp8_of(recipe),
-        "params_dtype": dtype_of(recipe),
-        "bf16": recipe.training.precision != "fp32",
+        **layout_of(plan),
+        **fp8_of(plan),
+        "params_dtype": dtype_of(plan),
+        "bf16": plan.training.precision != "fp32",
         # Sum the losses and divide once, so that the gradient does not depend on how the batch is split.
         "calculate_per_token_loss": True,
         "gradient_accumulation_fusion": False,
         # Batched sends between two interleaved stages are matched to the wrong receives, without any error.
-        "overlap_p2p_comm": recipe.parallelism.vp > 1,
-        "batch_p2p_comm": recipe.parallelism.vp == 1,
+        "overlap_p2p_comm": plan.parallelism.vp > 1,
+        "batch_p2p_comm": plan.parallelism.vp == 1,
     }
 
 
@@ -46,18 +47,18 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
     block_types: ClassVar[tuple[type, ...]] = (TransformerLayer,)
     config: TransformerConfig
 
-    def __init__(self, recipe: Recipe, **options: Any) -> None:
+    def __init__(self, plan: Plan, **options: Any) -> None:
         super().__init__(**options)
-        self.recipe = recipe
-        self.is_loaded = bool(recipe.saving.init_from or recipe.saving.resume)  # so only its adapters need first values
+        self.plan = plan
+        self.is_loaded = bool(plan.saving.init_from or plan.saving.resume)  # so only its adapters need first values
 
     def network(self, vp_stage: int | None) -> nn.Module:
-        """This rank's part of the network. torch's CPU generator is seeded alike on all ranks."""
+        """Build this rank's part of the network. torch's CPU generator is seeded alike on all ranks."""
         raise NotImplementedError
 
     def tower_roots(self, network: nn.Module) -> Mapping[str, nn.Module | None]:
         """The module of each tower that the architecture names; None if it is on another pipeline stage."""
-        (name,) = self.recipe.architecture.towers
+        (name,) = self.plan.architecture.towers
         return {name: network}
 
     def initialize(self, network: nn.Module) -> None:
@@ -72,29 +73,30 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         return 1
 
     def forward_step(self, batch: Sample) -> Any:
-        """Losses, of the shape of `batch["loss_mask"]`; or hidden states, before the last pipeline stage."""
+        """Run a microbatch.
+
+        Returns losses shaped like `batch["loss_mask"]`, or hidden states before the last pipeline stage.
+        """
         raise NotImplementedError
 
     def configure_model(self, vp_stage: int | None = None) -> None:
         if hasattr(self, "module"):
             return
         # NeMo always seeds it with 1234.
-        model_parallel_cuda_manual_seed(self.recipe.training.seed, te_rng_tracker=self.recipe.kernels.cuda_graphs)
-        with seeded(seed_for(self.recipe.training.seed, "weights")):
+        model_parallel_cuda_manual_seed(self.plan.training.seed, te_rng_tracker=self.plan.kernels.cuda_graphs)
+        with seeded(seed_for(self.plan.training.seed, "weights")):
             with (
-                hollow_parameters(dtype_of(self.recipe))
-                if self.is_loaded and self.recipe.sharding.fsdp
-                else nullcontext()
+                hollow_parameters(dtype_of(self.plan)) if self.is_loaded and self.plan.sharding.fsdp else nullcontext()
             ):
                 network = self.network(vp_stage)
             roots = self.tower_roots(network).items()
             towers = [Tower(name, root, self.block_types) for name, root in roots if root is not None]
             for tower in towers:
-                tuning.prepare(tower, self.recipe.tuning)
-                activations.manage(tower, self.recipe.memory)
+                tuning.prepare(tower, self.plan.tuning)
+                activations.manage(tower, self.plan.memory)
         self.initialize(network)
         network.config.block_types = list(self.block_types)
-        network.config.pool_all_blocks = self.recipe.sharding.double_buffer_pool == "all"
+        network.config.pool_all_blocks = self.plan.sharding.double_buffer_pool == "all"
         self.module, self.towers = network, towers
         self.places = {parameter: place for tower in towers for parameter, place in places_of(tower)}
 
@@ -111,3 +113,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
     @property
     def training_loss_reduction(self) -> MaskedTokenLossReduction:
         return MaskedTokenLossReduction()  # a new one for each microbatch, since it holds on to its batch
+
+
+def make_model(plan: Plan) -> RecipeModel:
+    return import_module(plan.architecture.backend).Model(plan)

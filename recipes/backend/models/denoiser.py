@@ -12,12 +12,13 @@ from recipes.backend.data.module import Sample, Samples
 from recipes.backend.models.base import RecipeModel
 from recipes.backend.seeds import generator_for
 from recipes.backend.strategy import dtype_of
+from recipes.models.denoiser import DenoiserPlan
 
 Encode = Callable[[Sample], Sample]
 
 
 def draw(batch: Sample) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each sample, from its own seed: noise like its latents, and one standard normal that sets its noise level."""
+    """Draw each sample's noise, and one standard normal that sets its noise level, from that sample's seed."""
     latents, draws = batch["latents"], []
     for seed in batch["seed"].tolist():
         generator = generator_for(seed, device=latents.device)
@@ -27,6 +28,8 @@ def draw(batch: Sample) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 class DenoiserModel(RecipeModel):
+    plan: DenoiserPlan
+
     def encoders(self, pipeline: Pipeline) -> Encode:
         """A function from a batch of pixels and captions to latents and text embeddings."""
         raise NotImplementedError
@@ -34,13 +37,16 @@ class DenoiserModel(RecipeModel):
     @cached_property
     def encode(self) -> Encode:
         # A closure keeps the encoders out of the module tree, where FSDP and the optimizer would find them.
-        return torch.no_grad()(self.encoders(Pipeline(self.recipe.data.encoders, dtype_of(self.recipe))))
+        return torch.no_grad()(self.encoders(Pipeline(self.plan.data.encoders, dtype_of(self.plan))))
 
     def samples(self) -> Samples:
-        return CaptionedSamples(self.recipe) if self.recipe.data.path else SyntheticFeatures(self.recipe)
+        return CaptionedSamples(self.plan) if self.plan.data.path else SyntheticFeatures(self.plan)
 
     def with_features(self, batch: Sample) -> Sample:
-        """Encode the samples that came without. The encoders are loaded when the first of those does."""
+        """The batch with latents and text embeddings for every sample.
+
+        The encoders are loaded when they are first needed.
+        """
         if "pixels" not in batch:
             return batch
         encoded = self.encode(batch | {"pixels": batch["pixels"] / 127.5 - 1})

@@ -7,12 +7,12 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor, nn
 
 from recipes.backend.models.base import shared_config
-from recipes.spec.recipe import Recipe
+from recipes.spec.plan import Plan
 
 
-def placeholder_config(recipe: Recipe) -> TransformerConfig:
-    """Megatron's schedule and wrappers read only the layout and precision of a config."""
-    return TransformerConfig(num_layers=1, hidden_size=1, num_attention_heads=1, **shared_config(recipe))
+def placeholder_config(plan: Plan) -> TransformerConfig:
+    """A config for a model that is not Megatron's. Its schedule and wrappers read only the layout and the precision."""
+    return TransformerConfig(num_layers=1, hidden_size=1, num_attention_heads=1, **shared_config(plan))
 
 
 class DiffusersNetwork(MegatronModule):

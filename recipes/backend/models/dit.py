@@ -20,13 +20,15 @@ from recipes.backend.models.base import shared_config
 from recipes.backend.models.denoiser import draw
 from recipes.backend.models.video import VideoModel, own_part
 from recipes.backend.strategy import dtype_of
-from recipes.spec.recipe import Recipe
+from recipes.models.dit import Dit
+from recipes.spec.data import CaptionedClips
+from recipes.spec.plan import Plan
 
 FRAME_RATE = 30  # what NeMo assumes when it is given none
 
 
 class Block(dit_layer_spec.DiTLayerWithAdaLN):
-    """NeMo's block, deaf to the arguments that Megatron has added since, and with text of any width."""
+    """NeMo's block, changed to ignore the arguments that Megatron has added since, and to take text of any width."""
 
     def __init__(self, config: TransformerConfig, submodules: Any, layer_number: int, **newer: Any) -> None:
         super().__init__(config, submodules, layer_number)
@@ -47,7 +49,10 @@ class Block(dit_layer_spec.DiTLayerWithAdaLN):
 
 
 def _block_spec(attn_mask_type: Any) -> ModuleSpec:
-    """NeMo's own spec for this block asks for norms in cross-attention, which Megatron no longer takes."""
+    """The spec of `Block`.
+
+    NeMo's own spec for this block asks for norms in cross-attention, which Megatron no longer takes.
+    """
     parts = dit_layer_spec.get_official_dit_adaln_block_with_transformer_engine_spec().submodules
     attention = parts.full_self_attention.submodules
     attention.q_layernorm = attention.k_layernorm = dit_layer_spec.RMSNorm
@@ -58,7 +63,7 @@ def _block_spec(attn_mask_type: Any) -> ModuleSpec:
 
 
 class Positions(nn.Module):
-    """NeMo's table of sines, as a buffer, through the call that diffusers still accepts."""
+    """NeMo's sinusoidal position table, as a buffer. NeMo makes it through a call that diffusers no longer accepts."""
 
     def __init__(self, config: TransformerConfig, t: int, h: int, w: int, **unused: Any) -> None:
         super().__init__()
@@ -84,9 +89,11 @@ class Network(DiTCrossAttentionModel):
 
 
 class Model(VideoModel):
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__(recipe)
-        dit = recipe.architecture
+    plan: Plan[Dit, CaptionedClips]
+
+    def __init__(self, plan: Plan[Dit, CaptionedClips]) -> None:
+        super().__init__(plan)
+        dit = plan.architecture
         self.config = DiTConfig(
             num_layers=dit.layers,
             hidden_size=dit.hidden,
@@ -94,11 +101,11 @@ class Model(VideoModel):
             crossattn_emb_size=dit.text_size,
             qk_layernorm=True,  # it always has these norms; Megatron sums their gradients under TP only if told
             use_cpu_initialization=True,  # whole matrices are drawn and then split, the same for any TP
-            **shared_config(recipe),
+            **shared_config(plan),
         )
 
     def network(self, vp_stage: int | None) -> nn.Module:
-        frames, rows, columns = self.recipe.architecture.grid(self.recipe.data)
+        frames, rows, columns = self.plan.architecture.grid(self.plan.data)
         return Network(
             self.config,
             max_frames=frames,
@@ -118,9 +125,9 @@ class Model(VideoModel):
             for tensor in (batch["latents"] * edm.sigma_data, noise)
         )
         sigma = (edm.p_mean + edm.p_std * level).exp()
-        condition = {"crossattn_emb": batch["prompt_embeds"].to(dtype_of(self.recipe))}
+        condition = {"crossattn_emb": batch["prompt_embeds"].to(dtype_of(self.plan))}
         *_, losses = edm.compute_loss_with_epsilon_and_sigma(batch, clean, clean, condition, noise, sigma)
         return losses.mean()
 
     def forward(self, x: Tensor, **inputs: Any) -> Tensor:
-        return self.module(x=x.to(dtype_of(self.recipe)), **inputs)
+        return self.module(x=x.to(dtype_of(self.plan)), **inputs)

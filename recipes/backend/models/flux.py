@@ -1,9 +1,6 @@
 """NeMo's FLUX and its flow-matching loss, with each sample's noise drawn from that sample's seed."""
 
-from functools import partial
-
 import torch
-from megatron.core.fp8_utils import get_fp8_context
 from nemo.collections.diffusion.models.flux.model import FluxConfig, FluxModelParams, MegatronFluxModel
 from torch import Tensor, nn
 from transformers import CLIPTextModel, T5EncoderModel
@@ -12,22 +9,26 @@ from recipes.backend.data.encoders import CLIP_TOKENS, Pipeline, image_latents, 
 from recipes.backend.data.module import Sample
 from recipes.backend.models.base import shared_config
 from recipes.backend.models.denoiser import DenoiserModel, Encode
+from recipes.backend.patches.nemo import use_megatrons_fp8_context
 from recipes.backend.seeds import seeded
-from recipes.flux import LATENT_CHANNELS
-from recipes.spec.recipe import Recipe
+from recipes.models.flux import LATENT_CHANNELS, Flux
+from recipes.spec.data import Captioned
+from recipes.spec.plan import Plan
 
 # The batch axis of each result of NeMo's `prepare_image_latent`.
 BATCH_AXES = (1, 1, 1, 0, 0, 0)
 
 
 def tanh_gelu(x: Tensor) -> Tensor:
-    """In one kernel. NeMo's is written out, and keeps seven tensors for backward unless it is compiled."""
+    """GELU's tanh approximation, in one kernel. NeMo's is written out, and keeps seven tensors for backward."""
     return nn.functional.gelu(x, approximate="tanh")
 
 
 class Model(DenoiserModel, MegatronFluxModel):
-    def __init__(self, recipe: Recipe) -> None:
-        flux = recipe.architecture
+    plan: Plan[Flux, Captioned]
+
+    def __init__(self, plan: Plan[Flux, Captioned]) -> None:
+        flux = plan.architecture
         config = FluxConfig(
             num_joint_layers=flux.joint_blocks,
             num_single_layers=flux.single_blocks,
@@ -38,16 +39,16 @@ class Model(DenoiserModel, MegatronFluxModel):
             guidance_embed=flux.guidance,
             qk_layernorm=True,  # FLUX always has these norms; Megatron sums their gradients under TP only if told
             activation_func=tanh_gelu,
-            **shared_config(recipe),
+            **shared_config(plan),
         )
         # Without encoders of its own, NeMo's model takes latents and embeddings.
         params = FluxModelParams(flux_config=config, vae_config=None, clip_params=None, t5_params=None)
-        super().__init__(recipe, flux_params=params)
+        super().__init__(plan, flux_params=params)
         self.configure_scheduler()
 
     def network(self, vp_stage: int | None) -> nn.Module:
         network = self.config.configure_model()
-        network.get_fp8_context = partial(get_fp8_context, self.config)  # NeMo's knows other names for the recipes
+        use_megatrons_fp8_context(network)
         return network
 
     def encoders(self, pipeline: Pipeline) -> Encode:
@@ -59,7 +60,7 @@ class Model(DenoiserModel, MegatronFluxModel):
         def encode(batch: Sample) -> Sample:
             # As in FLUX's own pipeline, neither encoder gets an attention mask.
             clip_ids = tokenize(clip_tokenizer, batch["caption"], CLIP_TOKENS)["input_ids"]
-            t5_ids = tokenize(t5_tokenizer, batch["caption"], self.recipe.data.text_length)["input_ids"]
+            t5_ids = tokenize(t5_tokenizer, batch["caption"], self.plan.data.text_length)["input_ids"]
             return {
                 "latents": image_latents(vae, batch["pixels"]),
                 "prompt_embeds": t5(t5_ids).last_hidden_state,

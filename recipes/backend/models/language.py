@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from math import isqrt
-from pathlib import Path
 from typing import Any
 
 import numpy
@@ -18,14 +17,15 @@ from nemo.collections.vlm.vision.base import MultimodalProjectorConfig
 from torch import nn
 
 from recipes.backend.data.module import Sample, Samples
-from recipes.backend.data.text import Dialogues, Look, SyntheticText, Windows
+from recipes.backend.data.text import Dialogues, ImagePreprocessor, SyntheticText, Windows
 from recipes.backend.data.tokenizers import Vocabulary
 from recipes.backend.data.usable import usable
 from recipes.backend.models.base import RecipeModel, shared_config
+from recipes.backend.patches.nemo import finish_vision_config
 from recipes.backend.seeds import generator_for
+from recipes.datasets.documents import Documents
 from recipes.datasets.indexed import read_token_file, token_prefix
-from recipes.spec.recipe import Recipe
-from recipes.spec.transformer import PATCH, Stack
+from recipes.models.transformer import PATCH, LanguagePlan, Stack
 
 # Only the decoder computes in FP8, and is split into stages, chunks of the sequence and experts.
 TENSOR_PARALLEL_ONLY = {
@@ -52,30 +52,30 @@ def _stack_config(stack: Stack) -> dict[str, Any]:
     }
 
 
-def decoder_config(recipe: Recipe) -> dict[str, Any]:
-    model = recipe.architecture
+def decoder_config(plan: LanguagePlan) -> dict[str, Any]:
+    model = plan.architecture
     return {
-        **shared_config(recipe),
+        **shared_config(plan),
         **_stack_config(model.text),
         "vocab_size": model.vocabulary,
-        "seq_length": recipe.data.seq_length,
+        "seq_length": plan.data.seq_length,
         # With images, the embeddings are split only after the image's have been put among them.
         "scatter_embedding_sequence_parallel": model.vision is None,
     }
 
 
-def vision_config(recipe: Recipe, cls: type[TransformerConfig], **options: Any) -> TransformerConfig:
+def vision_config(plan: LanguagePlan, stack: Stack, cls: type[TransformerConfig], **options: Any) -> TransformerConfig:
     config = cls(
-        **shared_config(recipe) | TENSOR_PARALLEL_ONLY | EXACT_GELU | _stack_config(recipe.architecture.vision),
+        **shared_config(plan) | TENSOR_PARALLEL_ONLY | EXACT_GELU | _stack_config(stack),
         **options,
     )
-    TransformerConfig.__post_init__(config)  # NeMo's vision configs skip it, and with it Megatron's defaults and checks
+    finish_vision_config(config)
     return config
 
 
-def projector_config(recipe: Recipe, kind: str, inputs: int, **options: Any) -> MultimodalProjectorConfig:
-    settings = shared_config(recipe) | TENSOR_PARALLEL_ONLY | EXACT_GELU | options
-    hidden = recipe.architecture.text.hidden
+def projector_config(plan: LanguagePlan, kind: str, inputs: int, **options: Any) -> MultimodalProjectorConfig:
+    settings = shared_config(plan) | TENSOR_PARALLEL_ONLY | EXACT_GELU | options
+    hidden = plan.architecture.text.hidden
     return MultimodalProjectorConfig(projector_type=kind, input_size=inputs, hidden_size=hidden, **settings)
 
 
@@ -88,12 +88,14 @@ def stage_of(vp_stage: int | None) -> dict[str, Any]:
 
 
 class LanguageModel(RecipeModel):
-    """As it stands, a model of text alone. One with a vision tower overrides `network`, `look` and `forward_step`."""
+    """A model of text alone. One with a vision tower overrides `network`, `image_preprocessor` and `forward_step`."""
+
+    plan: LanguagePlan
 
     def network(self, vp_stage: int | None) -> nn.Module:
         return self.config.configure_model(tokenizer=None, vp_stage=vp_stage)
 
-    def look(self) -> Look | None:
+    def image_preprocessor(self) -> ImagePreprocessor | None:
         return None
 
     def forward_step(self, batch: Sample) -> Any:
@@ -101,11 +103,13 @@ class LanguageModel(RecipeModel):
         return self(batch["tokens"], position_ids=None, attention_mask=None, labels=batch["labels"])
 
     def targets(self, batch: Sample) -> dict[str, Any]:
-        """NeMo's vision-language networks return a loss wherever they are given these."""
+        """The labels and the loss mask on the last pipeline stage, and nothing on the others, where NeMo would compute
+        a loss.
+        """
         return {name: batch[name] for name in ("labels", "loss_mask")} if self.is_last_stage else {}
 
     def tower_roots(self, network: nn.Module) -> Mapping[str, nn.Module | None]:
-        if self.recipe.architecture.vision is None:
+        if self.plan.architecture.vision is None:
             return {"language": network}
         return {
             "vision": network.vision_model,
@@ -115,10 +119,10 @@ class LanguageModel(RecipeModel):
 
     def initialize(self, network: nn.Module) -> None:
         """Draw each matrix whole, from a seed of its name, and keep this rank's part. Norms and biases are constant."""
-        model = self.recipe.architecture
+        model = self.plan.architecture
         self.is_last_stage = network.post_process
         for tower, root in self.tower_roots(network).items():
-            layers_deep = (model.text if tower == "language" else model.vision).layers
+            layers_deep = (model.vision if model.vision and tower != "language" else model.text).layers
             for shard in _shards(root) if root is not None else ():
                 shape = shard.global_shape[shard.prepend_axis_num :]
                 if len(shape) < 2 or ".linear_out." in shard.key:  # LoRA's second matrix starts at zero
@@ -127,39 +131,39 @@ class LanguageModel(RecipeModel):
                     continue
                 which, offsets = shard.global_offset[: -len(shape)], shard.global_offset[-len(shape) :]
                 device = shard.data.device
-                generator = generator_for(self.recipe.training.seed, tower, shard.key, which, device=device)
-                std = model.init_std / (2 * layers_deep) ** (0.5 * shard.key.endswith(RESIDUAL_LAYERS))
+                generator = generator_for(self.plan.training.seed, tower, shard.key, which, device=device)
+                std = model.init_std / ((2 * layers_deep) ** 0.5 if shard.key.endswith(RESIDUAL_LAYERS) else 1)
                 whole = torch.randn(shape, generator=generator, device=device) * std
                 part = tuple(slice(start, start + size) for start, size in zip(offsets, shard.data.shape, strict=True))
                 shard.data.detach().copy_(whole[part])
 
     @property
     def sequence_length(self) -> int:
-        return self.recipe.data.seq_length
+        return self.plan.data.seq_length
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary.of(self.recipe)
+        return Vocabulary.of(self.plan)
 
     def samples(self) -> Samples:
-        model = self.recipe.architecture
-        data = self.recipe.data
+        model = self.plan.architecture
+        data = self.plan.data
         if data.path is None:
             side = isqrt(model.most_image_tokens(data)) * 2 * PATCH if model.vision else 0
             # With images, the words are bytes, which no special token is mistaken for.
             words = 256 if model.vision else len(self.vocabulary.tokenizer) if data.hf_tokenizer else model.vocabulary
-            return SyntheticText(words, data.seq_length, self.recipe.training.seed, self.look(), side)
-        if prefix := token_prefix(Path(data.path)):
+            return SyntheticText(words, data.seq_length, self.plan.training.seed, self.image_preprocessor(), side)
+        if prefix := token_prefix(data.location):
             file = read_token_file(prefix)
             return Windows(numpy.memmap(file.path, file.type_code, mode="r"), data.seq_length, model.vocabulary)
-        documents = usable(data.documents(), data)
+        documents = usable(Documents.of(data), data)
         if documents[0].is_plain:
             return Windows(self.vocabulary.stream(documents), data.seq_length, model.vocabulary)
-        return Dialogues(documents, self.vocabulary, data.seq_length, self.look())
+        return Dialogues(documents, self.vocabulary, data.seq_length, self.image_preprocessor())
 
 
 def _shards(module: nn.Module) -> Iterator[ShardedTensor]:
-    """Megatron's own account of which part of which whole tensor each parameter is."""
+    """The module's parameters as Megatron's shards, each of which knows its place in the whole tensor."""
     state = module.sharded_state_dict()
     apply_factories(state)
     return (shard for shard in nested_values(state) if isinstance(shard, ShardedTensor))

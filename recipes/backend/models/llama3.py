@@ -6,12 +6,14 @@ from nemo.collections.llm.gpt.model.llama import Llama3Config8B
 
 from recipes.backend.layers import has_transformer_engine
 from recipes.backend.models.language import LanguageModel, decoder_config
-from recipes.spec.recipe import Recipe
+from recipes.models.llama3 import Llama3
+from recipes.spec.data import Text
+from recipes.spec.plan import Plan
 
 
-def llama3_config(recipe: Recipe) -> Llama3Config8B:
-    """Every size of Llama 3 has the 8B's settings, but for its dimensions."""
-    kernels = recipe.kernels
+def llama3_config(plan: Plan[Llama3, Text]) -> Llama3Config8B:
+    """The config of a Llama decoder. Every size of Llama 3 has the 8B's settings, but for its dimensions."""
+    kernels = plan.kernels
 
     def layer(config: Llama3Config8B) -> ModuleSpec:
         return get_gpt_layer_with_transformer_engine_spec(
@@ -19,10 +21,10 @@ def llama3_config(recipe: Recipe) -> Llama3Config8B:
         )
 
     return Llama3Config8B(
-        **decoder_config(recipe),
+        **decoder_config(plan),
         transformer_layer_spec=layer,
-        rotary_base=recipe.architecture.rope_base,
-        share_embeddings_and_output_weights=recipe.architecture.tied,
+        rotary_base=plan.architecture.rope_base,
+        share_embeddings_and_output_weights=plan.architecture.tied,
         apply_rope_fusion=has_transformer_engine(),
         cuda_graph_impl="local" if kernels.cuda_graphs else "none",
         use_te_rng_tracker=kernels.cuda_graphs,
@@ -30,11 +32,13 @@ def llama3_config(recipe: Recipe) -> Llama3Config8B:
         use_te_activation_func=kernels.te_activation,
         bias_activation_fusion=not kernels.te_activation,
         activation_func_fp8_input_store=kernels.fp8_activation_input,
-        tp_comm_overlap=recipe.communication.tp_comm_overlap,
+        tp_comm_overlap=plan.communication.tp_comm_overlap,
     )
 
 
 class Model(LanguageModel):
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__(recipe)
-        self.config = llama3_config(recipe)
+    plan: Plan[Llama3, Text]
+
+    def __init__(self, plan: Plan[Llama3, Text]) -> None:
+        super().__init__(plan)
+        self.config = llama3_config(plan)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nemo.collections.llm.gpt.model.llama import Llama4Config, apply_rope_scaling
+from nemo.collections.llm.gpt.model.llama import Llama4Config
 from nemo.collections.vlm.llama4.model.base import Llama4OmniBaseModel, Llama4OmniConfig
 from nemo.collections.vlm.llama4.model.vision import Llama4VisionConfig
 from PIL import Image, ImageOps
@@ -10,31 +10,36 @@ from torch import nn
 from torchvision.transforms.functional import to_tensor
 
 from recipes.backend.data.module import Sample
-from recipes.backend.data.text import Look, Picture
+from recipes.backend.data.text import ImagePreprocessor, Picture
 from recipes.backend.layers import has_transformer_engine
 from recipes.backend.models.base import shared_config
 from recipes.backend.models.language import LanguageModel, decoder_config, projector_config, stage_of, vision_config
+from recipes.backend.patches.nemo import scale_rotary_embedding
 from recipes.backend.strategy import dtype_of
-from recipes.spec.recipe import Recipe
+from recipes.models.llama4 import Llama4
+from recipes.spec.data import TextOrConversations
+from recipes.spec.plan import Plan
 
 BALANCE_LOSS_WEIGHT = 1e-3  # router_aux_loss_coef in Meta's published configs; NeMo's leave the loss off
 
 
 class Model(LanguageModel):
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__(recipe)
-        llama = recipe.architecture
+    plan: Plan[Llama4, TextOrConversations]
+
+    def __init__(self, plan: Plan[Llama4, TextOrConversations]) -> None:
+        super().__init__(plan)
+        llama = plan.architecture
         self.config = Llama4Config(
-            **decoder_config(recipe),
+            **decoder_config(plan),
             num_moe_experts=llama.experts,
             moe_ffn_hidden_size=llama.expert_ffn,
             moe_shared_expert_intermediate_size=llama.expert_ffn,
             moe_layer_freq=[0, 1] * (llama.text.layers // 2) if llama.dense_every_other else 1,
             # Megatron weighs the loss by one rank's share of the sequence, which would dilute it under TP and CP.
-            moe_aux_loss_coeff=BALANCE_LOSS_WEIGHT * recipe.parallelism.tp * recipe.parallelism.cp,
+            moe_aux_loss_coeff=BALANCE_LOSS_WEIGHT * plan.parallelism.tp * plan.parallelism.cp,
             moe_grouped_gemm=has_transformer_engine(),
             # The overlapped shared expert runs outside its layer's forward, where recompute cannot follow it.
-            moe_shared_expert_overlap=has_transformer_engine() and recipe.memory.recompute == "none",
+            moe_shared_expert_overlap=has_transformer_engine() and plan.memory.recompute == "none",
             qk_l2_norm=llama.long_context,
         )
         if llama.vision:
@@ -42,36 +47,37 @@ class Model(LanguageModel):
             self.config = Llama4OmniConfig(
                 language_transformer_config=self.config,
                 # NeMo's vision norms have a tenth of the published epsilon.
-                vision_transformer_config=vision_config(recipe, Llama4VisionConfig, layernorm_epsilon=1e-5, **size),
-                vision_projection_config=projector_config(recipe, "mcore_affine", llama.adapter_size, bias=False),
-                **shared_config(recipe),
+                vision_transformer_config=vision_config(
+                    plan, llama.vision, Llama4VisionConfig, layernorm_epsilon=1e-5, **size
+                ),
+                vision_projection_config=projector_config(plan, "mcore_affine", llama.adapter_size, bias=False),
+                **shared_config(plan),
             )
 
     def network(self, vp_stage: int | None) -> nn.Module:
-        if self.recipe.architecture.vision:
+        if self.plan.architecture.vision:
             network = Llama4OmniBaseModel(self.config, **stage_of(vp_stage))
             network.tokenizer = self.vocabulary.tokenizer.backend_tokenizer  # it looks the patch token up as it runs
         else:
             network = super().network(vp_stage)
-        if self.recipe.architecture.long_context:  # NeMo's config has `rope_scaling`, and nothing reads it
-            rotary = getattr(network, "language_model", network).rotary_pos_emb
-            rotary.inv_freq = apply_rope_scaling(rotary.inv_freq)
+        if self.plan.architecture.long_context:
+            scale_rotary_embedding(getattr(network, "language_model", network))
         return network
 
-    def look(self) -> Look | None:
-        llama = self.recipe.architecture
+    def image_preprocessor(self) -> ImagePreprocessor | None:
+        llama = self.plan.architecture
         if not llama.vision:
             return None
         opening, patch, closing = map(self.vocabulary.markup, llama.chat.image)
         size, tokens = (llama.image_size, llama.image_size), opening + patch * llama.most_image_tokens() + closing
 
-        def look(image: Image.Image) -> Picture:
+        def preprocess(image: Image.Image) -> Picture:
             return Picture(tokens, {"images": to_tensor(ImageOps.pad(image, size)) * 2 - 1})  # a single tile
 
-        return look
+        return preprocess
 
     def forward_step(self, batch: Sample) -> Any:
-        if not self.recipe.architecture.vision:
+        if not self.plan.architecture.vision:
             return super().forward_step(batch)
-        images = batch["images"].to(dtype_of(self.recipe))
+        images = batch["images"].to(dtype_of(self.plan))
         return self(input_ids=batch["tokens"], position_ids=None, images=images, **self.targets(batch))

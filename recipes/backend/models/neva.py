@@ -12,41 +12,45 @@ from torchvision.transforms.functional import normalize, to_tensor
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from recipes.backend.data.module import Sample
-from recipes.backend.data.text import Look, Picture
+from recipes.backend.data.text import ImagePreprocessor, Picture
 from recipes.backend.models.base import shared_config
 from recipes.backend.models.language import LanguageModel, projector_config, stage_of, vision_config
 from recipes.backend.models.llama3 import llama3_config
-from recipes.spec.recipe import Recipe
+from recipes.models.neva import Neva
+from recipes.spec.data import Conversations
+from recipes.spec.plan import Plan
 
 
 class Model(LanguageModel):
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__(recipe)
-        neva = recipe.architecture
+    plan: Plan[Neva, Conversations]
+
+    def __init__(self, plan: Plan[Neva, Conversations]) -> None:
+        super().__init__(plan)
+        neva = plan.architecture
         size = neva.image_size
         self.config = NevaConfig(
-            language_transformer_config=llama3_config(recipe),
-            vision_transformer_config=vision_config(recipe, CLIPViTL_14_336_Config, img_h=size, img_w=size),
+            language_transformer_config=llama3_config(plan),
+            vision_transformer_config=vision_config(plan, neva.vision, CLIPViTL_14_336_Config, img_h=size, img_w=size),
             vision_projection_config=projector_config(
-                recipe, "mcore_mlp", neva.vision.hidden, ffn_hidden_size=neva.text.hidden
+                plan, "mcore_mlp", neva.vision.hidden, ffn_hidden_size=neva.text.hidden
             ),
             vision_feature_layer=-1,  # the architecture has left CLIP's unused last layer out
-            **shared_config(recipe),
+            **shared_config(plan),
         )
 
     def network(self, vp_stage: int | None) -> nn.Module:
         return MCoreNevaModel(self.config, **stage_of(vp_stage))
 
-    def look(self) -> Look:
-        neva = self.recipe.architecture
+    def image_preprocessor(self) -> ImagePreprocessor:
+        neva = self.plan.architecture
         size, tokens = (neva.image_size, neva.image_size), [IMAGE_TOKEN_INDEX] * neva.most_image_tokens()
         grey = tuple(round(255 * mean) for mean in OPENAI_CLIP_MEAN)
 
-        def look(image: Image.Image) -> Picture:
+        def preprocess(image: Image.Image) -> Picture:
             square = ImageOps.pad(image, size, color=grey)  # as LLaVA 1.5 does, so that nothing is cropped away
             return Picture(tokens, {"images": normalize(to_tensor(square), OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)})
 
-        return look
+        return preprocess
 
     def forward_step(self, batch: Sample) -> Any:
         # NeVA takes one placeholder for an image, and widens it itself.

@@ -12,33 +12,37 @@ from torch import Tensor, nn
 from transformers import Qwen2VLImageProcessor
 
 from recipes.backend.data.module import Sample
-from recipes.backend.data.text import Look, Picture
+from recipes.backend.data.text import ImagePreprocessor, Picture
 from recipes.backend.models.base import shared_config
 from recipes.backend.models.language import LanguageModel, decoder_config, projector_config, stage_of, vision_config
-from recipes.spec.recipe import Recipe
-from recipes.spec.transformer import PATCH
-from recipes.vlm import MERGED
+from recipes.models.qwen25vl import MERGED, Qwen25VL
+from recipes.models.transformer import PATCH
+from recipes.spec.data import SizedImages
+from recipes.spec.plan import Plan
 
 TOKEN_SIDE = PATCH * MERGED
 
 
 class Model(LanguageModel):
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__(recipe)
-        qwen = recipe.architecture
+    plan: Plan[Qwen25VL, SizedImages]
+
+    def __init__(self, plan: Plan[Qwen25VL, SizedImages]) -> None:
+        super().__init__(plan)
+        qwen = plan.architecture
         self.published, merged = qwen.published().config, qwen.vision.hidden * MERGED**2
         self.config = Qwen2VLConfig(
             language_transformer_config=Qwen2Config(
-                **decoder_config(recipe), transformer_layer_spec=transformer_engine_layer_spec
+                **decoder_config(plan), transformer_layer_spec=transformer_engine_layer_spec
             ),
             vision_transformer_config=vision_config(
-                recipe,
+                plan,
+                qwen.vision,
                 Qwen25VLVisionConfig,
                 embed_dim=qwen.vision.hidden,
                 fullatt_block_indexes=self.published["vision_config"]["fullatt_block_indexes"],
             ),
-            vision_projection_config=projector_config(recipe, "mcore_mlp", merged, ffn_hidden_size=merged),
-            **shared_config(recipe),
+            vision_projection_config=projector_config(plan, "mcore_mlp", merged, ffn_hidden_size=merged),
+            **shared_config(plan),
         )
 
     def network(self, vp_stage: int | None) -> nn.Module:
@@ -47,19 +51,19 @@ class Model(LanguageModel):
         self.config.language_transformer_config.mrope_section = shares
         return MCoreQwen2VLModel(self.config, **stage_of(vp_stage))
 
-    def look(self) -> Look:
-        opening, _, closing = map(self.vocabulary.markup, self.recipe.architecture.chat.image)
-        most = self.recipe.data.max_image_tokens
+    def image_preprocessor(self) -> ImagePreprocessor:
+        opening, _, closing = map(self.vocabulary.markup, self.plan.architecture.chat.image)
+        most = self.plan.data.max_image_tokens
         processor = Qwen2VLImageProcessor(do_resize=False)
 
-        def look(image: Image.Image) -> Picture:
+        def preprocess(image: Image.Image) -> Picture:
             rows, columns = token_grid(image.height, image.width, most)
             resized = image.resize((columns * TOKEN_SIDE, rows * TOKEN_SIDE), Image.Resampling.BICUBIC)
             found = processor(resized, return_tensors="pt", input_data_format="channels_last")
             fields = {"pixel_values": [found["pixel_values"]], "image_grid_thw": found["image_grid_thw"][0]}
             return Picture(opening + [IMAGE_TOKEN_INDEX] * (rows * columns) + closing, fields)
 
-        return look
+        return preprocess
 
     def forward_step(self, batch: Sample) -> Any:
         tokens, grids = batch["tokens"], batch["image_grid_thw"]
@@ -74,7 +78,10 @@ class Model(LanguageModel):
 
 
 def token_grid(height: int, width: int, most: int) -> tuple[int, int]:
-    """Rows and columns of tokens that keep the image's shape. Unlike Qwen's own, a strip keeps to `most` too."""
+    """The rows and columns of at most `most` tokens that keep the image's shape.
+
+    Qwen's own function lets a thin strip exceed that.
+    """
     rows, columns = (max(round(side / TOKEN_SIDE), 1) for side in (height, width))
     if rows * columns <= most:
         return rows, columns

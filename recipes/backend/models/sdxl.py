@@ -12,24 +12,26 @@ from recipes.backend.data.module import Sample
 from recipes.backend.models.denoiser import DenoiserModel, Encode, draw
 from recipes.backend.models.diffusers import DiffusersNetwork, placeholder_config
 from recipes.backend.strategy import dtype_of
-from recipes.diffusion import IMAGE_CHANNELS
-from recipes.spec.recipe import Recipe
+from recipes.models.sdxl import IMAGE_CHANNELS, Sdxl
+from recipes.spec.data import CaptionedClips
+from recipes.spec.plan import Plan
 
 
 class Model(DenoiserModel):
+    plan: Plan[Sdxl, CaptionedClips]
     block_types = (ResnetBlock2D, BasicTransformerBlock)
 
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__(recipe)
-        self.config = placeholder_config(recipe)
+    def __init__(self, plan: Plan[Sdxl, CaptionedClips]) -> None:
+        super().__init__(plan)
+        self.config = placeholder_config(plan)
         self.noise_schedule = DDPMScheduler(beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear")
 
     def network(self, vp_stage: int | None) -> nn.Module:
-        unet = UNet2DConditionModel.from_config(self.recipe.architecture.published().config)
+        unet = UNet2DConditionModel.from_config(self.plan.architecture.published().config)
         return DiffusersNetwork(self.config, unet)
 
     def encoders(self, pipeline: Pipeline) -> Encode:
-        sizes = self.recipe.architecture.clip_sizes
+        sizes = self.plan.architecture.clip_sizes
         vae = pipeline.image_vae(IMAGE_CHANNELS)
         towers = [
             (pipeline.tokenizer("tokenizer"), pipeline.clip("text_encoder", CLIPTextModel, sizes[0])),
@@ -37,7 +39,7 @@ class Model(DenoiserModel):
         ]
 
         def encode(batch: Sample) -> Sample:
-            length = self.recipe.data.text_length
+            length = self.plan.data.text_length
             outputs = [
                 clip(tokenize(tokenizer, batch["caption"], length)["input_ids"], output_hidden_states=True)
                 for tokenizer, clip in towers
@@ -51,10 +53,10 @@ class Model(DenoiserModel):
         return encode
 
     def forward_step(self, batch: Sample) -> Tensor:
-        latents, dtype = batch["latents"], dtype_of(self.recipe)
+        latents, dtype = batch["latents"], dtype_of(self.plan)
         noise, level = draw(batch)
         timesteps = (torch.special.ndtr(level) * 1000).long().clamp(max=999)  # uniform
-        target = latents.new_tensor([self.recipe.data.height, self.recipe.data.width]).expand(len(latents), 2)
+        target = latents.new_tensor([self.plan.data.height, self.plan.data.width]).expand(len(latents), 2)
         predicted = self(
             sample=self.noise_schedule.add_noise(latents, noise, timesteps).to(dtype),
             timestep=timesteps,
@@ -68,6 +70,6 @@ class Model(DenoiserModel):
 
 
 def size_conditioning(original: Tensor, target: Tensor) -> Tensor:
-    """The original size, the top left corner of the central crop in the scaled image, and the size trained at."""
+    """SDXL's six size inputs: the original size, the top left corner of the central crop, and the size trained at."""
     scaled = original * (target / original).amax(dim=1, keepdim=True)
     return torch.cat([original, ((scaled - target) / 2).round(), target], dim=1)

@@ -8,7 +8,9 @@ from transformers import UMT5EncoderModel
 from recipes.backend.data.encoders import Pipeline, tokenize
 from recipes.backend.data.module import Sample
 from recipes.backend.models.denoiser import DenoiserModel, Encode
-from recipes.diffusion import VIDEO_CHANNELS
+from recipes.models.video import VIDEO_CHANNELS, VideoTransformer
+from recipes.spec.data import CaptionedClips
+from recipes.spec.plan import Plan
 
 
 def own_part(tensor: Tensor, dim: int) -> Tensor:
@@ -18,17 +20,19 @@ def own_part(tensor: Tensor, dim: int) -> Tensor:
 
 
 class VideoModel(DenoiserModel):
+    plan: Plan[VideoTransformer, CaptionedClips]
+
     def encoders(self, pipeline: Pipeline) -> Encode:
         vae = pipeline.video_vae(VIDEO_CHANNELS)
         mean, std = (
             torch.tensor(vae.config[name]).view(-1, 1, 1, 1).cuda() for name in ("latents_mean", "latents_std")
         )
-        t5 = pipeline.t5("text_encoder", UMT5EncoderModel, self.recipe.architecture.text_size)
+        t5 = pipeline.t5("text_encoder", UMT5EncoderModel, self.plan.architecture.text_size)
         tokenizer = pipeline.tokenizer("tokenizer")
 
         def encode(batch: Sample) -> Sample:
-            pixels = batch["pixels"] if self.recipe.data.frames > 1 else batch["pixels"].unsqueeze(2)
-            text = tokenize(tokenizer, batch["caption"], self.recipe.data.text_length)
+            pixels = batch["pixels"] if self.plan.data.frames > 1 else batch["pixels"].unsqueeze(2)
+            text = tokenize(tokenizer, batch["caption"], self.plan.data.text_length)
             return {
                 "latents": (vae.encode(pixels).latent_dist.mode() - mean) / std,
                 # As in Wan's own pipeline, padding is zeros.

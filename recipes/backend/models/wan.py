@@ -13,31 +13,32 @@ from recipes.backend.data.module import Sample
 from recipes.backend.models.denoiser import draw
 from recipes.backend.models.diffusers import DiffusersNetwork, placeholder_config
 from recipes.backend.models.video import VideoModel, own_part
+from recipes.backend.patches.diffusers import keep_rotary_tables_exact
 from recipes.backend.strategy import dtype_of
-from recipes.spec.recipe import Recipe
+from recipes.models.wan import Wan
+from recipes.spec.data import CaptionedClips
+from recipes.spec.plan import Plan
 
 
 class Model(VideoModel):
+    plan: Plan[Wan, CaptionedClips]
     block_types = (WanTransformerBlock,)
 
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__(recipe)
-        self.config = placeholder_config(recipe)
+    def __init__(self, plan: Plan[Wan, CaptionedClips]) -> None:
+        super().__init__(plan)
+        self.config = placeholder_config(plan)
 
     def network(self, vp_stage: int | None) -> nn.Module:
-        wan = self.recipe.architecture
-        longest = max(wan.grid(self.recipe.data))
+        wan = self.plan.architecture
+        longest = max(wan.grid(self.plan.data))
         model = WanTransformer3DModel.from_config(wan.published().config, rope_max_seq_len=longest)
-        # As buffers, the rotary tables would be rounded to bf16 along with the weights.
-        for name, table in list(model.rope.named_buffers()):
-            delattr(model.rope, name)
-            setattr(model.rope, name, table.cuda())
-        if self.recipe.parallelism.cp > 1:
+        keep_rotary_tables_exact(model.rope)
+        if self.plan.parallelism.cp > 1:
             _split_sequence(model)
         return DiffusersNetwork(self.config, model)
 
     def forward_step(self, batch: Sample) -> Tensor:
-        latents, dtype = batch["latents"], dtype_of(self.recipe)
+        latents, dtype = batch["latents"], dtype_of(self.plan)
         noise, level = draw(batch)
         time = level.sigmoid()  # logit-normal
         predicted = self(

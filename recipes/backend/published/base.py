@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from recipes.backend.published.links import Link, Links
-from recipes.spec.recipe import Recipe
+from recipes.spec.architecture import Published
+from recipes.spec.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class PublishedModel:
     # Where the library saves a tensor under another name than it gives it in memory, by prefix.
     stored_prefixes: ClassVar[Mapping[str, str]] = {}
 
-    def __init__(self, recipe: Recipe, config: Mapping[str, Any] | None) -> None:
-        self.recipe, self.architecture, self.given_config = recipe, recipe.architecture, config
-        self.dtype = torch.float32 if recipe.training.precision == "fp32" else torch.bfloat16
+    def __init__(self, plan: Plan, config: Mapping[str, Any] | None) -> None:
+        self.plan, self.published, self.given_config = plan, published_of(plan), config
+        self.dtype = torch.float32 if plan.training.precision == "fp32" else torch.bfloat16
 
     def make(self) -> nn.Module:
         raise NotImplementedError
@@ -42,22 +43,26 @@ class PublishedModel:
         raise NotImplementedError
 
     def full_config(self) -> dict[str, Any]:
-        """With the library's defaults."""
+        """The model's config, with the library's defaults filled in."""
         raise NotImplementedError
 
     def adopt(self, network: nn.Module) -> None:
         """Give our network the settings of the config that no tensor holds."""
 
     def save_config(self, folder: Path, dtype: torch.dtype) -> list[str]:
-        """All that an export holds but its tensors. Returns what had to be left out."""
+        """Write all that an export holds but its tensors. Returns what had to be left out."""
         raise NotImplementedError
 
     def save_adapters(self, folder: Path, adapters: dict[str, torch.Tensor], trained: dict[str, torch.Tensor]) -> None:
-        """`adapters` are `MODULE.lora_A.weight` and `lora_B`, of one rank and scale 1. `trained` have no adapter."""
+        """Write LoRA's tensors in the library's layout.
+
+        `adapters` are `MODULE.lora_A.weight` and `lora_B`, all of one rank and scale 1. `trained` are weights that were
+        trained in full.
+        """
         raise NotImplementedError
 
     def sample(self, export: Path, request: Request) -> Any:
-        """Text, an image or a list of frames."""
+        """Sample from an export. Returns text, an image or a list of frames."""
         raise NotImplementedError
 
     @cached_property
@@ -78,5 +83,11 @@ class PublishedModel:
         return self.stored_prefixes[old] + name.removeprefix(old) if old else name
 
 
-def published_model(recipe: Recipe, config: Mapping[str, Any] | None = None) -> PublishedModel:
-    return import_module(recipe.architecture.published().backend).Model(recipe, config)
+def published_of(plan: Plan) -> Published:
+    published = plan.architecture.published()
+    assert published, "the rules refuse to import or export a model that neither library has"
+    return published
+
+
+def published_model(plan: Plan, config: Mapping[str, Any] | None = None) -> PublishedModel:
+    return import_module(published_of(plan).backend).Model(plan, config)

@@ -9,7 +9,9 @@ from transformers import CLIPTextModel, T5EncoderModel
 from recipes.backend.data.encoders import CLIP_TOKENS
 from recipes.backend.published.denoiser import PublishedDenoiser
 from recipes.backend.published.links import Link, Links, layer, layers, qkv
-from recipes.flux import HEAD_SIZE, LATENT_CHANNELS
+from recipes.models.flux import HEAD_SIZE, LATENT_CHANNELS, Flux
+from recipes.spec.data import Captioned
+from recipes.spec.plan import Plan
 
 CONDITIONS = {
     "timestep": "timestep_embedding.time_embedder",
@@ -35,10 +37,11 @@ SINGLE = NORMS | {"norm.linear": "adaln.adaLN_modulation.1", "proj_mlp": "mlp.li
 
 
 class Model(PublishedDenoiser):
+    plan: Plan[Flux, Captioned]
     network = FluxTransformer2DModel
 
     def links(self) -> Links:
-        flux = self.architecture
+        flux = self.plan.architecture
         heads, h = (flux.heads, flux.heads, HEAD_SIZE), flux.hidden
         yield from layers("", "denoiser.", OUTER)
         for theirs, ours in CONDITIONS.items():
@@ -59,7 +62,7 @@ class Model(PublishedDenoiser):
             yield Link(theirs + "proj_out.bias", ours + "mlp.linear_fc2.bias")
 
     def pipeline(self, network: nn.Module, encoders: Any) -> FluxPipeline:
-        flux, clip_tokenizer = self.architecture, encoders.tokenizer("tokenizer")
+        flux, clip_tokenizer = self.plan.architecture, encoders.tokenizer("tokenizer")
         clip_tokenizer.model_max_length = CLIP_TOKENS
         return FluxPipeline(
             self.scheduler(FlowMatchEulerDiscreteScheduler()),
@@ -72,5 +75,5 @@ class Model(PublishedDenoiser):
         )
 
     def sampling(self) -> dict[str, Any]:
-        steps = 28 if self.architecture.guidance else 4  # schnell is distilled to four
-        return {"max_sequence_length": self.recipe.data.text_length, "num_inference_steps": steps}
+        steps = 28 if self.plan.architecture.guidance else 4  # schnell is distilled to four
+        return {"max_sequence_length": self.plan.data.text_length, "num_inference_steps": steps}

@@ -10,17 +10,20 @@ from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from recipes.backend.data.tokenizers import Vocabulary
+from recipes.backend.models.base import make_model
 from recipes.backend.published.base import PublishedModel, Request
 from recipes.backend.published.links import Links, attention, gated_mlp, layers, norms
 from recipes.backend.weights.files import write_tensors
-from recipes.datasets.files import DataError
 from recipes.datasets.images import open_rgb
-from recipes.stored.files import write_json
+from recipes.files.atomic import write_json
+from recipes.files.text import DataError
+from recipes.models.transformer import LanguagePlan
 
 NEW_TOKENS = 64
 
 
 class PublishedLanguage(PublishedModel):
+    plan: LanguagePlan
     network: ClassVar[Any]
 
     def positions(self) -> dict[str, Any]:
@@ -39,7 +42,7 @@ class PublishedLanguage(PublishedModel):
         return self.network
 
     def make(self) -> nn.Module:
-        config = copy.deepcopy(dict(self.given_config or self.architecture.published().config))
+        config = copy.deepcopy(dict(self.given_config or self.published.config))
         if not self.given_config:
             config.get("text_config", config).update(self.positions())
         config.pop("model_type", None)
@@ -53,17 +56,17 @@ class PublishedLanguage(PublishedModel):
             "", "language.", {f"{theirs}.embed_tokens": "embedding.word_embeddings", head: "output_layer"}
         )
         yield from layers(theirs, "language.decoder", {".norm": ".final_layernorm"})
-        for index in range(self.architecture.text.layers):
+        for index in range(self.plan.architecture.text.layers):
             names = f"{theirs}.layers.{index}", f"language.decoder.layers.{index}"
-            yield from attention(*names, self.architecture.text)
+            yield from attention(*names, self.plan.architecture.text)
             yield from self.rest_of_block(*names, index)
 
     def rest_of_block(self, theirs: str, ours: str, index: int) -> Links:
         yield from norms(theirs, ours)
-        yield from gated_mlp(f"{theirs}.mlp", f"{ours}.mlp", self.architecture.text.ffn)
+        yield from gated_mlp(f"{theirs}.mlp", f"{ours}.mlp", self.plan.architecture.text.ffn)
 
     def adopt(self, network: nn.Module) -> None:
-        """The rotary frequencies, in which Llama 3.1 differs from Llama 3, and one Scout from another."""
+        """Set the rotary frequencies from the config. They differ between Llama 3.1 and Llama 3, and between Scouts."""
         config = self.skeleton.config.get_text_config()
         scaling = config.rope_scaling or {}
         frequencies, _ = ROPE_INIT_FUNCTIONS[scaling.get("rope_type", scaling.get("type", "default"))](config, "cpu")
@@ -71,7 +74,7 @@ class PublishedLanguage(PublishedModel):
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary.of(self.recipe)
+        return Vocabulary.of(self.plan)
 
     def save_config(self, folder: Path, dtype: torch.dtype) -> list[str]:
         config, left_out = self.skeleton.config, []
@@ -89,11 +92,11 @@ class PublishedLanguage(PublishedModel):
         return left_out
 
     def save_adapters(self, folder: Path, adapters: dict[str, Tensor], trained: dict[str, Tensor]) -> None:
-        """In PEFT's layout."""
+        """Write the adapters in PEFT's layout."""
         rank = next(len(tensor) for name, tensor in adapters.items() if ".lora_A." in name)
         config = {
             "peft_type": "LORA",
-            "base_model_name_or_path": self.recipe.saving.init_from,
+            "base_model_name_or_path": self.plan.saving.init_from,
             "r": rank,
             "lora_alpha": rank,
             "target_modules": sorted({name.rsplit(".", 2)[0] for name in adapters}),
@@ -106,11 +109,9 @@ class PublishedLanguage(PublishedModel):
     def sample(self, export: Path, request: Request) -> str:
         """The likeliest answer, or continuation, to the prompt as training would have marked it up."""
         network = self.network_class().from_pretrained(export, dtype=self.dtype).cuda()
-        words, chat, image, inputs = self.vocabulary, self.architecture.chat, [], {}
+        words, chat, image, inputs = self.vocabulary, self.plan.architecture.chat, [], {}
         if request.image:
-            from recipes.backend.build import make_model
-
-            picture = make_model(self.recipe).look()(open_rgb(Path(request.image)))
+            picture = make_model(self.plan).image_preprocessor()(open_rgb(Path(request.image)))
             image = [token if token >= 0 else network.config.image_token_id for token in picture.tokens]
             inputs = self.image_inputs(picture.fields)
         tokens, ends = words.words(request.prompt), [words.tokenizer.eos_token_id]
@@ -118,7 +119,7 @@ class PublishedLanguage(PublishedModel):
             opening = words.markup(chat.start) + words.markup(chat.header.format(role="user"))
             closing = words.markup(chat.end_of_turn) + words.markup(chat.header.format(role="assistant"))
             tokens, ends = opening + image + tokens + closing, ends + words.markup(chat.end_of_turn)[:1]
-        if (room := self.recipe.data.seq_length - len(tokens)) < 1:
+        if (room := self.plan.data.seq_length - len(tokens)) < 1:
             raise DataError(
                 f"the prompt takes {len(tokens)} tokens, and the run's --seq-length is {len(tokens) + room}"
             )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from recipes.spec.transformer import Stack
+from recipes.models.transformer import Stack
 
 
 def _all(tensor: Tensor) -> Tensor:
@@ -15,7 +15,7 @@ def _all(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Link:
-    """These `rows` of our tensor have the values of that `view` of theirs."""
+    """Says that `rows` of our tensor hold the same values as `view` of the published one."""
 
     theirs: str
     ours: str
@@ -30,7 +30,7 @@ Links = Iterator[Link]
 
 
 def layer(theirs: str, ours: str, rows: Tensor | slice | None = None, view: Callable = _all) -> Links:
-    """A weight and a bias. The link of a tensor that the published model lacks is dropped."""
+    """The links of a layer's weight and bias. One whose tensor the published model lacks is dropped later."""
     # Transformer Engine fuses a norm into the linear layer after it.
     joint = "_" if ours.endswith("layer_norm") else "."
     yield from (Link(f"{theirs}.{kind}", f"{ours}{joint}{kind}", rows, view) for kind in ("weight", "bias"))
@@ -42,13 +42,16 @@ def layers(theirs: str, ours: str, names: Mapping[str, str]) -> Links:
 
 
 def qkv_rows(heads: int, groups: int, size: int) -> list[Tensor]:
-    """Megatron stores each group's queries, then its key, then its value."""
+    """The rows of queries, of keys and of values in Megatron's joint layer.
+
+    Megatron stores each group's queries, then its key, then its value.
+    """
     rows = torch.arange((heads + 2 * groups) * size).view(groups, -1, size)
     return [part.flatten() for part in rows.split([heads // groups, 1, 1], dim=1)]
 
 
 def qkv(theirs: str, ours: str, heads: int, groups: int, size: int) -> Links:
-    """`theirs` has a {} for q, k or v."""
+    """The links of three published layers to Megatron's joint one. `theirs` has a {} for q, k or v."""
     for letter, rows in zip("qkv", qkv_rows(heads, groups, size), strict=True):
         yield from layer(theirs.format(letter), ours, rows)
 

@@ -8,6 +8,9 @@ from transformers import Llama4ForCausalLM, Llama4ForConditionalGeneration
 
 from recipes.backend.published.language import PublishedLanguage
 from recipes.backend.published.links import Link, Links, attention, gated_mlp, layer, layers, norms, plain_mlp
+from recipes.models.llama4 import Llama4
+from recipes.spec.data import TextOrConversations
+from recipes.spec.plan import Plan
 
 # NeMo's scaling for Scout.
 LONG_CONTEXT = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -20,12 +23,14 @@ def _expert(index: int, experts: Tensor) -> Tensor:
 
 
 class Model(PublishedLanguage):
+    plan: Plan[Llama4, TextOrConversations]
+
     def network_class(self) -> Any:
-        has_towers = "text_config" in (self.given_config or self.architecture.published().config)
+        has_towers = "text_config" in (self.given_config or self.published.config)
         return Llama4ForConditionalGeneration if has_towers else Llama4ForCausalLM
 
     def positions(self) -> dict[str, Any]:
-        return {"rope_theta": 500_000, "rope_scaling": LONG_CONTEXT if self.architecture.long_context else None}
+        return {"rope_theta": 500_000, "rope_scaling": LONG_CONTEXT if self.plan.architecture.long_context else None}
 
     def image_tokens(self) -> dict[str, int]:
         tokens = {
@@ -33,12 +38,12 @@ class Model(PublishedLanguage):
             "image_token_index": "<|patch|>",
             "eoi_token_index": "<|image_end|>",
         }
-        return {key: self.vocabulary.markup(token)[0] for key, token in tokens.items() if self.architecture.vision}
+        return {key: self.vocabulary.markup(token)[0] for key, token in tokens.items() if self.plan.architecture.vision}
 
     def links(self) -> Links:
-        prefix = "language_model." * (self.network_class() is Llama4ForConditionalGeneration)
+        prefix = "language_model." if self.network_class() is Llama4ForConditionalGeneration else ""
         yield from self.decoder(f"{prefix}model", f"{prefix}lm_head")
-        if not (vision := self.architecture.vision):
+        if not (vision := self.plan.architecture.vision):
             return
         yield from layer("multi_modal_projector.linear_1", "projector.encoder")
         yield from layers("vision_model.", "vision.", VISION)
@@ -54,7 +59,7 @@ class Model(PublishedLanguage):
             )
 
     def rest_of_block(self, theirs: str, ours: str, index: int) -> Links:
-        llama, their_mlp = self.architecture, f"{theirs}.feed_forward"
+        llama, their_mlp = self.plan.architecture, f"{theirs}.feed_forward"
         if llama.dense_every_other and index % 2 == 0:
             yield from (*norms(theirs, ours), *gated_mlp(their_mlp, f"{ours}.mlp", llama.text.ffn))
             return

@@ -6,12 +6,16 @@ from transformers import LlavaForConditionalGeneration
 
 from recipes.backend.published import llama3
 from recipes.backend.published.links import Link, Links, attention, layers, norms, plain_mlp
+from recipes.models.neva import Neva
+from recipes.spec.data import Conversations
+from recipes.spec.plan import Plan
 
 CLIP = "model.vision_tower.vision_model."
 EMBEDDINGS = {"embeddings.patch_embedding": "conv1", "embeddings.position_embedding": "position_embeddings"}
 
 
 class Model(llama3.Model):
+    plan: Plan[Neva, Conversations]
     network = LlavaForConditionalGeneration
     stored_prefixes: ClassVar = {
         "model.language_model.": "language_model.model.",
@@ -21,7 +25,7 @@ class Model(llama3.Model):
 
     def image_tokens(self) -> dict[str, int]:
         # NeVA's placeholder is outside the vocabulary. The last token of Llama 3's is a reserved one.
-        model = self.architecture
+        model = self.plan.architecture
         return {"image_token_index": model.vocabulary - 1, "image_seq_length": model.most_image_tokens()}
 
     def links(self) -> Links:
@@ -29,8 +33,8 @@ class Model(llama3.Model):
         yield from layers("model.multi_modal_projector.linear_", "projector.encoder.linear_fc", {"1": "1", "2": "2"})
         yield from layers(CLIP, "vision.", EMBEDDINGS | {"pre_layrnorm": "ln_pre"})
         yield Link(CLIP + "embeddings.class_embedding", "vision.class_token", view=lambda token: token[None, None])
-        for index in range(self.architecture.vision.layers):
+        for index in range(self.plan.architecture.vision.layers):
             theirs, ours = f"{CLIP}encoder.layers.{index}", f"vision.decoder.layers.{index}"
-            yield from attention(theirs, ours, self.architecture.vision, output="out_proj")
+            yield from attention(theirs, ours, self.plan.architecture.vision, output="out_proj")
             yield from norms(theirs, ours, "layer_norm1", "layer_norm2")
             yield from plain_mlp(f"{theirs}.mlp", f"{ours}.mlp")

@@ -8,6 +8,9 @@ from transformers import Qwen2_5_VLForConditionalGeneration
 
 from recipes.backend.published.language import PublishedLanguage
 from recipes.backend.published.links import Links, gated_mlp, layer, layers, norms, qkv_rows
+from recipes.models.qwen25vl import Qwen25VL
+from recipes.spec.data import SizedImages
+from recipes.spec.plan import Plan
 
 OUTER = {
     "patch_embed.proj": "vision.conv1",
@@ -18,24 +21,25 @@ OUTER = {
 
 
 class Model(PublishedLanguage):
+    plan: Plan[Qwen25VL, SizedImages]
     network = Qwen2_5_VLForConditionalGeneration
     stored_prefixes: ClassVar = {"model.language_model.": "model.", "model.visual.": "visual."}
 
     def positions(self) -> dict[str, Any]:
-        shares = self.architecture.published().config["text_config"]["rope_scaling"]
+        shares = self.published.config["text_config"]["rope_scaling"]
         return {"rope_theta": 1_000_000, "rope_scaling": {"rope_type": "default", **shares}}
 
     def image_tokens(self) -> dict[str, int]:
-        (start,), _, (end,) = map(self.vocabulary.markup, self.architecture.chat.image)
+        (start,), _, (end,) = map(self.vocabulary.markup, self.plan.architecture.chat.image)
         # A twin's tokenizer has no placeholder, and does not use the last id.
-        image = self.vocabulary.tokenizer.get_vocab().get("<|image_pad|>", self.architecture.vocabulary - 1)
+        image = self.vocabulary.tokenizer.get_vocab().get("<|image_pad|>", self.plan.architecture.vocabulary - 1)
         return {"vision_start_token_id": start, "vision_end_token_id": end, "image_token_id": image}
 
     def image_inputs(self, fields: dict[str, Any]) -> dict[str, Tensor]:
         return {"pixel_values": torch.cat(fields["pixel_values"]), "image_grid_thw": fields["image_grid_thw"][None]}
 
     def links(self) -> Links:
-        vision = self.architecture.vision
+        vision = self.plan.architecture.vision
         yield from self.decoder("model.language_model", "lm_head")
         yield from layers("model.visual.", "", OUTER)
         rows = torch.cat(qkv_rows(vision.heads, vision.heads, vision.head_size))

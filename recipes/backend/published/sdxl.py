@@ -7,18 +7,22 @@ from torch import nn
 from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
 from recipes.backend.published.denoiser import PublishedDenoiser
+from recipes.models.sdxl import Sdxl
+from recipes.spec.data import CaptionedClips
+from recipes.spec.plan import Plan
 
 
 class Model(PublishedDenoiser):
+    plan: Plan[Sdxl, CaptionedClips]
     network = UNet2DConditionModel
 
     def pipeline(self, network: nn.Module, encoders: Any) -> StableDiffusionXLPipeline:
         sizes, tokenizers = (
-            self.architecture.clip_sizes,
+            self.plan.architecture.clip_sizes,
             [encoders.tokenizer(name) for name in ("tokenizer", "tokenizer_2")],
         )
         for tokenizer in tokenizers:
-            tokenizer.model_max_length = self.recipe.data.text_length  # the pipeline has no argument for it
+            tokenizer.model_max_length = self.plan.data.text_length  # the pipeline has no argument for it
         return StableDiffusionXLPipeline(
             encoders.image_vae(network.config.in_channels),
             encoders.clip("text_encoder", CLIPTextModel, sizes[0]),

@@ -7,21 +7,25 @@ from torch import nn
 from transformers import UMT5EncoderModel
 
 from recipes.backend.published.denoiser import PublishedDenoiser
-from recipes.diffusion import VIDEO_CHANNELS
+from recipes.models.video import VIDEO_CHANNELS
+from recipes.models.wan import Wan
+from recipes.spec.data import CaptionedClips
+from recipes.spec.plan import Plan
 
 
 class Model(PublishedDenoiser):
+    plan: Plan[Wan, CaptionedClips]
     network = WanTransformer3DModel
 
     def pipeline(self, network: nn.Module, encoders: Any) -> WanPipeline:
         flow = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
         return WanPipeline(
             tokenizer=encoders.tokenizer("tokenizer"),
-            text_encoder=encoders.t5("text_encoder", UMT5EncoderModel, self.architecture.text_size),
+            text_encoder=encoders.t5("text_encoder", UMT5EncoderModel, self.plan.architecture.text_size),
             vae=encoders.video_vae(VIDEO_CHANNELS),
             scheduler=self.scheduler(flow),
             transformer=network,
         )
 
     def sampling(self) -> dict[str, Any]:
-        return {"max_sequence_length": self.recipe.data.text_length, "num_frames": self.recipe.data.frames}
+        return {"max_sequence_length": self.plan.data.text_length, "num_frames": self.plan.data.frames}

@@ -1,35 +1,34 @@
 """Tiles in safetensors files. A tile's key is `KIND/NAME@SHAPE@ROW,COLUMN`."""
 
 import json
+import os
+import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from recipes.backend.weights.tiles import Tile
+from recipes.files.atomic import drafted
 from recipes.stored.checkpoints import INDEX, Checkpoint
-from recipes.stored.files import WeightsError, durably
-
-TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.uint8: "U8"}
+from recipes.stored.weights import WeightsError
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """As safetensors' `save_file`, which would copy every tensor first, and does not wait for the disk."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    ordered, end = sorted(tensors.items(), key=lambda item: -item[1].element_size()), 0  # so that all are aligned
-    for key, tensor in ordered:
-        offsets = [end, end := end + tensor.nbytes]
-        header[key] = {"dtype": TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with durably(path) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for _, tensor in ordered:
-            file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy())
+    """Write a safetensors file atomically. Raises OSError."""
+    with drafted(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # the library would leave the file readable by its owner alone
+        try:
+            save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, draft, {"format": "pt"})
+        except SafetensorError as error:
+            number = re.search(r"os error (\d+)", str(error))
+            raise OSError(int(number[1]), os.strerror(int(number[1]))) if number else error from None
+        draft.chmod(mode)
 
 
 def key_of(kind: str, tile: Tile) -> str:
@@ -70,7 +69,7 @@ class StoredTiles:
 
     def _open(self, rank: int) -> dict[str, list[Tile]]:
         file, tiles = safe_open(self.checkpoint.file(rank), "pt"), dict[str, list[Tile]]()
-        for key in file.keys():  # noqa: SIM118  not a mapping
+        for key in file.offset_keys():
             name, *numbers = key.split("@")
             shape, (row, column) = (tuple(map(int, text.split(","))) for text in numbers)
             tiles.setdefault(name, []).append(Tile(name, shape, row, column, file.get_tensor(key)))

@@ -8,8 +8,10 @@ import lightning.pytorch as pl
 import torch
 from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
 from megatron.core.optimizer import DistributedOptimizer
+from megatron.core.utils import to_local_if_dtensor
 from torch import Tensor, nn
 
+from recipes.backend.patches.megatron import start_of_share
 from recipes.backend.weights.tiles import MOMENTS, WEIGHT, Place, Tile
 
 
@@ -61,7 +63,7 @@ def start_adam_at(trainer: pl.Trainer, step: int) -> None:
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    return getattr(tensor, "_local_tensor", tensor).detach().view(-1)
+    return to_local_if_dtensor(tensor.detach()).view(-1)
 
 
 def _optimizers(trainer: pl.Trainer) -> list[Any]:
@@ -95,4 +97,4 @@ def _master_shares(optimizer: Any, places: dict[nn.Parameter, Place]) -> Iterato
         )
         for parameters, masters in pairs:
             for parameter, master in zip(chain(*parameters), chain(*masters), strict=True):
-                yield Share(parameter, optimizer._get_model_param_range_map(parameter)["param"].start, master, True)
+                yield Share(parameter, start_of_share(optimizer, parameter), master, True)

@@ -26,7 +26,7 @@ def places_of(tower: Tower) -> Iterator[tuple[nn.Parameter, Place]]:
     for path, parameter in tower.root.named_parameters():
         is_expert, first = EXPERT.fullmatch(path) is not None, FIRST_OF_MLP.fullmatch(path)
         if is_expert:  # Transformer Engine does not mark how it splits these
-            group, axis = parallel_state.get_expert_tensor_parallel_group(), int(not first)
+            group, axis = parallel_state.get_expert_tensor_parallel_group(), 0 if first else 1
             replica = parallel_state.get_expert_data_parallel_rank()
         else:
             group = parallel_state.get_tensor_model_parallel_group()
@@ -36,14 +36,18 @@ def places_of(tower: Tower) -> Iterator[tuple[nn.Parameter, Place]]:
         shape = tuple(size * group.size() if index == axis else size for index, size in enumerate(local))
         # A gated MLP's first layer holds this rank's part of the gate, and then its part of the other half.
         halves = 2 if first and tower.root.get_submodule(first[1]).config.gated_linear_unit else 1
-        rows = tuple((half * shape[0] + (axis == 0) * group.rank() * local[0]) // halves for half in range(halves))
-        column = (axis == 1) * group.rank() * local[-1]
+        row = group.rank() * local[0] if axis == 0 else 0
+        column = group.rank() * local[-1] if axis == 1 else 0
+        rows = tuple((half * shape[0] + row) // halves for half in range(halves))
         name = f"{tower.name}.{_global_name(tower.root, path)}"
         yield parameter, Place(name, shape, local, rows, column, axis < 0 < group.rank(), replica > 0)
 
 
 def _global_name(root: nn.Module, path: str) -> str:
-    """Pipeline stages count their layers from 0, and expert parallel ranks their experts."""
+    """A parameter's name, with its layer and its expert numbered across all ranks.
+
+    Pipeline stages count their layers from 0, and expert parallel ranks their experts.
+    """
     if expert := EXPERT.fullmatch(path):
         layer: BaseMoELayer = root.get_submodule(expert[1])
         path = f"{expert[1]}.experts.{layer.local_expert_indices[int(expert[2] or expert[4])]}.{expert[3]}"

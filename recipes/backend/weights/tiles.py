@@ -49,7 +49,10 @@ class Place:
     is_replica: bool  # of the parameter of another data parallel rank
 
     def tiles(self, values: Tensor, start: int = 0) -> Iterator[Tile]:
-        """Views of `values`, which are the flattened parameter's from `start` on. Optimizers shard it like that."""
+        """Cut `values` into tiles, as views.
+
+        They are the flattened parameter's elements from `start` on, as optimizers shard it.
+        """
         width, height = prod(self.local_shape[1:]), self.local_shape[0] // len(self.rows)
         while len(values):
             row, column = divmod(start, width)

@@ -9,16 +9,16 @@ from typing import Any
 from torch import Tensor
 
 from recipes.backend.weights.files import write_tensors
-from recipes.spec.recipe import Recipe
+from recipes.spec.plan import Plan
 from recipes.stored.checkpoints import Checkpoint, checkpoints_of
-from recipes.stored.files import WeightsError
+from recipes.stored.weights import WeightsError
 
 PATIENCE_SECONDS = 1800  # for another rank's file, after which it is taken to be on another file system
 
 
-class Writer:
-    def __init__(self, recipe: Recipe, run: Path, rank: int) -> None:
-        self.recipe, self.run, self.rank = recipe, run, rank
+class CheckpointWriter:
+    def __init__(self, plan: Plan, run: Path, rank: int) -> None:
+        self.plan, self.run, self.rank = plan, run, rank
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
@@ -27,7 +27,7 @@ class Writer:
         self._thread.start()
 
     def wait(self, seconds: float | None = None) -> None:
-        """Raises the error of a save that has failed."""
+        """Wait for the save that is under way, and raise its error if it has failed."""
         if self._thread:
             self._thread.join(seconds)
         if self._error:
@@ -40,9 +40,9 @@ class Writer:
             write_tensors(checkpoint.file(self.rank), tensors)
             if self.rank == 0:
                 self._await_ranks(checkpoint)
-                checkpoint.complete(self.recipe, step=step, **details)
+                checkpoint.complete(self.plan, step=step, **details)
                 for old in [each for each in checkpoints_of(self.run) if each.is_complete][
-                    : -self.recipe.saving.keep_last
+                    : -self.plan.saving.keep_last
                 ]:
                     old.remove()
         except OSError as error:
@@ -54,9 +54,12 @@ class Writer:
             self._error = error
 
     def _await_ranks(self, checkpoint: Checkpoint) -> None:
-        """Through the file system, since a collective here would be out of order with those of training."""
+        """Wait until every rank's file exists.
+
+        A collective on this thread would be out of order with those of training.
+        """
         deadline = time.monotonic() + PATIENCE_SECONDS
-        for rank in range(self.recipe.hardware.num_gpus):
+        for rank in range(self.plan.hardware.num_gpus):
             while not checkpoint.file(rank).exists():
                 if time.monotonic() > deadline:
                     raise WeightsError(f"rank 0 cannot see {checkpoint.file(rank)}; all nodes must share --log-dir")

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from recipes.datasets import files
-from recipes.datasets.records import Records
+from recipes.datasets.records import RecordSource
+from recipes.files.paths import visible_files
 from recipes.spec.faults import plural, refusal, some
 
 # In order of precedence: img2dataset writes a Parquet table beside each tar.
@@ -30,24 +30,24 @@ def format_of(path: Path) -> str | None:
 
 
 def is_marked(folder: Path) -> bool:
-    """Whether the folder says which format it holds."""
+    """Whether the folder has a file that marks it as an Energon set or a saved Hugging Face dataset."""
     return any(os.path.exists(folder / name) for name in (ENERGON, *HUGGING_FACE))
 
 
-def open_shards(path: Path, first_only: bool = False) -> Records | None:
-    """None if there are no shards at `path`. With `first_only`, the others are not opened."""
+def open_shards(path: Path, first_only: bool = False) -> RecordSource | None:
+    """The records of the shards at `path`, or None if there are none. `first_only` opens only the first shard."""
     most = 1 if first_only else None
     if os.path.isdir(path / ENERGON):
         _require("braceexpand", "an Energon set")
         from recipes.datasets.formats.energon import Energon
 
-        return Energon(path, most)
+        return Energon(path / ENERGON, most)
     if is_marked(path):
         _require("pyarrow", "a Hugging Face dataset")
         from recipes.datasets.formats.arrow import saved_dataset
 
         return saved_dataset(path, most)
-    found = [each for each in (files.visible_files(path) if os.path.isdir(path) else [path]) if format_of(each)]
+    found = [each for each in (visible_files(path) if os.path.isdir(path) else [path]) if format_of(each)]
     kind = next((kind for kind in NAMES if kind in map(format_of, found)), None)
     if kind is None or not os.path.exists(path):
         return None
@@ -61,7 +61,7 @@ def open_shards(path: Path, first_only: bool = False) -> Records | None:
     return records
 
 
-def _open(kind: str, shards: list[Path]) -> Records:
+def _open(kind: str, shards: list[Path]) -> RecordSource:
     if kind == "tar":
         from recipes.datasets.formats.tar import WebDataset
 

@@ -12,8 +12,9 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from recipes.datasets.files import DataError, Flaw, lower_keys, read_text
-from recipes.datasets.records import REPLACE, Record, Records, Tensor
+from recipes.datasets.files import Flaw, lower_keys
+from recipes.datasets.records import REPLACE, Record, RecordSource, Tensor
+from recipes.files.text import DataError, read_text
 from recipes.spec.faults import refusal, some
 
 ERRORS = (pyarrow.ArrowException, OSError, ValueError)
@@ -21,7 +22,7 @@ LISTS = (pyarrow.ListArray, pyarrow.LargeListArray, pyarrow.FixedSizeListArray)
 
 
 def saved_dataset(folder: Path, most_shards: int | None = None) -> "Tables":
-    """What `save_to_disk` wrote. Of several splits, the one called train."""
+    """Open a folder that Hugging Face's `save_to_disk` wrote. Of several splits, it opens the one called train."""
     try:
         if os.path.exists(listing := folder / "dataset_dict.json"):
             splits = json.loads(read_text(listing))["splits"]
@@ -34,8 +35,11 @@ def saved_dataset(folder: Path, most_shards: int | None = None) -> "Tables":
         raise refusal("data", f"{folder} is not a whole Hugging Face dataset: {error}", "save it again") from None
 
 
-class Tables(Records):
-    """Parquet is read a row group at a time. An Arrow file is one group, and is mapped, not read."""
+class Tables(RecordSource):
+    """The rows of Parquet or Arrow files.
+
+    Parquet is read a row group at a time. An Arrow file is one group, and is mapped, not read.
+    """
 
     def __init__(self, shards: Sequence[Path]) -> None:
         self.groups: list[tuple[Path, int, int]] = []  # a file, a group's number there, and its first row
@@ -90,7 +94,7 @@ def _read_group(shard: Path, number: int) -> pyarrow.Table:
 
 
 def _value(column: pyarrow.Array) -> Any:
-    """The one value of a column. Nested lists of floats become a Tensor without passing through Python's."""
+    """The value of a column of one row. Nested lists of floats become a Tensor, without a copy as Python lists."""
     column = getattr(column, "storage", column)
     leaves, shape = column, []
     while isinstance(leaves, LISTS) and len(leaves):

@@ -9,23 +9,23 @@ from typing import Any
 import yaml
 from braceexpand import braceexpand
 
-from recipes.datasets.files import DataError, read_text
-from recipes.datasets.formats import ENERGON
 from recipes.datasets.formats.tar import Entry, WebDataset
+from recipes.files.text import DataError, read_text
 from recipes.spec.faults import refusal
 
 RENAMED = {"context": "prompt", "answers": "answer"}  # the fields of a VQASample
 
 
 class Energon(WebDataset):
-    def __init__(self, folder: Path, most_shards: int | None = None) -> None:
+    def __init__(self, meta: Path, most_shards: int | None = None) -> None:
+        folder = meta.parent
         try:
-            split, dataset = (yaml.safe_load(read_text(folder / ENERGON / f"{n}.yaml")) for n in ("split", "dataset"))
+            split, dataset = (yaml.safe_load(read_text(meta / f"{n}.yaml")) for n in ("split", "dataset"))
             self.excluded = {name for names in split.get("exclude") or [] for name in braceexpand(names)}
             names = [name for names in split["split_parts"]["train"] for name in braceexpand(names)]
             self.field_map = {str(name): str(source) for name, source in (dataset.get("field_map") or {}).items()}
         except (DataError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
-            message = f"cannot read the train split of {folder / ENERGON}: {' '.join(str(error).split())}"
+            message = f"cannot read the train split of {meta}: {' '.join(str(error).split())}"
             raise refusal("data", message, "run `energon prepare` on the folder again") from None
         if dataset.get("sample_loader"):
             message = f"the sample_loader of {folder} is code, and is not run; members are read by their extensions"
@@ -44,7 +44,10 @@ class Energon(WebDataset):
 
 
 def _select(parts: dict[str, Any], source: str) -> Any:
-    """`png,jpg` is the first of those members that the sample has, and `json[0][value]` a value within one."""
+    """The value that an entry of a field_map names.
+
+    `png,jpg` is the first of those members that the sample has, and `json[0][value]` a value within one.
+    """
     for choice in source.split(","):
         extension, *keys = re.split(r"[][]+", choice.strip().rstrip("]"))
         with contextlib.suppress(LookupError, TypeError, ValueError):

@@ -24,7 +24,7 @@ def parse_example(message: bytes) -> dict[str, Any]:
 
 
 def example_of(tensors: Mapping[str, Tensor]) -> bytes:
-    """Each tensor as `tf.io.serialize_tensor` writes it."""
+    """Encode the tensors as an Example, each as `tf.io.serialize_tensor` writes it."""
     codes, entries = {name: code for code, name in DTYPES.items()}, []
     for name, (dtype, shape, data) in tensors.items():
         dimensions = b"".join(_field(2, _field(1, size)) for size in shape)
@@ -44,7 +44,7 @@ def _feature(lists: dict[int, Any]) -> Any:
 
 
 def _tensor(value: memoryview) -> Tensor | None:
-    """None unless the bytes are a whole tensor of floats."""
+    """Decode a TensorProto. None unless the bytes are a whole tensor of floats."""
     if value[:1] != _field(DTYPE, 0)[:1]:
         return None
     try:

@@ -14,6 +14,8 @@ from typing import Any
 from recipes.datasets import files
 from recipes.datasets.files import Flaw
 from recipes.datasets.records import REPLACE, Blob, Record, Scanned, Tensor, damaged, read_at
+from recipes.files.paths import is_litter
+from recipes.files.text import decode_text
 
 TEXT = ("txt", "text", "caption")
 NPY_TYPES = {"<f2": "F16", "<f4": "F32", "<f8": "F64"}
@@ -28,7 +30,7 @@ class WebDataset(Scanned):
             for member in _members(shard):
                 *folders, name = parts = [part for part in member.name.split("/") if part != "."] or [""]
                 stem, _, extension = name.partition(".")
-                if member.isfile() and extension and not any(map(files.is_litter, parts)):
+                if member.isfile() and extension and not any(map(is_litter, parts)):
                     key, extension = "/".join([*folders, stem]), extension.lower()
                     if key not in latest or extension in latest[key][1]:
                         latest[key] = (key, {})
@@ -51,7 +53,7 @@ class WebDataset(Scanned):
         return Record(place, self.fields(parts), shard.parent)
 
     def fields(self, parts: dict[str, Any]) -> dict[str, Any]:
-        """Those of the JSON member, with the text, the media and the arrays over them."""
+        """A sample's fields: those of its JSON member, overridden by its text, media and array members."""
         described = parts.get("json", {})
         fields = files.lower_keys(described) if isinstance(described, dict) else {"conversations": described}
         for extension, value in parts.items():
@@ -83,14 +85,17 @@ def _decode(suffix: str, data: bytes, name: str) -> Any:
     if f".{suffix}" in files.IMAGE_SUFFIXES + files.VIDEO_SUFFIXES:
         return Blob(data, name)
     if suffix == "json":
-        return json.loads(files.decode_text(data))
+        return json.loads(decode_text(data))
     if suffix in TEXT:
-        return files.decode_text(data)
+        return decode_text(data)
     return _array(data) if suffix == "npy" else None
 
 
 def _array(data: bytes) -> Tensor | None:
-    """NumPy's format: a magic string, a version, the header's length, and the header as a Python literal."""
+    """Decode a .npy file of floats.
+
+    It has a magic string, a version, the header's length, and the header as a Python literal.
+    """
     length = struct.Struct("<H" if data[6:7] == b"\x01" else "<I")
     start = 8 + length.size
     end = start + length.unpack_from(data, 8)[0]

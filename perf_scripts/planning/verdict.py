@@ -1,0 +1,201 @@
+"""From what was typed, and the machine it was typed on, to a recipe, its launch and their faults."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from launchers.machine import build_faults, detected_options, disk_faults, launch_faults, machine_faults
+from launchers.nsys import nsys_faults
+from launchers.settings import Launch
+from launchers.slurm.cluster import Cluster
+from launchers.slurm.preflight import cluster_faults
+from launchers.slurm.script import input_paths, path_faults, sbatch_script
+from perf_scripts.planning.config import Merged, merge
+from perf_scripts.planning.parser import SECRETS_TAKEN, Command, all_options
+from perf_scripts.sizing.settings import Sizing
+from recipes.api.recipe import Recipe
+from recipes.checks import faults_of, warnings_of
+from recipes.checks.installed import stack_faults, version_of
+from recipes.estimate.devices import vendor_of
+from recipes.estimate.peak import fits
+from recipes.resolving.defaults import resolve
+from recipes.resolving.rehearsal import not_exercised, rehearsal_of
+from recipes.spec.accelerators import NVIDIA
+from recipes.spec.family import Family
+from recipes.spec.faults import Fault, RecipeError, refusal, some
+from recipes.spec.options import accept, flag, make_part, options_of
+from recipes.spec.parts import AUTO, CPU
+from recipes.spec.plan import GIVEN, Plan
+from recipes.stored.plans import plan_as_json
+
+
+@dataclass
+class Verdict:
+    recipe: Recipe  # the one to run
+    launch: Launch
+    cluster: Cluster | None  # None for a local run
+    faults: list[Fault]
+    warnings: list[Fault]
+    chosen_because: str | None = None  # why this preset, if the user named none
+    rehearsed: Recipe | None = None  # the one that `recipe` stands in for
+    sbatch: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        recipe = self.recipe
+        return {
+            "warnings": [warning.as_json() for warning in self.warnings],
+            "plan": plan_as_json(recipe),
+            "estimate": asdict(recipe.estimate()),
+            "sbatch": self.sbatch,
+            "rehearsed": self.rehearsed and plan_as_json(self.rehearsed),
+            "not_exercised": not_exercised(self.rehearsed or recipe) if recipe.hardware.is_cpu else [],
+            "synthetic_data": recipe.data.path is None,
+        }
+
+
+@contextlib.contextmanager
+def with_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def judge(family: Family, command: Command) -> Verdict:
+    """Resolve a command to a recipe, and find all its faults.
+
+    Raises RecipeError if there is no telling which recipe was meant.
+    """
+    merged = merge(family, command)
+    values = {name: value for name, value in merged.values.items() if name != "model"}
+    given, value_faults = accept(all_options(family), values, family.name)
+    faults = merged.faults + value_faults
+    launch, cluster = _launch(given, merged, faults)
+    if cluster and cluster.host:  # these are paths of the cluster, which nothing here may complete
+        given |= {name: values[name] for name in given if name in family.options and family.options[name].path}
+    recipe, reason = _recipe(family, merged, given, cluster, faults)
+    recipe, doubts = _size_batch(recipe, given, launch, faults)
+    with with_variables(launch.variables):  # for the rules about them
+        found = faults_of(recipe, read_files=not (cluster and cluster.host))
+    # Defaults stand in for the values that were refused, and faults of theirs would only mislead.
+    refused = values.keys() - given.keys()
+    faults += [fault for fault in found if refused.isdisjoint(fault.options)]
+    verdict = Verdict(recipe, launch, cluster, faults + list(launch.faults()), warnings_of(recipe) + doubts, reason)
+    if cluster:
+        _plan_for_slurm(verdict, cluster)
+    if command.rehearse:
+        _rehearse(verdict)
+    if not (command.rehearse and verdict.faults):
+        _ask_the_machines(verdict, command.dry_run)
+    return verdict
+
+
+def recipe_for_any_machine(family: Family, command: Command) -> Recipe:
+    """What a command that names its preset resolves to, with nothing detected. Raises the faults of its values."""
+    merged = merge(family, command)
+    given, faults = accept(all_options(family), {k: v for k, v in merged.values.items() if k != "model"}, family.name)
+    if merged.faults + faults:
+        raise RecipeError(merged.faults + faults)
+    kept = {name: value for name, value in given.items() if name in family.options}
+    if kept.get("micro_batch_size") == AUTO:
+        raise refusal("value", "a search chooses the micro batch by itself", "drop --micro-batch-size")
+    return Recipe.of(resolve(family, family.preset(merged.values["model"]), kept))
+
+
+def _size_batch(
+    recipe: Recipe, given: dict[str, Any], launch: Launch, faults: list[Fault]
+) -> tuple[Recipe, list[Fault]]:
+    try:
+        if given.get("micro_batch_size") == AUTO:
+            return make_part(Sizing, given).apply(recipe, launch.log_dir)
+    except RecipeError as error:
+        faults += error.faults
+    else:
+        if idle := [option.flag for option in options_of(Sizing) if given.get(option.name)]:
+            faults.append(Fault("auto-batch", f"{some(idle)} would have no effect", "--micro-batch-size auto"))
+    return recipe, []
+
+
+def _launch(given: dict[str, Any], merged: Merged, faults: list[Fault]) -> tuple[Launch, Cluster | None]:
+    slurm = [option.name for option in options_of(Cluster) if given.get(option.name, False) is not False]
+    launch = make_part(Launch, {"launcher": "slurm" if slurm else "local"} | given)
+    if launch.launcher == "slurm":
+        return launch, make_part(Cluster, given)
+    # A flag wins over a file, so --launcher local sets a file's cluster aside. Between flags, it is a contradiction.
+    if clashing := [flag(name) for name in slurm if merged.origins[name] in (GIVEN, merged.origins["launcher"])]:
+        faults.append(Fault("launcher", f"{some(clashing)} would have no effect on a local run", "--launcher slurm"))
+    return launch, None
+
+
+def _recipe(
+    family: Family, merged: Merged, accepted: dict[str, Any], cluster: Cluster | None, faults: list[Fault]
+) -> tuple[Recipe, str | None]:
+    given = {name: value for name, value in accepted.items() if name in family.options}
+    detected = {} if cluster or given.get("gpu") == CPU else detected_options(given)
+    if "model" in merged.values:
+        try:
+            plan, reason = resolve(family, family.preset(merged.values["model"]), given, detected), None
+        except RecipeError as error:
+            raise RecipeError([*error.faults, *faults]) from None
+    elif cluster and given.get("gpu") != CPU:
+        plan, reason = resolve(family, family.presets[0], given), "it is the family's first"
+    else:
+        plan, reason = _largest_that_fits(family, given, detected)
+    origins = tuple((name, merged.origins[name] if name in given else origin) for name, origin in plan.origins)
+    return Recipe.of(replace(plan, origins=origins)), reason
+
+
+def _largest_that_fits(family: Family, given: dict[str, Any], detected: dict[str, Any]) -> tuple[Plan, str]:
+    twin = resolve(family, family.preset("tiny"), given, detected)
+    if twin.hardware.is_cpu:
+        return twin, "CPU ranks were asked for" if "gpu" in given else "no GPU was found"
+    full = [resolve(family, preset, given, detected) for preset in family.presets if not preset.is_twin]
+    if fitting := [plan for plan in full if fits(plan)]:
+        return max(fitting, key=lambda plan: plan.architecture.parameters), "it is the largest preset that fits"
+    return twin, "no larger preset fits"
+
+
+def _plan_for_slurm(verdict: Verdict, cluster: Cluster) -> None:
+    recipe = verdict.recipe
+    verdict.faults += [*cluster.faults(recipe), *path_faults(recipe, cluster, verdict.launch.log_dir)]
+    if cluster.vboost and vendor_of(recipe.hardware.gpu) != NVIDIA:
+        message = f"--vboost calls nvidia-smi, and this plan is for {recipe.hardware.gpu}"
+        verdict.faults.append(Fault("nvidia-only", message, "drop --vboost"))
+    if not verdict.faults:
+        verdict.sbatch = sbatch_script(recipe, cluster, verdict.launch.variables)
+    if cluster.host and (secrets := os.getenv(SECRETS_TAKEN, "").split()):
+        message = f"{' and '.join(secrets)} would have to be written to a file to reach {cluster.host}"
+        verdict.faults.append(Fault("secret", message, "log in to the service there, and drop the flag"))
+    if cluster.host and input_paths(recipe):
+        message = f"{some(input_paths(recipe))} will be checked to exist on {cluster.host}, but not read"
+        verdict.warnings.append(Fault("remote-files", message, "run this with --dry-run there, to check each file"))
+
+
+def _rehearse(verdict: Verdict) -> None:
+    verdict.faults = [fault for fault in verdict.faults if fault.rule != "needs-gpus"]
+    verdict.cluster = None
+    if not verdict.faults and (twin := rehearsal_of(verdict.recipe)) is not verdict.recipe:
+        verdict.recipe, verdict.rehearsed, verdict.faults = twin, verdict.recipe, faults_of(twin)
+
+
+def _ask_the_machines(verdict: Verdict, dry_run: bool) -> None:
+    recipe, cluster = verdict.recipe, verdict.cluster
+    if dry_run:
+        verdict.warnings += [] if cluster else machine_faults(recipe)  # the plan may be meant for another machine
+        return
+    if not version_of("nemo_run"):
+        verdict.faults.append(Fault("nemo-run", "launching needs nemo-run", "pip install '.[submit]' in the checkout"))
+    verdict.faults += [] if cluster and cluster.host else disk_faults(recipe, verdict.launch.log_dir)
+    verdict.faults += launch_faults(recipe) + nsys_faults(recipe, cluster)
+    if cluster is None:
+        verdict.faults += machine_faults(recipe) + stack_faults(recipe) + build_faults(recipe)
+        return
+    if not (cluster.python or cluster.runtime or cluster.host):  # the nodes run this Python
+        verdict.faults += stack_faults(recipe) + build_faults(recipe)
+    if verdict.sbatch:
+        verdict.faults += cluster_faults(recipe, cluster, verdict.sbatch)

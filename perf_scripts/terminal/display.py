@@ -1,0 +1,160 @@
+"""What the terminal shows."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TextIO
+
+from perf_scripts.planning.verdict import Verdict
+from recipes.api.factories import make_recipe
+from recipes.api.recipe import Recipe
+from recipes.estimate import checkpoint_bytes
+from recipes.estimate.devices import GB, size
+from recipes.estimate.state import pooled_fraction
+from recipes.resolving.rehearsal import not_exercised
+from recipes.spec.family import Family, find_family
+from recipes.spec.faults import plural, some, table
+from recipes.spec.options import as_typed, options_of
+from recipes.spec.parts import Parallelism
+from recipes.spec.recording import past_warm_up
+
+LOG_TAIL_LINES = 20
+BAR = 40
+
+
+def _rows(rows: list[tuple[str, str]]) -> str:
+    return "\n".join(f"  {label:<15}{text}" for label, text in rows)
+
+
+def _sharding(flags: dict[str, Any]) -> str:
+    base = "FSDP" if flags["fsdp"] else "DDP, distributed optimizer" if flags["distributed_optimizer"] else "DDP"
+    extras = {"fsdp_double_buffer": "double buffering", "nccl_ub": "NCCL user buffers"}
+    return ", ".join([base, *(text for name, text in extras.items() if flags[name])])
+
+
+def headline(verdict: Verdict) -> str:
+    recipe, asked = verdict.recipe, verdict.rehearsed or verdict.recipe
+    text = f"{recipe.family} {recipe.model} on {recipe.hardware}"
+    if verdict.rehearsed:
+        text += f", rehearsing {asked.model} on {asked.hardware}"
+    return f"{text} (no --model was given, and {verdict.chosen_because})" if verdict.chosen_because else text
+
+
+def _memory(recipe: Recipe) -> list[tuple[str, str]]:
+    """The estimate as bars, on a scale that ends at the device's memory."""
+    estimate, memory_gb = recipe.estimate(), recipe.hardware.gpu_memory_gb
+    scale = memory_gb * GB if memory_gb else estimate.peak_bytes
+
+    def bar(name: str, count: int) -> tuple[str, str]:
+        drawn = ("#" * min(round(BAR * count / scale), BAR)).ljust(BAR, ".") + (">" if count > scale else "|")
+        return "", f"{name.replace('_', ' '):<14}{size(count):>10}  {drawn}"
+
+    device = f"{recipe.hardware.gpu}, of {memory_gb:g} GB" if memory_gb else "rank"
+    rows = [("memory", f"estimated, on the fullest {device}")]
+    rows += [bar(name, count) for name, count in {**vars(estimate.bytes), "peak": estimate.peak_bytes}.items() if count]
+    if estimate.bytes.double_buffer:
+        pool, share = size(estimate.bytes.double_buffer), f"{pooled_fraction(recipe):.0%} of the blocks' weights"
+        rows.append(("double buffers", f"hold {pool} throughout, and pool {share}"))
+    return rows
+
+
+def _weights(recipe: Recipe) -> str:
+    saving = recipe.saving
+    start = f"from {source}" if (source := saving.resume or saving.init_from) else "seeded"
+    if not saving.save:
+        return f"{start}; not saved, without --save"
+    times = [f"every {n:g} {unit}" for n, unit in ((saving.save_every, "steps"), (saving.save_minutes, "minutes")) if n]
+    return f"{start}; saved {' and '.join([*times, 'at the end'])}, {size(checkpoint_bytes(recipe))} each time"
+
+
+def plan(verdict: Verdict) -> str:
+    recipe = verdict.recipe
+    estimate, batch = recipe.estimate(), recipe.batch
+    sizes = {option.name: getattr(recipe.parallelism, option.name) for option in options_of(Parallelism)}
+    layout = [f"dp {recipe.data_parallel_size}"] + [f"{name} {n}" for name, n in sizes.items() if n > 1]
+    trained = f", {estimate.trained_parameters:,} trained" if estimate.trained_parameters < estimate.parameters else ""
+    rows = [
+        ("model", f"{estimate.parameters:,} parameters{trained}, {recipe.training.precision}"),
+        ("layout", f"{', '.join(layout)}; {_sharding(recipe.settings)}"),
+        (
+            "batch",
+            f"{batch.global_batch_size} (micro batch {batch.micro_batch_size}), {recipe.training.max_steps} steps",
+        ),
+        ("data", recipe.data.path or "synthetic batches; give --data to train on real ones"),
+        ("weights", _weights(recipe)),
+        ("work", f"{estimate.flops_per_step:.3g} FLOPs a step"),
+        *_memory(recipe),
+    ]
+    for name, value in recipe.settings.items():
+        if reason := recipe.implied_by(name):
+            rows.append(("implied", f"{as_typed(name, value)}, by {reason}"))
+    if recipe.hardware.is_cpu:
+        rows += [("not exercised", what) for what in not_exercised(verdict.rehearsed or recipe)]
+    warnings = f"\n\n{plural(len(verdict.warnings), 'warning')}\n{table(verdict.warnings)}" if verdict.warnings else ""
+    return f"{headline(verdict)}\n{_rows(rows)}{warnings}"
+
+
+def settings(recipe: Recipe) -> str:
+    """Each value that was given or differs from the preset's, with its origin."""
+    preset = make_recipe(find_family(recipe.family), recipe.model, {}).settings
+    rows = [
+        (as_typed(name, value), recipe.origin(name), "" if value == preset[name] else f"preset: {preset[name]}")
+        for name, value in recipe.settings.items()
+        if value != preset[name] or recipe.was_given(name)
+    ]
+    lines = [f"  {setting:<32} {origin:<36} {before}".rstrip() for setting, origin, before in rows]
+    return "\n".join([f"settings; all {'others ' if rows else ''}are those of {recipe.model}", *lines])
+
+
+def progress(recipe: Recipe, stream: TextIO) -> Callable[[dict[str, Any]], None]:
+    """A function that prints steps: the first, the last, and one every two seconds between."""
+    last, shown_at = recipe.training.max_steps, 0.0
+
+    def show(step: dict[str, Any]) -> None:
+        nonlocal shown_at
+        if step["step"] in (1, last) or time.monotonic() - shown_at >= 2:
+            shown_at = time.monotonic()
+            line = f"  step {step['step']:>{len(str(last))}}/{last}  loss {step['loss']:.4f}  {step['seconds']:.2f} s"
+            print(line + (" (CPU)" if recipe.hardware.is_cpu else ""), file=stream, flush=True)
+
+    return show
+
+
+def outcome(result: dict[str, Any], steps: list[dict[str, Any]]) -> str:
+    title, rows, tail = f"{result['state']} after {plural(len(steps), 'step')}", [], ""
+    if result.get("reason"):
+        rows.append(("reason", result["reason"]))
+    if steps:
+        rows.append(("loss", f"{steps[0]['loss']:.4f} at first, {steps[-1]['loss']:.4f} at last"))
+    if live := result["effective"]:
+        seconds = statistics.median(step["seconds"] for step in past_warm_up(steps) or steps)
+        device = "CPU" if live["device"] == "cpu" else live["device"]
+        rows += [("step time", f"{seconds:.3f} s, median, on {device}"), ("in effect", _sharding(live))]
+        if waits := [rank["data_wait"] for rank in live.get("by_rank", []) if rank["data_wait"] is not None]:
+            rows.append(("data wait", f"{max(waits):.1%} of step time, on the rank that waited most"))
+        if measured := live.get("peak_bytes"):
+            rows.append(("peak memory", f"{size(measured)}, measured on {device}, of the fullest rank"))
+        if live["fsdp_double_buffer"]:
+            blocks = f"{some(live['pooled_blocks'], most=4)} ({live['pooled_fraction']:.0%} of the blocks' weights)"
+            rows.append(("double buffers", f"{size(live['pool_bytes'])} ({live['allocator']}), for {blocks}"))
+    if profiles := sorted(path.name for path in Path(result["run_dir"], "profiles").glob("*")):
+        rows.append(("profiles/", some(profiles, most=4)))
+    if result.get("checkpoint"):
+        rows.append(("checkpoint", f"{result['checkpoint']}; --resume, export and sample take the run folder"))
+    if error := result["error"]:
+        rows += [("cause" if error["rank"] is None else f"rank {error['rank']}", error["message"])]
+        rows += [("log", error["log"])]
+        with contextlib.suppress(OSError):
+            lines = Path(error["log"]).read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:]
+            tail = "\n\nthe end of that log:\n" + "\n".join(f"  | {line[:300]}" for line in lines)
+    return f"{title}\n{_rows([*rows, ('run folder', result['run_dir'])])}{tail}"
+
+
+def presets(families: list[Family]) -> str:
+    lines = [f"{'family':<11}{'preset':<17}{'parameters':>15}"]
+    for family in families:
+        for preset in family.presets:
+            lines.append(f"{family.name:<11}{preset.name:<17}{preset.architecture.parameters:>15,}  {preset.summary}")
+    return "\n".join(lines)

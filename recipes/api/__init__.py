@@ -1,0 +1,1 @@
+"""What Python users hold: the `Recipe`, and the factories that make it."""

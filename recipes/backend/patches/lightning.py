@@ -1,0 +1,22 @@
+"""Lightning."""
+
+from typing import Any
+
+import lightning.pytorch as pl
+
+
+def keep_signal_handlers(trainer: pl.Trainer) -> None:
+    """Lightning adds a handler of its own for SIGTERM, which would end a preempted run before its save."""
+    trainer._signal_connector.register_signal_handlers = lambda: None
+
+
+def continue_after(trainer: pl.Trainer, step: int) -> None:
+    """Set the count of steps taken. Lightning has a way to do so only from a checkpoint of its own."""
+    loop = trainer.fit_loop.epoch_loop
+    loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    loop._batches_that_stepped = step
+
+
+def log_into(logged: dict[str, Any], model: pl.LightningModule) -> None:
+    """Keep what the model logs as it is. Lightning would wait for the device on every step, for a progress bar."""
+    model.log = lambda name, value, **how: logged.__setitem__(name, value)

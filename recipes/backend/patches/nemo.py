@@ -1,0 +1,55 @@
+"""NeMo. Its collections are slow to import, so each is imported by the workaround that needs it."""
+
+from functools import partial
+from typing import Any
+
+from megatron.core.fp8_utils import get_fp8_context
+from megatron.core.transformer import TransformerConfig
+from nemo.lightning import megatron_parallel
+from nemo.utils.app_state import AppState
+from torch import nn
+
+from recipes.backend.patches import Changes, Patch
+
+
+def wrapping_in(fsdp_class: type) -> Patch:
+    """NeMo wraps the model in FSDP itself, and has no setting for the class that it uses."""
+
+    def changes() -> Changes:
+        yield megatron_parallel, "FullyShardedDataParallel", fsdp_class
+
+    return Patch(changes)
+
+
+def enable_nvtx_ranges() -> None:
+    """NeMo's own NVTX ranges have only a private switch."""
+    AppState()._nvtx_ranges = True
+
+
+def tensor_parallel_buffers() -> Any:
+    """A callback that only allocates Transformer Engine's buffers. NeMo's would overwrite the other overlaps too."""
+    import nemo.collections.llm  # noqa: F401  imported later, it would be circular with the callback
+    from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
+
+    class TensorParallelBuffers(MegatronCommOverlapCallback):
+        def setup(self, *args: Any, **kwargs: Any) -> None:
+            self.need_tp_overlap_ub_init, self.tp_comm_bootstrap_backend = True, "nccl"
+
+    return TensorParallelBuffers()
+
+
+def finish_vision_config(config: TransformerConfig) -> None:
+    """NeMo's vision configs skip Megatron's `__post_init__`, and with it Megatron's defaults and checks."""
+    TransformerConfig.__post_init__(config)
+
+
+def use_megatrons_fp8_context(flux: nn.Module) -> None:
+    """NeMo's FLUX makes a context of its own, which knows other names for the scaling recipes than Megatron's."""
+    flux.get_fp8_context = partial(get_fp8_context, flux.config)
+
+
+def scale_rotary_embedding(decoder: nn.Module) -> None:
+    """NeMo's Llama 4 config has `rope_scaling`, and nothing reads it."""
+    from nemo.collections.llm.gpt.model.llama import apply_rope_scaling
+
+    decoder.rotary_pos_emb.inv_freq = apply_rope_scaling(decoder.rotary_pos_emb.inv_freq)

@@ -1,0 +1,1 @@
+"""Each architecture as plain data: its sizes, its blocks, and the work of its forward pass."""

@@ -1,0 +1,55 @@
+"""What the architectures of diffusion models have in common."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from recipes.spec.architecture import Architecture
+from recipes.spec.data import Captioned
+from recipes.spec.plan import Plan
+from recipes.spec.work import FP32, Work
+
+TOWER = "denoiser"
+TIME_FEATURES = 256
+PLAIN_TORCH = dict.fromkeys(("tp", "pp", "cp", "sequence_parallel"), "diffusers builds it from plain torch layers")
+
+
+@dataclass(frozen=True)
+class Denoiser(Architecture):
+    """A diffusion model that works on a VAE's latents, given the embeddings of a caption."""
+
+    pixel_multiple: ClassVar[int] = 16  # the VAE's stride times the model's own
+    encoder_parameters: ClassVar[tuple[int, int]] = (0, 0)  # of the text encoders, and of the VAE
+
+    def encoder_bytes(self, data: Captioned, width: int) -> int:
+        """The bytes of the published encoders, if this data needs them. The VAE stays in fp32."""
+        text, vae = self.encoder_parameters
+        return text * width + vae * FP32 if data.path and data.encoders and not data.encoded else 0
+
+    @abstractmethod
+    def feature_shapes(self, data: Any) -> dict[str, tuple[int, ...]]:
+        """The shapes of one sample's latents and text embeddings."""
+
+    def encoder_sizes(self) -> dict[tuple[str, str], int]:
+        """What the encoders' configs must say, by subfolder and key, for their output to fit this model."""
+        return {}
+
+
+def count_diffusers_attention(
+    work: Work, tokens: float, h: int, sources: float, keys: int, size: int, on_data: bool = False, norms: bool = False
+) -> None:
+    """Count a diffusers attention layer.
+
+    It attends to `keys` tokens, of which this rank projects `sources`, each from `size` values.
+    """
+    with work.inside("core_attn", inputs=tokens * h):
+        work.linear(tokens, h, h)
+        work.linear(2 * sources, size, h, keeps=0, on_data=on_data)
+        if norms:
+            work.rms_norm((tokens + sources) * h)
+        work.attention(tokens, keys, h)
+        work.keep(2 * (tokens + keys) * h)
+        work.linear(tokens, h, h, keeps=0)
+
+
+DenoiserPlan = Plan[Denoiser, Captioned]

@@ -1,0 +1,61 @@
+"""NeMo's DiT with cross-attention, for images or clips."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar
+
+from recipes.models.denoiser import TIME_FEATURES, TOWER
+from recipes.models.video import PATCH_VALUES, VideoTransformer
+from recipes.spec.architecture import Weights, linear
+from recipes.spec.data import CaptionedClips
+from recipes.spec.work import Work
+
+
+@dataclass(frozen=True)
+class Dit(VideoTransformer):
+    backend = "recipes.backend.models.dit"
+    offers = frozenset({"fp8"})
+    unsupported: ClassVar = {
+        "pp": "every stage would copy its timestep embedder, and the distributed optimizer cannot tie the copies",
+        "sequence_parallel": "NeMo's DiT would gather the timestep embedding as if it were part of the sequence",
+    }
+
+    def weights(self) -> tuple[Weights, ...]:
+        h, text = self.hidden, self.text_size
+        conditions = 2 * linear(h, h) + 2 * linear(TIME_FEATURES, TIME_FEATURES) + h  # timestep, frame rate, a norm
+        split = (4 * h * h) + (2 * h * h + 2 * text * h) + 8 * h * h + 9 * h * h  # two attentions, MLP, modulation
+        adapted = 6 * h + (4 * h + text + 2 * h) + 10 * h + 10 * h
+        return (
+            Weights("embeddings", TOWER, whole=linear(PATCH_VALUES, h) + conditions),
+            Weights("blocks", TOWER, whole=2 * self.head_size, split=split, blocks=self.layers, adapted=adapted),
+            Weights("output", TOWER, whole=linear(h, PATCH_VALUES)),
+        )
+
+    def count_work(self, data: CaptionedClips, work: Mapping[str, Work]) -> None:
+        block, h, words, patches = work["blocks"], self.hidden, data.text_length, prod(self.grid(data))
+        tokens, part = patches / block.layout.cp, h / block.layout.tp
+        work["embeddings"].linear(tokens, PATCH_VALUES, h, keeps=words * self.text_size, on_data=True)
+        block.stream, block.keys = tokens * h, 2 * patches * part
+        block.linear(1, h, 9 * part)
+        block.keep(3 * 3 * tokens * h)  # three times a norm's input and output, and what its gate weighs
+        block.linear(tokens, h, 3 * part)
+        block.keep(2 * tokens * part, fp32=True)  # NeMo's norms of queries and keys
+        if block.trained:
+            block.keep(2 * tokens * part)
+        block.attention(tokens, patches, part)
+        block.keep((2 * tokens + (4 * tokens if block.layout.cp == 1 else 2 * patches)) * part)
+        block.linear(tokens, h, part)
+        # Megatron's trained layers compute their input's gradient, even where nothing reads it.
+        block.linear(words, self.text_size, 2 * part, keeps=0, on_data=not block.trained)
+        block.attention(tokens, words, part)
+        block.keep(2 * (tokens + words) * part)
+        block.linear(2 * tokens, part, h, keeps=0)
+        with block.inside("mlp", inputs=tokens * h):
+            block.linear(tokens, h, 4 * part)
+            block.keep(4 * tokens * part)
+            block.linear(tokens, 4 * part, h)
+        work["output"].linear(tokens, h, PATCH_VALUES)
+
+    def split_dimensions(self) -> dict[str, int]:
+        return {"attention heads": self.heads}

@@ -1,0 +1,111 @@
+"""Llama 4: a decoder with routed and shared experts, with a vision tower or without."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+from recipes.models.transformer import PATCH, Chat, Language, Stack, held_tokens, two_layers
+from recipes.spec.architecture import Published, Weights
+from recipes.spec.data import TextOrConversations
+from recipes.spec.work import Work
+
+ATTENTION_CHUNK = 8192
+
+
+@dataclass(frozen=True)
+class Llama4(Language):
+    experts: int = 16
+    expert_ffn: int = 8192
+    dense_every_other: bool = False  # or else every block has experts
+    long_context: bool = True  # Scout's scaled rotary embedding and normalized queries and keys
+    image_size: int = 336
+    adapter_size: int = 4096
+
+    backend = "recipes.backend.models.llama4"
+    offers = frozenset({"fp8"})
+    chat: ClassVar = Chat(
+        "<|begin_of_text|>",
+        "<|header_start|>{role}<|header_end|>\n\n",
+        "<|eot|>",
+        image=("<|image_start|><|image|>", "<|patch|>", "<|image_end|>"),
+    )
+    init_std = 0.01
+
+    def for_data(self, data: TextOrConversations) -> Self:
+        return replace(self, vision=None) if data.text_only else self
+
+    def published(self) -> Published:
+        backend, size = "recipes.backend.published.llama4", self.adapter_size
+        text = self.published_decoder(
+            model_type="llama4_text",
+            head_dim=self.text.head_size,
+            rms_norm_eps=1e-5,
+            intermediate_size=self.expert_ffn,
+            intermediate_size_mlp=self.text.ffn,
+            num_local_experts=self.experts,
+            num_experts_per_tok=1,
+            interleave_moe_layer_step=2 if self.dense_every_other else 1,
+            use_qk_norm=self.long_context,
+            attention_chunk_size=ATTENTION_CHUNK,
+        )
+        if not self.vision:
+            return Published(backend, text, within="text_config")
+        adapter = dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), size)
+        vision = self.vision.published(image_size=self.image_size, patch_size=PATCH, rope_theta=10_000, **adapter)
+        return Published(backend, {"model_type": "llama4", "text_config": text, "vision_config": vision})
+
+    def most_image_tokens(self, data: Any = None) -> int:
+        return (self.image_size // PATCH // 2) ** 2  # pixel shuffle joins 2 x 2 patches
+
+    def vision_weights(self, vision: Stack) -> Iterator[Weights]:
+        rows = (self.image_size // PATCH) ** 2 + 2  # the positions, with the class token's, and the class token
+        whole, split = rows * vision.hidden + 2 * vision.norm, 3 * PATCH**2 * vision.hidden
+        yield Weights("patch embeddings", "vision", whole=whole, split=split)
+        yield vision.block("vision blocks", "vision")
+        yield Weights("adapter", "vision", split=(4 * vision.hidden + self.adapter_size) * self.adapter_size)
+        yield Weights("projector", "projector", split=self.adapter_size * self.text.hidden)
+
+    def language_blocks(self) -> Iterator[Weights]:
+        text = self.text
+        dense = text.layers // 2 if self.dense_every_other else 0
+        if dense:
+            yield text.block("dense blocks", "language", blocks=dense, stage="spread")
+        attention = replace(text, ffn=0).block("expert blocks", "language", blocks=text.layers - dense, stage="spread")
+        expert = 3 * text.hidden * self.expert_ffn
+        router = self.experts * text.hidden
+        yield replace(
+            attention, whole=attention.whole + router, split=attention.split + expert, experts=self.experts * expert
+        )
+
+    def count_vision_work(self, vision: Stack, data: Any, work: Mapping[str, Work]) -> None:
+        tokens, size, tp = self.most_image_tokens(), self.adapter_size, work["adapter"].layout.tp
+        patches = 4 * tokens
+        work["patch embeddings"].linear(patches, 3 * PATCH**2, vision.hidden / tp, on_data=True)
+        vision.normalize(work["patch embeddings"], 2 * (patches + 1))
+        vision.attend(work["vision blocks"], patches + 1, patches + 1)
+        vision.mlp(work["vision blocks"], patches + 1, copies=1)
+        two_layers(work["adapter"], tokens, 4 * vision.hidden, size, size)
+        work["adapter"].keep(tokens * size)
+        work["projector"].linear(tokens, size, self.text.hidden / tp)
+
+    def count_block_work(self, work: Mapping[str, Work], tokens: float, keys: int) -> None:
+        text, routed = self.text, work["expert blocks"]
+        layout, held, h = routed.layout, held_tokens(routed, tokens), text.hidden
+        for name in work.keys() & {"dense blocks", "expert blocks"}:
+            text.attend(work[name], tokens, keys, decoder=True)
+            if self.long_context:  # the norms of queries and keys
+                work[name].keep(tokens * (h + text.kv_groups * text.head_size) / layout.tp, fp32=not routed.fused)
+        if self.dense_every_other:
+            text.mlp(work["dense blocks"], tokens, self.mlp_copies, decoder=True)
+        text.normalize(routed, held)
+        with routed.inside("mlp", inputs=held * h):
+            routed.linear(held, h, self.experts, adapted=False)
+            routed.keep(held * layout.etp * h)  # sorted by expert, to be weighed by the router
+            # Every token passes the shared expert and one routed one. The routed ones are taken to be evenly loaded.
+            for count, ranks, keeps in ((tokens, layout.tp, 0), (held * layout.etp, layout.etp, None)):
+                routed.linear(count, h, 2 * self.expert_ffn / ranks, keeps=keeps, adapted=False)
+                routed.keep(count * self.expert_ffn / ranks * self.mlp_copies)
+                routed.linear(count, self.expert_ffn / ranks, h, adapted=False)
+
+    def expert_dimensions(self) -> tuple[int, int]:
+        return self.experts, self.expert_ffn

@@ -1,0 +1,68 @@
+"""Qwen2.5-VL: a windowed vision tower for images of any size, and a decoder with 3-D positions."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from math import isqrt
+from typing import ClassVar
+
+from recipes.models.transformer import PATCH, Chat, Language, Stack, two_layers
+from recipes.spec.architecture import Published, Weights
+from recipes.spec.data import SizedImages
+from recipes.spec.work import Work
+
+MERGED = 2  # patches on a side that become one token
+WINDOW = 4  # tokens on a side of a window of attention
+FRAMES = 2  # frames in a patch; a still image fills both
+
+
+@dataclass(frozen=True)
+class Qwen25VL(Language):
+    vision: Stack = field()  # not optional here; `field` drops the inherited default
+    full_attention_every: int = 8  # the other vision blocks attend within windows
+
+    backend = "recipes.backend.models.qwen25vl"
+    offers = frozenset({"fp8"})
+    mlp_copies = 4  # NeMo's Qwen leaves SwiGLU unfused
+    unsupported: ClassVar = {"cp": "NeMo's Qwen2.5-VL would split the tokens before it places the images among them"}
+    chat: ClassVar = Chat("", "<|im_start|>{role}\n", "<|im_end|>\n", image=("<|vision_start|>", "", "<|vision_end|>"))
+
+    def published(self) -> Published:
+        stack, every = self.vision, self.full_attention_every
+        vision = {"depth": stack.layers, "hidden_size": stack.hidden, "intermediate_size": stack.ffn}
+        vision |= {
+            "num_heads": stack.heads,
+            "out_hidden_size": self.text.hidden,
+            "window_size": WINDOW * MERGED * PATCH,
+        }
+        # Time, height and width share a head's frequencies 2 : 3 : 3.
+        positions = {"mrope_section": [share * self.text.head_size // 16 for share in (2, 3, 3)]}
+        config = {
+            "model_type": "qwen2_5_vl",
+            "text_config": self.published_decoder(rms_norm_eps=1e-6, rope_scaling=positions),
+            "vision_config": {**vision, "fullatt_block_indexes": list(range(every - 1, stack.layers, every))},
+        }
+        return Published("recipes.backend.published.qwen25vl", config)
+
+    def most_image_tokens(self, data: SizedImages) -> int:
+        return data.max_image_tokens
+
+    def vision_weights(self, vision: Stack) -> Iterator[Weights]:
+        merged, h = vision.hidden * MERGED**2, self.text.hidden
+        yield Weights("patch embeddings", "vision", whole=3 * FRAMES * PATCH**2 * vision.hidden + vision.norm)
+        yield vision.block("vision blocks", "vision")
+        yield Weights("projector", "projector", whole=h, split=(merged + 1) * merged + merged * h)
+
+    def count_vision_work(self, vision: Stack, data: SizedImages, work: Mapping[str, Work]) -> None:
+        """Count the vision tower's work on the largest square image."""
+        side, blocks = isqrt(data.max_image_tokens), work["vision blocks"]
+        patches, merged = (side * MERGED) ** 2, vision.hidden * MERGED**2
+        whole, rest = divmod(side, WINDOW)
+        in_window = ((whole * WINDOW**2 + rest**2) * MERGED**2) ** 2 / patches  # the mean over all patches
+        full = vision.layers // self.full_attention_every / vision.layers
+        work["patch embeddings"].linear(patches, 3 * FRAMES * PATCH**2, vision.hidden, on_data=True)
+        vision.normalize(work["patch embeddings"], patches)
+        vision.attend(blocks, patches, full * patches + (1 - full) * in_window)
+        if blocks.trained:
+            blocks.keep(patches * vision.hidden / blocks.layout.tp)  # the windows' outputs, joined
+        vision.mlp(blocks, patches, self.mlp_copies)
+        two_layers(work["projector"], side**2, merged, merged, self.text.hidden)

@@ -1,0 +1,40 @@
+"""What Wan and the DiT have in common: both work on the latents of Wan's VAE."""
+
+from dataclasses import dataclass
+
+from recipes.models.denoiser import Denoiser
+from recipes.spec.data import CaptionedClips
+
+VIDEO_CHANNELS = 16  # of Wan's VAE
+PATCH_VALUES = VIDEO_CHANNELS * 2 * 2
+FRAME_STRIDE = 4  # Wan's VAE keeps the first frame, and joins the rest in fours
+
+
+@dataclass(frozen=True)
+class VideoTransformer(Denoiser):
+    """A transformer over 2 x 2 patches of the latents of Wan's VAE, with cross-attention to UMT5's embeddings."""
+
+    layers: int
+    heads: int
+    head_size: int
+    text_size: int
+
+    encoder_parameters = (5_681_000_000, 127_000_000)  # UMT5-XXL's encoder
+
+    @property
+    def hidden(self) -> int:
+        return self.heads * self.head_size
+
+    def grid(self, data: CaptionedClips) -> tuple[int, int, int]:
+        """Patches in time, height and width."""
+        return (data.frames - 1) // FRAME_STRIDE + 1, data.height // 16, data.width // 16
+
+    def feature_shapes(self, data: CaptionedClips) -> dict[str, tuple[int, ...]]:
+        frames, rows, columns = self.grid(data)
+        return {
+            "latents": (VIDEO_CHANNELS, frames, 2 * rows, 2 * columns),
+            "prompt_embeds": (data.text_length, self.text_size),
+        }
+
+    def encoder_sizes(self) -> dict[tuple[str, str], int]:
+        return {("vae", "z_dim"): VIDEO_CHANNELS, ("text_encoder", "d_model"): self.text_size}

@@ -1,0 +1,66 @@
+"""Wan 2.1, a transformer for video."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar
+
+from recipes.models.denoiser import PLAIN_TORCH, TIME_FEATURES, TOWER, count_diffusers_attention
+from recipes.models.video import PATCH_VALUES, VIDEO_CHANNELS, VideoTransformer
+from recipes.spec.architecture import Published, Weights, linear
+from recipes.spec.data import CaptionedClips
+from recipes.spec.work import Work
+
+
+@dataclass(frozen=True)
+class Wan(VideoTransformer):
+    ffn: int
+
+    backend = "recipes.backend.models.wan"
+    unsupported: ClassVar = {name: reason for name, reason in PLAIN_TORCH.items() if name != "cp"}
+
+    def published(self) -> Published:
+        config = {
+            "_class_name": "WanTransformer3DModel",
+            "num_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "attention_head_dim": self.head_size,
+            "ffn_dim": self.ffn,
+            "text_dim": self.text_size,
+            "in_channels": VIDEO_CHANNELS,
+            "eps": 1e-6,
+        }
+        return Published("recipes.backend.published.wan", config, "transformer")
+
+    def weights(self) -> tuple[Weights, ...]:
+        h = self.hidden
+        conditions = sum(linear(n, h) + linear(h, h) for n in (TIME_FEATURES, self.text_size)) + linear(h, 6 * h)
+        # Self- and cross-attention with their query and key norms, one norm, the modulation table and the MLP.
+        block = 2 * (4 * linear(h, h) + 2 * h) + 2 * h + 6 * h + linear(h, self.ffn) + linear(self.ffn, h)
+        return (
+            Weights("embeddings", TOWER, whole=linear(PATCH_VALUES, h) + conditions),
+            Weights("blocks", TOWER, whole=block, blocks=self.layers, adapted=8 * 2 * h + 2 * (h + self.ffn)),
+            Weights("output", TOWER, whole=2 * h + linear(h, PATCH_VALUES)),
+        )
+
+    def count_work(self, data: CaptionedClips, work: Mapping[str, Work]) -> None:
+        embeddings, block, output = work["embeddings"], work["blocks"], work["output"]
+        h, words, patches = self.hidden, data.text_length, prod(self.grid(data))
+        tokens = patches / block.layout.cp
+        embeddings.linear(patches, PATCH_VALUES, h, on_data=True)
+        embeddings.linear(words, self.text_size, h, on_data=True)
+        embeddings.linear(words, h, h, keeps=3 * words * h)
+        embeddings.linear(1, h, 7 * h)
+        block.stream, block.keys = tokens * h, 2 * patches * h
+        # Its three norms run in fp32. Only a modulation that is trained needs what it scales.
+        block.keep(tokens * h * (6 if block.trained else 3), fp32=True)
+        if block.trained:
+            block.keep(tokens * h)
+        count_diffusers_attention(block, tokens, h, tokens, patches, h, norms=True)
+        count_diffusers_attention(block, tokens, h, words, words, h, on_data=not embeddings.trained, norms=True)
+        with block.inside("mlp", inputs=tokens * h):
+            block.linear(tokens, h, self.ffn)
+            block.keep(tokens * self.ffn)
+            block.linear(tokens, self.ffn, h)
+        output.keep(tokens * h * (2 if output.trained else 1), fp32=True)
+        output.linear(tokens, h, PATCH_VALUES)

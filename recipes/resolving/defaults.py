@@ -1,0 +1,232 @@
+"""From the options that a user gave to a Plan. A given value is never changed; only unset ones are filled in."""
+
+import os
+from collections.abc import Mapping
+from fractions import Fraction
+from functools import cache
+from math import gcd, lcm, prod
+from pathlib import Path
+from typing import Any
+
+from recipes.datasets.indexed import token_prefix
+from recipes.estimate.devices import BUILT_IN, devices
+from recipes.estimate.peak import USABLE
+from recipes.estimate.state import state_within
+from recipes.spec.architecture import Architecture
+from recipes.spec.family import Family, Preset, find_family
+from recipes.spec.options import as_typed, flag, make_part
+from recipes.spec.parts import AUTO, CPU, PRESET_GPU, REPLICA_AXES
+from recipes.spec.plan import DETECTED, GIVEN, IMPLIED, A, D, P, Plan
+from recipes.spec.saving import IMPLY_SAVE
+
+FSDP_NEEDS = ("fsdp", "distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
+
+
+class Settings(dict[str, Any]):
+    """Option values on their way to a recipe, with the origin of each."""
+
+    def __init__(self, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+        super().__init__({**defaults, **given})
+        self.given = given
+        self.origins = dict.fromkeys(given, GIVEN)
+
+    def imply(self, name: str, value: object, reason: str) -> None:
+        if name not in self.given and self[name] != value:
+            self[name] = value
+            self.origins[name] = IMPLIED + reason
+
+
+def resolve(
+    family: Family[A, D], preset: Preset[A], given: Mapping[str, Any], detected: Mapping[str, Any] | None = None
+) -> Plan[A, D]:
+    """Fill in every option that was not given.
+
+    `given` holds accepted options, and `detected` what was found on the machine that will run the plan.
+    """
+    if given.get("micro_batch_size") == AUTO:
+        given = {**given, "micro_batch_size": 1}  # until the sizer has the rest of the recipe to go by
+    plan = _resolve(family, preset, given, detected or {})
+    # Every data parallel rank holds the whole state unless FSDP is on, so turn it on where that would not fit.
+    free_to_shard = (
+        all(given.get(name, True) for name in FSDP_NEEDS)
+        and not given.get("cuda_graphs")
+        and not (given.get("nccl_ub") and given.get("fsdp_double_buffer") is False)
+        and plan.parallelism.pp == plan.parallelism.ep == 1
+        and plan.data_parallel_size * plan.parallelism.cp > 1
+    )
+    if free_to_shard and not plan.sharding.fsdp and not state_within(plan, USABLE):
+        return _resolve(family, preset, given, detected or {}, fsdp_reason="the size of the model")
+    return plan
+
+
+def revised(plan: P, changes: Mapping[str, Any]) -> P:
+    """Resolve again, from the options that were given for `plan` and these changes."""
+    family = find_family(plan.family)
+    kept = {name: value for name, value in plan.settings.items() if plan.was_given(name)}
+    device = {"gpu": plan.hardware.gpu, "gpu_memory_gb": plan.hardware.gpu_memory_gb}
+    if plan.origin("num_gpus") == DETECTED:
+        device |= {"num_gpus": plan.hardware.num_gpus}
+    return plan.like(resolve(family, family.preset(plan.model), kept | dict(changes), device))
+
+
+def _resolve(
+    family: Family[A, D],
+    preset: Preset[A],
+    given: Mapping[str, Any],
+    detected: Mapping[str, Any],
+    fsdp_reason: str = "",
+) -> Plan[A, D]:
+    defaults = {name: option.default for name, option in family.options.items()} | dict(preset.defaults)
+    if given.get("finetune", "none") != "none":
+        defaults |= {**family.finetune_defaults, **(preset.defaults if preset.is_twin else {})}
+    settings = Settings(defaults, {**detected, **given})
+    settings.origins |= {name: DETECTED for name in detected if name not in given}
+    if fsdp_reason:
+        settings.imply("fsdp", True, fsdp_reason)
+    if settings["data"]:
+        _imply_from_data(settings, Path(settings["data"]))
+    architecture = preset.architecture.for_data(make_part(family.data, settings))
+    if "freeze" not in given:
+        settings["freeze"] = tuple(tower for tower in settings["freeze"] if tower in architecture.towers)
+    _imply_sharding(settings)
+    _imply_recompute(settings)
+    _imply_saving(settings)
+    _imply_layout(settings, preset, defaults)
+    _imply_sharing(settings, architecture)
+    _imply_hardware(settings)
+    _imply_batch(settings, preset, defaults)
+    parts = {name: make_part(part, settings) for name, part in family.parts.items()}
+    return Plan(family.name, preset.name, architecture, **parts, origins=tuple(settings.origins.items()))
+
+
+def _imply_from_data(settings: Settings, path: Path) -> None:
+    """Set the options that follow from what is at `path`.
+
+    The readers are imported only when there is data, to keep a dry run quick.
+    """
+    if "encoded" in settings:
+        from recipes.datasets.media import holds_features
+
+        settings.imply("encoded", holds_features(path), "--data")
+    if "text_only" in settings:
+        from recipes.datasets.documents import holds_plain_text
+
+        settings.imply("text_only", bool(token_prefix(path)) or holds_plain_text(path), "--data")
+
+
+def _imply_sharding(settings: Settings) -> None:
+    if settings["fsdp_double_buffer"]:
+        settings.imply("fsdp", True, "--fsdp-double-buffer")
+    if settings["fsdp"] and settings["nccl_ub"]:
+        settings.imply("fsdp_double_buffer", True, "--nccl-ub under FSDP")
+    if settings["fsdp"]:
+        settings.imply("overlap_param_gather", True, "FSDP")
+    elif not settings["distributed_optimizer"]:
+        settings.imply("overlap_param_gather", False, "--no-distributed-optimizer")
+    elif not settings["overlap_grad_reduce"]:
+        settings.imply("overlap_param_gather", False, "--no-overlap-grad-reduce")
+
+
+def _imply_recompute(settings: Settings) -> None:
+    if settings["recompute_modules"]:
+        settings.imply("recompute", "selective", "--recompute-modules")
+    elif "recompute_layers" in settings.given:
+        settings.imply("recompute", "full" if settings["recompute_layers"] else "none", "--recompute-layers")
+    elif settings["offload_layers"]:
+        settings.imply("recompute", "none", "--offload-layers")
+    elif settings["precision"] == "fp8":
+        settings.imply("recompute", "none", "FP8")
+    if settings["recompute"] == "selective":
+        settings.imply("recompute_modules", ("core_attn", "mlp"), "--recompute selective")
+
+
+def _imply_saving(settings: Settings) -> None:
+    for name in filter(settings.given.get, IMPLY_SAVE):
+        settings.imply("save", True, flag(name))
+    # Published weights come with the tokenizer or the encoders that they were trained with.
+    for name, part in (("tokenizer", "tokenizer_config.json"), ("encoders", "vae")):
+        source = settings["init_from"]
+        if source and name in settings and (os.path.exists(os.path.join(source, part)) or not os.path.isabs(source)):
+            settings.imply(name, source, "--init-from")
+
+
+def _imply_layout(settings: Settings, preset: Preset, defaults: Mapping[str, Any]) -> None:
+    """Shrink the preset's parallel sizes until they suit what was given."""
+    architecture = preset.architecture
+    if settings["fsdp"]:
+        settings.imply("pp", 1, "FSDP")
+        settings.imply("ep", 1, "FSDP")
+    if settings["offload_layers"]:
+        settings.imply("pp", 1, "--offload-layers")
+    # Presets are laid out for one GPU's memory. Each doubling of it halves one axis of a replica.
+    memory = settings["gpu_memory_gb"] or getattr(devices().get(settings["gpu"]), "memory_gb", 0)
+    for _ in range(int(memory // BUILT_IN[PRESET_GPU].memory_gb).bit_length() - 1):
+        for name in ("cp", "pp", "tp"):
+            if name not in settings.given and settings[name] % 2 == 0:
+                settings.imply(name, settings[name] // 2, f"the memory of {settings['gpu']}")
+                break
+    if "num_gpus" in settings.given:
+        left = max(settings["num_gpus"] // prod(settings.given.get(name, 1) for name in REPLICA_AXES), 1)
+        for name in REPLICA_AXES:
+            if name not in settings.given:
+                settings.imply(name, gcd(settings[name], left), "--num-gpus")
+                left //= settings[name]
+    if settings["pp"] != defaults["pp"]:
+        settings.imply("vp", 1, as_typed("pp", settings["pp"]))
+    if architecture.expert_dimensions():
+        settings.imply("etp", settings["tp"], flag("tp"))
+        if "num_gpus" in settings.given:
+            left = max(settings["num_gpus"] // (settings["etp"] * settings["pp"]), 1)
+            settings.imply("ep", gcd(settings["ep"], left), "--num-gpus")
+    if settings["tp"] > 1 and "sequence_parallel" not in architecture.unsupported:
+        settings.imply("sequence_parallel", True, flag("tp"))
+
+
+def _imply_sharing(settings: Settings, architecture: Architecture) -> None:
+    """Raise CP for a --per-device-batch-size of 1/k, until a replica is a multiple of k devices."""
+    share = as_fraction(settings["per_device_batch_size"] or 1)
+    if share and share.numerator == 1 and "cp" not in architecture.unsupported:
+        cp = settings["cp"] * (share * settings["tp"] * settings["pp"] * settings["cp"]).denominator
+        if settings.given.get("num_gpus", 0) % (cp * settings["tp"] * settings["pp"]) == 0:
+            settings.imply("cp", cp, "--per-device-batch-size")
+
+
+@cache
+def as_fraction(number: float) -> Fraction | None:
+    """The fraction that a decimal stands for, as 0.333 does for a third."""
+    fractions = (Fraction(round(number * parts), parts) for parts in range(1, 513))
+    return next((each for each in fractions if abs(each - number) <= min(number, 1) / 900), None)
+
+
+def _imply_hardware(settings: Settings) -> None:
+    needed = lcm(settings["tp"] * settings["cp"], settings["etp"] * settings["ep"]) * settings["pp"]
+    if settings["fsdp"] and settings["cp"] == 1:
+        needed *= 2  # FSDP needs two replicas to shard between
+    settings.imply("num_gpus", _round_up(settings["num_gpus"], needed), "the layout")
+    count, known = settings["num_gpus"], devices().get(settings["gpu"])
+    if "gpus_per_node" not in settings.given:
+        settings["gpus_per_node"] = count if settings["gpu"] == CPU else min(count, known.per_node if known else 8)
+    if known and "gpu_memory_gb" not in settings.given:
+        settings["gpu_memory_gb"] = float(known.memory_gb)
+
+
+def _imply_batch(settings: Settings, preset: Preset, defaults: Mapping[str, Any]) -> None:
+    # A full preset keeps its work per GPU. A twin keeps its batch, so that its losses compare across layouts.
+    wanted = settings["global_batch_size"]
+    if not preset.is_twin:
+        wanted = max(wanted * settings["num_gpus"] // defaults["num_gpus"], 1)
+    replicas = max(settings["num_gpus"] // (settings["tp"] * settings["pp"] * settings["cp"]), 1)
+    multiple = replicas * (settings["pp"] if settings["vp"] > 1 else 1)
+    reason = "--global-batch-size" if "global_batch_size" in settings.given else ""
+    if reason:
+        wanted = settings["global_batch_size"]
+    elif share := settings["per_device_batch_size"]:
+        wanted, reason = max(round((as_fraction(share) or share) * settings["num_gpus"]), 1), "--per-device-batch-size"
+    if reason:
+        settings.imply("micro_batch_size", gcd(settings["micro_batch_size"], wanted // multiple), reason)
+    wanted = _round_up(wanted, settings["micro_batch_size"] * multiple)
+    settings.imply("global_batch_size", wanted, reason or "the layout")
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

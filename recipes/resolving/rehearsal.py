@@ -1,0 +1,58 @@
+"""A rehearsal: a recipe's strategy flags, on its tiny twin, on CPU ranks."""
+
+from dataclasses import replace
+
+from recipes.resolving.defaults import resolve
+from recipes.spec.family import find_family
+from recipes.spec.options import as_typed, options_of
+from recipes.spec.parts import CPU, TE, Optimizer, Parallelism
+from recipes.spec.plan import IMPLIED, P, Plan
+
+
+def rehearsal_of(plan: P) -> P:
+    family = find_family(plan.family)
+    preset = family.preset(plan.model)
+    left_out = plan.needing("gpu", TE)
+    if preset.is_twin and plan.hardware.is_cpu and not left_out:
+        return plan
+    settings = {name: value for name, value in plan.settings.items() if value is not None and name not in left_out}
+    # A full model's length and learning rate would make a poor rehearsal, unless they were asked for.
+    schedule = {"max_steps", *(option.name for option in options_of(Optimizer))}
+    kept = {
+        name: value
+        for name, value in settings.items()
+        if not family.options[name].full_size and (name not in schedule or plan.was_given(name))
+    }
+    if not plan.data.suits_any_size:
+        for option in options_of(family.parts["data"]):
+            kept.pop(option.name, None)
+    if "precision" in left_out:
+        kept["precision"] = "bf16"
+    # Two ranks on an axis run the same code as eight, and two blocks the same as twenty.
+    for name in (
+        *(option.name for option in options_of(Parallelism)),
+        "recompute_layers",
+        "offload_layers",
+        "save_every",
+    ):
+        if name in kept and kept[name] > 2:
+            kept[name] = 2
+    twin = resolve(family, family.preset(preset.twin or preset.name), kept | {"gpu": CPU})
+    # Kept values keep their origin, so that the plan still says what was given and what implied the rest.
+    origins = {name: origin for name, origin in twin.origins if name not in kept} | {"gpu": f"{IMPLIED}--rehearse"}
+    origins |= {name: origin for name, origin in plan.origins if name in kept and name not in left_out}
+    return plan.like(replace(twin, origins=tuple(origins.items())))
+
+
+def not_exercised(plan: Plan) -> list[str]:
+    """What a recipe would use on GPUs, and CPU ranks leave out."""
+    found = ["NCCL, and the overlap of communication with compute", "Transformer Engine and fused kernels"]
+    if plan.sharding.nccl_ub:
+        found.append("NCCL user buffer registration (--nccl-ub)")
+    if plan.memory.offload_layers:
+        found.append("transfers between GPU and host memory (--offload-layers)")
+    if not plan.data.suits_any_size and not (
+        find_family(plan.family).preset(plan.model).is_twin and plan.hardware.is_cpu
+    ):
+        found.append("the features in --data, which do not fit the twin; it trains on synthetic ones")
+    return found + [as_typed(name, value) for name, value in plan.needing("gpu", TE).items()]

@@ -1,0 +1,91 @@
+"""The options of each kind of training input."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from recipes.spec.options import option
+
+
+@dataclass(frozen=True)
+class Data:
+    """What a family trains on. Each kind of input extends this with its own options."""
+
+    path: str | None = option(None, "training data; batches are synthetic without it", name="data", path=True)
+    skip_bad: bool = option(
+        False, "leave out and count the samples that are corrupt or incomplete, instead of refusing"
+    )
+    data_check: bool = option(
+        True, "read every sample before launch; without it, a bad one stops the run when it is due"
+    )
+
+    @property
+    def location(self) -> Path:
+        """The path, for code that runs only on real data."""
+        assert self.path is not None
+        return Path(self.path)
+
+    @property
+    def suits_any_size(self) -> bool:
+        """Whether a model's twin can train on it too."""
+        return True
+
+
+@dataclass(frozen=True)
+class Captioned(Data):
+    height: int = option(1024, "height in pixels; images are scaled and cropped to it", most=16384, full_size=True)
+    width: int = option(1024, "width in pixels", most=16384, full_size=True)
+    text_length: int = option(512, "tokens that a caption is padded or cut to", least=2, most=8192, full_size=True)
+    encoders: str | None = option(
+        None,
+        "Hugging Face id or local folder of the diffusers pipeline whose VAE and text encoders encode --data",
+        path=True,
+        full_size=True,
+    )
+    encoded: bool = option(False, "train on the latents and embeddings in --data; follows what it holds when unset")
+
+    @property
+    def suits_any_size(self) -> bool:
+        return not self.encoded
+
+    @property
+    def frame_count(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True)
+class CaptionedClips(Captioned):
+    frames: int = option(1, "frames from the start of each clip; 1 trains on images", most=4096, full_size=True)
+
+    @property
+    def frame_count(self) -> int:
+        return self.frames
+
+
+@dataclass(frozen=True)
+class Text(Data):
+    seq_length: int = option(8192, "tokens in a sample, with its image", least=2, most=2**22, full_size=True)
+    tokenizer: str | None = option(
+        None, "Hugging Face id or local folder of the tokenizer for --data", path=True, full_size=True
+    )
+    hf_tokenizer: bool = option(
+        False, "load the tokenizer for synthetic batches too", full_size=True, aliases=("--use_hf_tokenizer",)
+    )
+
+
+@dataclass(frozen=True)
+class Conversations(Text):
+    image_folder: str | None = option(
+        None, "where the images of --data are; beside it, or in images/ there, when unset", path=True
+    )
+
+
+@dataclass(frozen=True)
+class TextOrConversations(Conversations):
+    text_only: bool = option(False, "build no vision tower; follows --data when that is plain text or tokens")
+
+
+@dataclass(frozen=True)
+class SizedImages(Conversations):
+    max_image_tokens: int = option(
+        1280, "larger images are scaled down to this many tokens of 28 x 28 pixels", least=4, most=2**16, full_size=True
+    )

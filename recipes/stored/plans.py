@@ -1,0 +1,71 @@
+"""plan.json: a recipe with every default resolved. It is the only thing that a worker reads."""
+
+import json
+from dataclasses import asdict, fields, is_dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from recipes.files.text import DataError, read_text
+from recipes.spec.family import find_family
+from recipes.spec.faults import RecipeError, refusal, shown
+from recipes.spec.options import options_of
+from recipes.spec.plan import Plan
+
+VERSION = 1
+REMAKE = "run the command that made it again"
+
+
+def plan_as_json(plan: Plan) -> dict[str, Any]:
+    return {"version": VERSION, **asdict(plan), "origins": dict(plan.origins)}
+
+
+def read_plan(path: Path) -> Plan:
+    try:
+        stored = json.loads(read_text(path))
+    except (DataError, ValueError, RecursionError) as error:
+        raise refusal("plan", f"cannot read {path}: {error}", REMAKE) from None
+    return plan_from_json(stored, path)
+
+
+def plan_from_json(stored: Any, path: Path) -> Plan:
+    version = stored.get("version") if isinstance(stored, dict) else None
+    if version != VERSION:
+        message = f"{path} has version {shown(version)}, and this release reads version {VERSION}"
+        raise refusal("plan", message, f"upgrade megarecipes, or {REMAKE}")
+    try:
+        return _plan(stored)
+    except RecipeError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise refusal("plan", f"{path} is not a whole plan ({type(error).__name__}: {error})", REMAKE) from None
+
+
+def _plan(stored: dict[str, Any]) -> Plan:
+    family = find_family(stored["family"])
+    preset = family.preset(stored["model"])
+    return Plan(
+        family=family.name,
+        model=preset.name,
+        architecture=_dimensions(type(preset.architecture), stored["architecture"]),
+        **{name: _part(part, stored.get(name, {})) for name, part in family.parts.items()},
+        origins=tuple(stored["origins"].items()),
+    )
+
+
+def _part(part: type, stored: dict[str, Any]) -> Any:
+    """Read one part of a plan.
+
+    A field that the plan lacks takes its default, so adding an option needs no new version.
+    """
+    options = {option.field: option for option in options_of(part)}
+    return part(**{name: options[name].accept(value) for name, value in stored.items() if value is not None})
+
+
+def _dimensions(kind: Any, stored: Any) -> Any:
+    if isinstance(stored, list):
+        return tuple(stored)
+    if not isinstance(stored, dict):
+        return stored
+    cls: Any = next(member for member in (kind, *get_args(kind)) if is_dataclass(member))
+    kinds = {declared.name: declared.type for declared in fields(cls)}
+    return cls(**{name: _dimensions(kinds[name], value) for name, value in stored.items()})

@@ -1,0 +1,57 @@
+from inspect import getsource, signature
+from unittest import mock
+
+from tests.helpers import recipe_of
+from tests.upstream.helpers import built, in_ranks
+
+
+@in_ranks()
+def test_wrapping_in():
+    from nemo.lightning.megatron_parallel import MegatronParallel
+
+    assert "= FullyShardedDataParallel(" in getsource(MegatronParallel.init_ddp)
+    assert "fsdp_unit_modules" not in getsource(MegatronParallel.init_ddp)
+
+
+@in_ranks()
+def test_enable_nvtx_ranges():
+    from nemo.utils.app_state import AppState
+
+    assert [name for name in dir(AppState()) if "nvtx" in name] == ["_nvtx_ranges"]
+
+
+@in_ranks()
+def test_tensor_parallel_buffers():
+    from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
+
+    model, _, trainer, _ = recipe_of("llm", overlap_param_gather=False).build()
+    trainer.strategy.connect(model)
+    with mock.patch("nemo.lightning.pytorch.callbacks.megatron_comm_overlap.AppState") as state:
+        state().data_parallel_size = 2
+        MegatronCommOverlapCallback(tp_comm_overlap=False).setup(trainer, model, "fit")
+    assert trainer.strategy.ddp_config.overlap_param_gather
+
+
+@in_ranks()
+def test_finish_vision_config():
+    from nemo.collections.vlm.vision.clip_vit import CLIPViTL_14_336_Config
+
+    assert CLIPViTL_14_336_Config().init_method is None
+
+
+@in_ranks()
+def test_use_megatrons_fp8_context():
+    from nemo.collections.diffusion.models.flux.model import Flux
+
+    assert '"current"' in getsource(Flux.get_fp8_context) and "tensorwise" not in getsource(Flux.get_fp8_context)
+    assert list(signature(Flux.get_fp8_context).parameters) == ["self"]
+
+
+@in_ranks()
+def test_scale_rotary_embedding():
+    import torch
+
+    with mock.patch("recipes.backend.models.llama4.scale_rotary_embedding"):
+        model = built("llama4", text_only=True)
+    unscaled = model.config.rotary_base ** -(torch.arange(0, 16, 2) / 16)
+    assert model.config.rope_scaling and torch.allclose(model.module.rotary_pos_emb.inv_freq, unscaled)
