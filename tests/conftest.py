@@ -25,6 +25,14 @@ CAPTIONS = {
 }
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep each file's tests in one process, where they share runs; and the cluster's, which watch all processes."""
+    for item in items:
+        folder = item.path.parent.name
+        item.add_marker(pytest.mark.xdist_group(folder if folder == "slurm" else f"{folder}.{item.path.stem}"))
+
+
 @pytest.fixture(autouse=True)
 def no_gpus(monkeypatch):
     """The tests describe CPU ranks, on any machine."""

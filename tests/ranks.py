@@ -8,7 +8,6 @@ import tempfile
 import time
 import traceback
 from dataclasses import dataclass
-from functools import cache
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -101,10 +100,14 @@ def trained_in(folder, recipe):
     return on_ranks(recipe.hardware.num_gpus, train_in, folder, recipe)[0]
 
 
-@cache
+_runs = {}
+
+
 def trained(recipe):
-    """Tests that ask for the same recipe share one run."""
-    return trained_in(Path(), recipe)
+    """Tests that ask for the same values share one run."""
+    if recipe.values not in _runs:
+        _runs[recipe.values] = trained_in(Path(), recipe)
+    return _runs[recipe.values]
 
 
 def claim_transformer_engine_version():

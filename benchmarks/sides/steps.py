@@ -15,6 +15,9 @@ from torch import distributed
 from launchers.machine import detected_options
 from recipes import flux, llm
 from recipes.api.recipe import Recipe
+from recipes.models.flux import Flux
+from recipes.models.llama3 import Llama3
+from recipes.models.transformer import Stack
 
 ON_GPU = torch.cuda.is_available()
 
@@ -31,9 +34,9 @@ def recipe_for(family: str, pooled: bool, steps: int, microbatches: int) -> Reci
     options |= detected_options(options)
     if family == "flux":
         recipe = flux.pretrain_recipe("tiny", **options, height=256, width=256, text_length=64)
-        return replace(recipe, architecture=flux.Flux(joint_blocks=4, single_blocks=7, heads=5))
+        return replace(recipe, architecture=Flux(joint_blocks=4, single_blocks=7, heads=5))
     recipe = llm.pretrain_recipe("tiny", **options, seq_length=1024 if ON_GPU else 256)
-    return replace(recipe, architecture=llm.Llama3(llm.Stack(14, 768, 2048, 12, 4), vocabulary=8192))
+    return replace(recipe, architecture=Llama3(Stack(14, 768, 2048, 12, 4), vocabulary=8192))
 
 
 class HeapUse(ctypes.Structure):

@@ -4,7 +4,9 @@ import os
 
 import pytest
 
-from launchers.slurm.cluster import minutes
+from launchers.settings import Launch
+from launchers.slurm.cluster import Cluster, minutes
+from recipes.spec.options import as_typed, options_of
 from tests.helpers import ROOT, call, dry_run
 
 BARE = "--python /opt/venv/bin/python"
@@ -70,3 +72,45 @@ def test_the_forms_of_time_in_sbatchs_manual(text, expected):
 @pytest.mark.parametrize("command", ["status", "logs", "cancel"])
 def test_a_command_on_something_that_is_no_run(tmp_path, command):
     assert call(command, tmp_path, "--json").rules == ["run"]
+
+
+# These say where the script is submitted, and how it is followed. tests/slurm submits with each.
+THROUGH_SSH = {"port": 2222, "identity": "key", "remote_dir": "there"}
+AROUND_THE_SCRIPT = {"detach": True, "log_dir": "elsewhere", "label": "mine"}
+IN_THE_SCRIPT = [
+    option
+    for option in (*options_of(Cluster), *options_of(Launch))
+    if option.name not in {"launcher", *THROUGH_SSH, *AROUND_THE_SCRIPT}
+]
+NEEDED_FLAGS = {"container": "-i image", "mounts": "-i image", "requeues": "--save", "save_seconds": "--save"}
+
+
+def other_value(option):
+    by_name = {"env": "A=1", "time_limit": "5", "container": "apptainer", "gpu_request": "none"}
+    return by_name.get(option.name) or {bool: True, int: 1}.get(option.kind, "other")
+
+
+@pytest.mark.parametrize("option", IN_THE_SCRIPT, ids=lambda option: option.name)
+def test_every_option_of_a_launch_changes_the_script(option):
+    base = f"flux --launcher slurm {NEEDED_FLAGS.get(option.name, '')}"
+    before, after = dry_run(base), dry_run(base, *as_typed(option.name, other_value(option)).split())
+    assert (before.rules, after.rules) == ([], [])
+    assert dry_run(base).json["sbatch"] == before.json["sbatch"] != after.json["sbatch"]
+
+
+def test_only_a_slurm_launch_has_a_script():
+    assert dry_run("flux").json["sbatch"] is None and dry_run("flux --launcher slurm").json["sbatch"]
+
+
+@pytest.mark.parametrize(("name", "value"), THROUGH_SSH.items())
+def test_an_option_of_ssh_is_refused_without_a_host(name, value):
+    flags = as_typed(name, value).split()
+    assert dry_run("flux --host login", *flags).rules == []
+    (fault,) = dry_run("flux --launcher slurm", *flags).json["faults"]
+    assert fault["message"] == f"{flags[0]} has no effect without --host"
+
+
+@pytest.mark.parametrize(("name", "value"), AROUND_THE_SCRIPT.items())
+def test_how_a_job_is_followed_is_no_part_of_its_script(name, value):
+    given = dry_run("flux --launcher slurm", *as_typed(name, value).split())
+    assert (given.rules, given.json["sbatch"]) == ([], dry_run("flux --launcher slurm").json["sbatch"])

@@ -102,7 +102,10 @@ def test_any_readings_give_a_size_or_a_fault(tmp_path_factory, readings):
     path = tmp_path_factory.getbasetemp() / "any.yaml"
     path.write_text(str({"a": {"observations": [{"batch_size": n, "memory": f"{mib} MiB"} for n, mib in readings]}}))
     outcome = size(path, "--capacity 80GB")
-    assert outcome.status == 2 or outcome.json["predicted_bytes"] <= 80e9
+    if outcome.status == 0:
+        assert outcome.json["predicted_bytes"] <= 80e9
+    else:
+        assert outcome.status == 2 and outcome.rules
 
 
 def test_auto_takes_the_largest_micro_batch_that_fits_and_keeps_the_global_batch():

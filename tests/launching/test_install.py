@@ -36,14 +36,20 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_the_installed_command_trains(tmp_path, source, package):
-    home = tmp_path / "venv"
+def installed(package, home):
+    """The files that a package puts in a new environment, which borrows this one's stack but not its megarecipes."""
     venv.create(home)
-    # The new environment borrows this one's training stack and tools, but not its megarecipes.
-    next(home.glob("lib/*/site-packages")).joinpath("stack.pth").write_text("\n".join(site.getsitepackages()))
+    packages = next(home.glob("lib/*/site-packages"))
+    (packages / "stack.pth").write_text("\n".join(site.getsitepackages()))
     install = ["-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
-    succeed(home / "bin/python", *install, package(source))
+    succeed(home / "bin/python", *install, "--no-compile", package)
+    files = [*packages.rglob("*.py"), *packages.rglob("py.typed"), *packages.glob("*/entry_points.txt")]
+    return {path.relative_to(packages): path.read_bytes() for path in files}
+
+
+def test_a_wheel_and_a_git_url_install_the_same_command_and_it_trains(tmp_path, source):
+    home = tmp_path / "venv"
+    assert installed(as_git_url(source), tmp_path / "other") == installed(as_wheel(source), home)
     shutil.rmtree(source)
     torchrun = home / "bin/torchrun"
     torchrun.write_text(f"#!{home}/bin/python\nfrom torch.distributed.run import main\nmain()\n")

@@ -3,10 +3,15 @@
 import json
 import math
 import os
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from launchers import RunFolder
+from launchers.forks import Forks
+from recipes import Recipe
+from recipes.stored.plans import plan_from_json
 from tests.helpers import FAMILIES, ROOT, recipe_of, run, script
 from tests.ranks import trained
 
@@ -39,13 +44,21 @@ def test_the_main_job(tmp_path, photos):
     assert SECRET.encode() not in written and SECRET not in outcome.stdout + outcome.stderr
 
 
+@pytest.fixture(scope="module")
+def forks(tmp_path_factory):
+    with closing(Forks(tmp_path_factory.mktemp("forks") / "server.log")) as forks:
+        yield forks
+
+
 @pytest.mark.parametrize("family", [family.name for family in FAMILIES if family.name != "flux"])
-def test_every_other_script_trains_its_twin(tmp_path, family):
-    outcome = run(*script(family, "--model", "tiny", "--fsdp-double-buffer", "--max-steps", 2, "--json"), cwd=tmp_path)
-    report = outcome.json
-    assert (outcome.status, report["state"], report["effective"]["fsdp_double_buffer"]) == (0, "succeeded", True)
+def test_every_other_script_plans_a_twin_that_the_worker_trains(tmp_path, forks, family):
+    """From the plan on, all scripts launch as FLUX's does. These workers are forked, to import NeMo once."""
+    flags = ["--model", "tiny", "--fsdp-double-buffer", "--max-steps", 2, "--dry-run", "--json"]
+    outcome = run(*script(family, *flags), cwd=tmp_path)
+    assert outcome.status == 0 and outcome.json["synthetic_data"] and "synthetic batches" in outcome.stderr
+    report = forks.run(RunFolder.create(Recipe.of(plan_from_json(outcome.json["plan"], Path())), tmp_path))
+    assert (report["state"], report["effective"]["fsdp_double_buffer"]) == ("succeeded", True)
     assert len(report["losses"]) == 2 and all(map(math.isfinite, report["losses"]))
-    assert report["synthetic_data"] and "synthetic batches" in outcome.stderr
 
 
 def test_a_rehearsal_of_a_full_preset_without_double_buffering(tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.helpers import ROOT, recipe_of, script
+from tests.helpers import ROOT, call, recipe_of, script
 from tests.launching.test_failures import wait_until
 from tests.ranks import trained
 from tests.slurm.conftest import SSH_PORT
@@ -95,7 +95,7 @@ def test_submission_through_ssh_from_a_profile(cluster, text, tmp_path):
     profiles.mkdir(parents=True)
     settings = {"host": "root@127.0.0.1", "port": SSH_PORT, "identity": "~/.ssh/key", "python": sys.executable}
     (profiles / "far.yaml").write_text(json.dumps(settings | {"remote_dir": AWKWARD, "gpu": "cpu", "num_gpus": 1}))
-    flags = ["llm", "--cluster", "far", "--max-steps", 4, "--log-dir", tmp_path]
+    flags = ["llm", "--cluster", "far", "--max-steps", 4, "--log-dir", tmp_path, "--label", "from afar"]
     assert cluster.megarecipes(*flags, "--data", "/no/such.jsonl").rules == ["paths"]
     assert cluster.megarecipes(*flags, "--port", SSH_PORT + 1).rules == ["ssh"]
     assert cluster.megarecipes(*flags, "-hf", TOKEN).rules == ["secret"]
@@ -105,6 +105,7 @@ def test_submission_through_ssh_from_a_profile(cluster, text, tmp_path):
     assert outcome.json["losses"] == pytest.approx(trained(recipe_of("llm", data=text, max_steps=4, num_gpus=1)).losses)
     local = Path(outcome.json["run_dir"])
     assert (cluster.home / AWKWARD / local.name / "result.json").read_text() == (local / "result.json").read_text()
+    assert "from afar" in call("report", local).stdout
     assert "distributed_backend=gloo" in cluster.megarecipes("logs", local).json["logs"]["rank-0.log"]
     assert not files_with(TOKEN, tmp_path, cluster.home / AWKWARD, cluster.home / ".nemo_run")
 

@@ -105,7 +105,7 @@ def test_a_prepare_that_was_killed_goes_on_to_the_same_cache(tmp_path, many, unb
     (out / ".shard-00009.safetensors.draft").write_bytes(os.urandom(10**6))  # as if killed within a write too
     prepared(recipe_of("flux", data=many, num_gpus=1 + seed), out, "safetensors", 2)
     assert contents(out) == contents(unbroken)
-    assert all(path.stat().st_mtime_ns == changed for path, changed in kept.items())
+    assert kept and {path: path.stat().st_mtime_ns for path in kept} == kept
 
 
 def _as_a_job_of_its_own(work, *args):

@@ -174,7 +174,10 @@ def test_full_size_models_on_fake_tensors(family, model, options):
     recipe = recipe_of(family, model, gpu="cpu", num_gpus=1, global_batch_size=1, **options)
     ((kept, flops),) = on_ranks(1, on_fake_tensors, recipe)
     assert estimated_bytes(recipe) == pytest.approx(kept, rel=0.1)
-    assert recipe.memory.recompute != "none" or recipe.estimate().flops_per_step == pytest.approx(flops, rel=0.02)
+    if recipe.memory.recompute == "full":  # a second forward pass, beside one forward and two for backward
+        assert flops / recipe.estimate().flops_per_step == pytest.approx(4 / 3, rel=0.1)
+    else:
+        assert recipe.estimate().flops_per_step == pytest.approx(flops, rel=0.02)
 
 
 def live_state(model, trainer):

@@ -68,7 +68,8 @@ def in_small_buckets(recipe):
     trainer.callbacks.append(StepRecorder(steps.append))
     trainer.fit(model, data)
     # Megatron cuts only the first pipeline stage into buckets.
-    assert trainer.global_rank or len(trainer.strategy.megatron_parallel[0].module.bucket_groups) > 1
+    if trainer.is_global_zero:
+        assert len(trainer.strategy.megatron_parallel[0].module.bucket_groups) > 1
     return Run(steps, {})
 
 

@@ -4,12 +4,11 @@ import re
 
 import pytest
 
-from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster
 from recipes.checks import faults_of
-from recipes.spec.options import as_typed, options_of
+from recipes.spec.options import options_of
 from recipes.spec.saving import Saving
-from tests.helpers import FAMILIES, FULL_PRESETS, TWINS, dry_run, recipe_of
+from tests.helpers import FAMILIES, FULL_PRESETS, TWINS, recipe_of
 from tests.ranks import claim_transformer_engine_version, on_ranks
 
 # What an option needs around it before it can have an effect.
@@ -123,19 +122,3 @@ def test_every_option_of_a_recipe_has_an_effect_or_is_refused(tmp_path, real_dat
 @pytest.mark.parametrize(("family", "model"), FULL_PRESETS)
 def test_full_fine_tuning_lowers_the_learning_rate(family, model):
     assert recipe_of(family, model, finetune="full").optimizer.lr < recipe_of(family, model).optimizer.lr
-
-
-@pytest.mark.parametrize("option", [*options_of(Cluster), *options_of(Launch)], ids=lambda option: option.name)
-def test_every_option_of_a_launch_changes_the_script_or_is_refused(option):
-    # These say where the script is submitted, and how it is followed. tests/slurm uses each.
-    elsewhere = {"port", "identity", "remote_dir", "detach", "log_dir", "label"}
-    base = "flux --launcher slurm" + " -i image" * (option.name in ("container", "mounts"))
-    base += " --save" * (option.name in ("requeues", "save_seconds"))
-    value = {"env": "A=1", "time_limit": "5", "container": "apptainer"}.get(option.name) or other_value(
-        option, option.default
-    )
-    value = "other" if option.kind is tuple and value == 1 else value
-    before = dry_run("flux" if option.name == "launcher" else base).json["sbatch"]
-    after = dry_run(base, *as_typed(option.name, value).split()).json
-    assert (after["sbatch"] != before) or option.name in elsewhere
-    assert after["faults"] == [] or option.name in elsewhere

@@ -1,7 +1,10 @@
 """The adaptation to CPU ranks."""
 
+from unittest import mock
+
 import pytest
 
+from tests.helpers import recipe_of
 from tests.upstream.helpers import in_ranks, train
 
 NO_GPU = "NVIDIA|CUDA|cuda|GPU"
@@ -74,7 +77,10 @@ def test_cpu_random_state():
 def test_cpu_device_mesh():
     from recipes.backend.patches.cpu.megatron import cpu_device_mesh
 
-    fails_without(cpu_device_mesh, NO_GPU, "llm", fsdp=True)
+    cpu_device_mesh.undo()
+    model, data, trainer, _ = recipe_of("llm", num_gpus=1, max_steps=1, fsdp=True).build()
+    trainer.fit(model, data)
+    assert {weight.device_mesh.device_type for weight in trainer.optimizers[0].param_groups[0]["params"]} == {"cuda"}
 
 
 @in_ranks()
@@ -117,5 +123,6 @@ def test_unregistered_user_buffers():
     from recipes.backend.patches.cpu.megatron import unregistered_user_buffers
 
     unregistered_user_buffers.undo()
-    with pytest.raises(Exception, match=NO_GPU):
-        nccl_allocator.nccl_mem(pool=None, group=object()).__enter__()
+    with mock.patch("torch.utils.cpp_extension.load_inline") as build, mock.patch("os.makedirs"):
+        nccl_allocator.init()
+    assert build.call_args.kwargs["with_cuda"]

@@ -111,7 +111,7 @@ def test_end_last_backward():
 
 
 def test_follow_weight():
-    assert_goes_wrong_without("follow_weight", kept_as_it_is, "diffusion", "tiny-wan")
+    assert_goes_wrong_without("follow_weight", kept_as_it_is, "diffusion", "tiny")
 
 
 class Untraced:

@@ -26,7 +26,8 @@ def test_tensor_parallel_buffers():
 
     model, _, trainer, _ = recipe_of("llm", overlap_param_gather=False).build()
     trainer.strategy.connect(model)
-    with mock.patch("nemo.lightning.pytorch.callbacks.megatron_comm_overlap.AppState") as state:
+    del model.__io__  # NeMo's record of its arguments, which has no config
+    with mock.patch("nemo.utils.AppState") as state:
         state().data_parallel_size = 2
         MegatronCommOverlapCallback(tp_comm_overlap=False).setup(trainer, model, "fit")
     assert trainer.strategy.ddp_config.overlap_param_gather

@@ -34,4 +34,5 @@ def test_script_executor():
 
     with pytest.raises(KeyError):
         get_executor_str(Own(account=""))
-    assert not [name for name in signature(run.SlurmExecutor).parameters if "script" in name or "template" in name]
+    settings = signature(run.SlurmExecutor).parameters
+    assert [name for name in settings if "script" in name or "template" in name] == ["ray_template"]
