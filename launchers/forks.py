@@ -41,7 +41,8 @@ class Server:
 class Forks:
     """Runs folders on forked ranks.
 
-    Libraries read variables as they load, so each environment has its own server, as have CPU ranks and GPUs.
+    Libraries read variables as they load, so each environment has its own server. So has each kind of device, and each
+    library of kernels.
     """
 
     def __init__(self, log: Path) -> None:
@@ -74,7 +75,7 @@ class Forks:
         recipe = folder.recipe()
         defaults = worker_variables(recipe) | {"OMP_NUM_THREADS": str(rank_threads(recipe)), FORKED: "1"}
         own = {name: os.environ[name] for name in [*defaults, *ONLY_WHILE_IMPORTING] if name in os.environ}
-        server = self._server((recipe.hardware.is_cpu, frozenset(os.environ.items())))
+        server = self._server((recipe.hardware.is_cpu, recipe.kernels.library, frozenset(os.environ.items())))
         with stop_signals_interrupt():
             try:
                 server.connection.send((folder, defaults | own))

@@ -132,6 +132,8 @@ def outcome(result: dict[str, Any], steps: list[dict[str, Any]]) -> str:
         seconds = statistics.median(step["seconds"] for step in past_warm_up(steps) or steps)
         device = "CPU" if live["device"] == "cpu" else live["device"]
         rows += [("step time", f"{seconds:.3f} s, median, on {device}"), ("in effect", _sharding(live))]
+        if compiled := live.get("compiled_fraction"):
+            rows.append(("compiled", f"{compiled:.0%} of the blocks' weights"))
         if waits := [rank["data_wait"] for rank in live.get("by_rank", []) if rank["data_wait"] is not None]:
             rows.append(("data wait", f"{max(waits):.1%} of step time, on the rank that waited most"))
         if measured := live.get("peak_bytes"):

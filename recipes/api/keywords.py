@@ -32,11 +32,14 @@ class DataKeywords(TypedDict, total=False):
     max_steps: int | None
     seed: int | None
     precision: str | None
+    grad_precision: str | None
     lr: float | None
     min_lr: float | None
     warmup_steps: int | None
     weight_decay: float | None
     clip_grad: float | None
+    kernels: str | None
+    compile: bool | None
     fp8_recipe: str | None
     keep_fp8_transpose_cache: bool | None
     cuda_graphs: bool | None

@@ -8,14 +8,15 @@ from collections.abc import Callable
 from functools import partial
 from operator import call
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from recipes.backend.patches.megatron_fsdp.views import follow_weight
-from recipes.backend.patches.torch import weight_behind
+from recipes.backend.patches.megatron_fsdp.views import FollowWeights
+from recipes.backend.patches.torch import version_of
 from recipes.backend.towers import Tower
 from recipes.spec.parts import Memory
 
@@ -23,29 +24,19 @@ from recipes.spec.parts import Memory
 MODULE_NAMES = {"core_attn": ("core_attention", "attn1", "attn2"), "mlp": ("mlp", "context_mlp", "ff", "ffn")}
 
 
-def manage(tower: Tower, memory: Memory) -> None:
+def recompute(tower: Tower, memory: Memory) -> None:
     names = [name for kind in memory.recompute_modules for name in MODULE_NAMES[kind]]
     for block in tower.blocks[: memory.recompute_layers]:
-        if memory.recompute == "full":
-            _wrap(block, _recomputed)
-        for path, module in block.named_modules():
-            if path.rpartition(".")[2] in names:
-                _wrap(module, _recomputed)
+        chosen = [module for path, module in block.named_modules() if path.rpartition(".")[2] in names]
+        for module in [block] if memory.recompute == "full" else chosen:
+            module.forward = partial(_recomputed, module.forward)
+            tower.recomputed.add(block)
+
+
+def offload(tower: Tower, memory: Memory) -> None:
     for block in tower.blocks[: memory.offload_layers]:
-        _wrap(block, _offloaded)
-
-
-def managed_blocks(tower: Tower) -> dict[str, int]:
-    """How many of the tower's blocks really recompute or offload anything."""
-
-    def count(wrapper: Callable) -> int:
-        return sum(any(getattr(m.forward, "func", None) is wrapper for m in block.modules()) for block in tower.blocks)
-
-    return {"recomputed_blocks": count(_recomputed), "offloaded_blocks": count(_offloaded)}
-
-
-def _wrap(module: nn.Module, wrapper: Callable) -> None:
-    module.forward = partial(wrapper, module.forward)
+        block.forward = partial(_offloaded, block, block.forward)
+        tower.offloaded.add(block)
 
 
 def _recomputed(forward: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -58,15 +49,34 @@ def _recomputed(forward: Callable, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
 
 
-def _offloaded(forward: Callable, *args: Any, **kwargs: Any) -> Any:
-    with saved_tensors_hooks(_on_host, call):
-        return forward(*args, **kwargs)
+def _offloaded(block: nn.Module, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    weights, copies = FollowWeights(), WeakKeyDictionary[UntypedStorage, dict[int, HostCopy]]()
+    weights.enter(block)
+
+    def save(tensor: Tensor) -> Callable[[], Tensor]:
+        if weights.is_weight(tensor):
+            return weights.save(tensor)
+        versions = copies.setdefault(tensor.untyped_storage(), {})
+        if version_of(tensor) not in versions:
+            versions[version_of(tensor)] = HostCopy(tensor)
+        view = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+        return partial(versions[version_of(tensor)].view, *view)
+
+    try:
+        with saved_tensors_hooks(save, call):
+            return forward(*args, **kwargs)
+    finally:
+        copies.clear()  # autograd holds on to `save`, and would keep each copy until the block's whole backward pass
 
 
-def _on_host(tensor: Tensor) -> Callable[[], Tensor]:
-    if weight_behind(tensor) is not None:
-        return follow_weight(tensor)
-    device = tensor.device
-    # The copy keeps the tensor's memory order, which fused attention kernels expect back.
-    copy = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor.detach(), non_blocking=True)
-    return lambda: copy.to(device, non_blocking=True)
+class HostCopy:
+    """All the memory that a tensor lies in. Kernels expect their views back as they were, such as interleaved QKV."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+        self.device = tensor.device
+        self.bytes = torch.empty_like(whole, device="cpu", pin_memory=tensor.is_cuda).copy_(whole, non_blocking=True)
+
+    def view(self, dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...], offset: int) -> Tensor:
+        self.bytes = self.bytes.to(self.device, non_blocking=True)
+        return self.bytes.new_empty(0, dtype=dtype).set_(self.bytes.untyped_storage(), offset, shape, stride)

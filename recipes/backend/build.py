@@ -30,7 +30,7 @@ def build(plan: Plan, folder: Path = Path()) -> Build:
     """Make the model, data, trainer and optimizer. Checkpoints, profiles and the files of loggers go to `folder`."""
     hardware = plan.hardware
     if not hardware.is_cpu:
-        stack.require_gpus(plan)
+        stack.prepare_gpus(plan)
     model, optimizer = make_model(plan), make_optimizer(plan)
     optimizer.connect(model)
     trainer = nl.Trainer(
@@ -49,4 +49,4 @@ def build(plan: Plan, folder: Path = Path()) -> Build:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    return Build(model, RecipeData(plan, model.samples, model.sequence_length), trainer, optimizer)
+    return Build(model, RecipeData(plan, model.samples, model.noise, model.sequence_length), trainer, optimizer)

@@ -11,10 +11,11 @@ from megatron.core.transformer.module import Float16Module
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from recipes.backend.patches.megatron_fsdp.hooks import Root, end_last_backward
+from recipes.backend.patches.megatron_fsdp.hooks import Root, count_parameters_once, end_last_backward
 from recipes.backend.patches.megatron_fsdp.pool import pool_for_all_blocks
 from recipes.backend.patches.megatron_fsdp.prefetch import TracedPrefetch
-from recipes.backend.patches.megatron_fsdp.views import follow_weight
+from recipes.backend.patches.megatron_fsdp.views import FollowWeights
+from recipes.backend.weights.shedding import first_values
 
 
 class BlockwiseFSDP(FullyShardedDataParallel):
@@ -27,15 +28,26 @@ class BlockwiseFSDP(FullyShardedDataParallel):
         self, config: TransformerConfig, ddp_config: DistributedDataParallelConfig, module: nn.Module, **options: Any
     ) -> None:
         root = module if isinstance(module, Float16Module) else Root(module)
-        with pool_for_all_blocks if getattr(config, "pool_all_blocks", False) else nullcontext():
+        with count_parameters_once, pool_for_all_blocks if getattr(config, "pool_all_blocks", False) else nullcontext():
             super().__init__(config, ddp_config, root, getattr(config, "block_types", None), **options)
         self.blocks: list[Any] = [block for block in root.modules() if isinstance(block, tuple(self.fsdp_unit_modules))]
         self.prefetch = TracedPrefetch(self.module) if ddp_config.fsdp_double_buffer else None
+        self.views = FollowWeights()
+        for block in self.blocks if self.prefetch else ():
+            block.register_forward_pre_hook(self.views.enter)  # after FSDP's own, which gathers it
+        self._fill_hollow_weights()
+
+    def _fill_hollow_weights(self) -> None:
+        for group in self.param_and_grad_buffer.parameter_groups:
+            for item, parameter in enumerate(group.params):
+                if (values := first_values(parameter)) is not None:
+                    for buffer in filter(None, (group.model_weight_buffer, group.main_weight_buffer)):
+                        buffer.set_item(item, values)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         end_last_backward(self.module, self.blocks)
         if self.prefetch is None:
             return super().forward(*args, **kwargs)
         self.prefetch.start_pass()
-        with saved_tensors_hooks(follow_weight, call):
+        with saved_tensors_hooks(self.views.save, call):
             return super().forward(*args, **kwargs)

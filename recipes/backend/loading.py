@@ -14,6 +14,8 @@ def import_training(plan: Plan) -> None:
     """
     gc.disable()
     try:
+        if plan.kernels.library == "torch":
+            stack.hide_transformer_engine()  # its import takes seconds, and fails where it does not match torch
         stack.load(cpu=plan.hardware.is_cpu)
         import_module("recipes.backend.train")
         import_module(plan.architecture.backend)

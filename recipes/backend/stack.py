@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 
 from recipes.checks.installed import stack_faults
@@ -9,6 +10,7 @@ from recipes.spec.faults import RecipeError, refusal
 from recipes.spec.plan import Plan
 
 _on_cpu: bool | None = None  # None until loaded
+_library: str | None = None  # whose layers this process builds; None until chosen
 
 
 def load(cpu: bool) -> None:
@@ -23,26 +25,51 @@ def load(cpu: bool) -> None:
         raise RecipeError(faults)
     if cpu:
         _adapt_torch_to_cpu()
-    from recipes.backend.patches.megatron_import import no_extension_build
+    from recipes.backend.patches.megatron_import import no_extension_build, no_fused_helpers
 
-    with no_extension_build:
+    with no_extension_build, no_fused_helpers if cpu else nullcontext():
         import_module("megatron.core")
-    from recipes.backend import fsdp, layers
-    from recipes.backend.patches import megatron, nemo
+    from recipes.backend import fsdp
+    from recipes.backend.patches import megatron, nccl, nemo, torch
 
-    patches = [nemo.wrapping_in(fsdp.BlockwiseFSDP)]
+    patches = [nemo.wrapping_in(fsdp.BlockwiseFSDP), nemo.wait_around_wrapping, nccl.register_or_fail]
+    patches += [megatron.torch_adam, megatron.gather_before_blocks, torch.independent_sizes]
+    patches += [megatron.traceable_linears, megatron.traceable_balance_loss]
     if cpu:
         from recipes.backend.patches.cpu.megatron import ALL
 
         patches += ALL
-    if cpu or not layers.has_transformer_engine():
-        patches += [megatron.local_layers, megatron.router_without_transformer_engine]
     for patch in patches:
         patch.apply()
     _on_cpu = cpu
+    if cpu:
+        choose_layers("torch")
 
 
-def require_gpus(plan: Plan) -> None:
+def choose_layers(library: str | None) -> None:
+    """Settle whose layers this process builds. With None, they are Transformer Engine's if it is installed."""
+    from recipes.backend.kernels import layers
+    from recipes.backend.patches import megatron
+
+    global _library
+    library = library or ("te" if layers.has_transformer_engine() else "torch")
+    if library == "torch" and _library != "torch":
+        layers.local_layers.apply()
+        megatron.router_without_transformer_engine.apply()
+    elif library == "te" and _library == "torch":
+        message = "this recipe needs Transformer Engine, and this process has already put torch's layers in its place"
+        raise refusal("kernels", message, "build each recipe in a process of its own")
+    _library = library
+
+
+def hide_transformer_engine() -> None:
+    """Keep Megatron from importing it, or Apex. Call this before `load`."""
+    for name in ("transformer_engine", "apex"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+
+
+def prepare_gpus(plan: Plan) -> None:
+    """Refuse a plan that this process cannot train, and settle whose layers it builds."""
     import torch
 
     if _on_cpu or not torch.cuda.is_available():
@@ -50,13 +77,13 @@ def require_gpus(plan: Plan) -> None:
         raise refusal("gpus", f"this recipe needs GPUs, and this process {why}", "build it on a GPU node, or use tiny")
     if faults := stack_faults(plan):
         raise RecipeError(faults)
+    choose_layers(plan.kernels.library)
 
 
 def _adapt_torch_to_cpu() -> None:
     """Hide the GPUs and the libraries that need one, and patch torch. Call this before Megatron is imported."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    for name in ("transformer_engine", "apex"):
-        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    hide_transformer_engine()
     from recipes.backend.patches.cpu.torch import ALL
 
     for patch in ALL:

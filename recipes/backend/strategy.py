@@ -8,7 +8,8 @@ from megatron.core.optimizer import OptimizerConfig
 from nemo import lightning as nl
 from nemo.lightning.pytorch.optim import CosineAnnealingScheduler
 
-from recipes.backend.patches.megatron import can_register_symmetrically, fuse_adam
+from recipes.backend.kernels.adam import FusedAdam
+from recipes.backend.patches.nccl import can_register_symmetrically
 from recipes.spec.plan import Plan
 
 FP8_RECIPES = {"ds": "delayed", "cs": "tensorwise", "mxfp8": "mxfp8", "ss": "blockwise"}
@@ -53,8 +54,7 @@ def make_strategy(plan: Plan) -> nl.MegatronStrategy:
         overlap_param_gather=communication.overlap_param_gather,
         keep_fp8_transpose_cache=plan.kernels.keep_fp8_transpose_cache,
         preserve_fp32_weights=plan.training.precision != "fp32",  # or FSDP keeps fp32 weights twice
-        # With bf16 gradients, megatron-core 0.15's FSDP scales the sum so far instead of the new gradient.
-        grad_reduce_in_fp32=True,
+        grad_reduce_in_fp32=plan.training.grad_precision == "fp32",
         disable_symmetric_registration=not can_register_symmetrically(),
     )
     return nl.MegatronStrategy(
@@ -73,15 +73,11 @@ def make_strategy(plan: Plan) -> nl.MegatronStrategy:
 def make_precision(plan: Plan) -> nl.MegatronMixedPrecision:
     name = "32" if plan.training.precision == "fp32" else "bf16-mixed"
     return nl.MegatronMixedPrecision(
-        precision=name, params_dtype=dtype_of(plan), grad_reduce_in_fp32=True, **fp8_of(plan)
+        precision=name,
+        params_dtype=dtype_of(plan),
+        grad_reduce_in_fp32=plan.training.grad_precision == "fp32",
+        **fp8_of(plan),
     )
-
-
-class FusedOptimizerModule(nl.MegatronOptimizerModule):
-    def optimizers(self, model: Any) -> list[torch.optim.Optimizer]:
-        (optimizer,) = super().optimizers(model)
-        fuse_adam(optimizer)
-        return [optimizer]
 
 
 def make_optimizer(plan: Plan) -> nl.MegatronOptimizerModule:
@@ -99,4 +95,4 @@ def make_optimizer(plan: Plan) -> nl.MegatronOptimizerModule:
         constant_steps=0,
         min_lr=settings.lr if settings.min_lr is None else settings.min_lr,
     )
-    return FusedOptimizerModule(config=config, lr_scheduler=schedule)
+    return FusedAdam(config=config, lr_scheduler=schedule)

@@ -1,8 +1,10 @@
 """Whether the installed packages can train a plan. None of them is imported."""
 
+import os
+import shutil
 import sys
 
-from recipes.spec.faults import Fault
+from recipes.spec.faults import Fault, either
 from recipes.spec.options import as_typed, flag
 from recipes.spec.parts import TE
 from recipes.spec.plan import Plan
@@ -36,4 +38,14 @@ def stack_faults(plan: Plan | None = None) -> list[Fault]:
         for name, value in plan.needing(TE).items():
             message = f"{as_typed(name, value)} needs Transformer Engine, which {sys.executable} does not have"
             faults.append(Fault("stack", message, f"pip install 'transformer_engine[pytorch]', or drop {flag(name)}"))
-    return faults
+    return faults + (_compiler_faults(plan) if plan and plan.kernels.compile else [])
+
+
+def _compiler_faults(plan: Plan) -> list[Fault]:
+    """torch builds a CPU's kernels with a C++ compiler, and Triton builds a GPU's launchers with a C compiler."""
+    variable, usual = ("CXX", ["g++"]) if plan.hardware.is_cpu else ("CC", ["gcc", "clang"])
+    names = [os.environ[variable]] if variable in os.environ else usual
+    if any(map(shutil.which, names)):
+        return []
+    message = f"--compile needs a compiler, and there is no {either(names)} on PATH"
+    return [Fault("stack", message, f"install {usual[0]}, or name one in {variable}; or --no-compile")]

@@ -1,13 +1,46 @@
-"""Rules for FP8, CUDA graphs and Transformer Engine's fusions."""
+"""Rules for the choice of kernels, compiling, FP8, CUDA graphs and Transformer Engine's fusions."""
 
 from recipes.checks.registry import rule
 from recipes.estimate.devices import devices
+from recipes.resolving.kernels import compile_obstacle
 from recipes.spec.faults import Findings
 from recipes.spec.options import as_typed, flag
+from recipes.spec.parts import TE
 from recipes.spec.plan import Plan
 
 # The least compute capability of each FP8 recipe, and its name.
 FP8_NEEDS = {"ds": (8.9, "Ada"), "cs": (8.9, "Ada"), "ss": (9.0, "Hopper"), "mxfp8": (10.0, "Blackwell")}
+
+
+@rule
+def kernels(plan: Plan) -> Findings:
+    """Transformer Engine's options need its layers, which diffusers' models lack. Under CP, it needs bf16."""
+    library = plan.kernels.library
+    if library == "torch":
+        for name, value in plan.needing(TE).items():
+            yield f"{as_typed(name, value)} needs Transformer Engine, which --kernels torch turns off", "--kernels te"
+    if library == "te" and plan.was_given("kernels") and "fp8" not in plan.architecture.offers:
+        yield f"{plan.model} has no Transformer Engine layers", "--kernels torch"
+    elif library == "te" and plan.parallelism.cp > 1 and plan.training.precision == "fp32":
+        yield "Transformer Engine has no fp32 attention under --cp", "--precision bf16", "cp", "precision"
+
+
+@rule
+def compiling(plan: Plan) -> Findings:
+    """A block compiles with torch's kernels, and without TP, EP or ETP. Experts compile in bf16."""
+    if plan.kernels.compile and (obstacle := compile_obstacle(plan.settings, plan.architecture)):
+        name, reason = obstacle
+        yield f"--compile cannot run with {as_typed(name, plan.settings[name])}: {reason}", "drop --compile", name
+
+
+@rule
+def grad_precision(plan: Plan) -> Findings:
+    """bf16 gradients need bf16 weights. Under FSDP with TP, Megatron would sum fp32 copies of them, and drop those."""
+    if plan.training.grad_precision == "bf16":
+        if plan.training.precision == "fp32":
+            yield "--grad-precision bf16 has no effect on fp32 weights", "--precision bf16", "precision"
+        elif plan.sharding.fsdp and plan.parallelism.tp > 1:
+            yield f"--grad-precision bf16 cannot run with FSDP and --tp {plan.parallelism.tp}", "--grad-precision fp32"
 
 
 @rule
@@ -38,10 +71,10 @@ def fp8_gpu(plan: Plan) -> Findings:
 @rule
 def fp8_details(plan: Plan) -> Findings:
     """FP8's recipe and transpose cache need FP8, and the cache needs FSDP."""
-    kernels, is_fp8 = plan.kernels, plan.training.precision == "fp8"
+    is_fp8 = plan.training.precision == "fp8"
     if not is_fp8 and plan.was_given("fp8_recipe"):
         yield f"--fp8-recipe has no effect with --precision {plan.training.precision}", "drop --fp8-recipe", "precision"
-    if kernels.keep_fp8_transpose_cache and not (is_fp8 and plan.sharding.fsdp):
+    if plan.kernels.keep_fp8_transpose_cache and not (is_fp8 and plan.sharding.fsdp):
         yield (
             "--keep-fp8-transpose-cache has no effect without FP8 and FSDP",
             "drop --keep-fp8-transpose-cache",

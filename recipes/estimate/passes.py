@@ -8,7 +8,7 @@ from recipes.estimate.state import adapter_parameters, is_trained, on_stage, wei
 from recipes.spec.architecture import Architecture, Weights
 from recipes.spec.parts import Parallelism
 from recipes.spec.plan import Plan
-from recipes.spec.work import Work
+from recipes.spec.work import Work, loss_chunks
 
 
 def work_of(plan: Plan, layout: Parallelism | None = None) -> Mapping[str, Work]:
@@ -89,5 +89,10 @@ def activation_bytes(plan: Plan, stage: int) -> float:
 
 
 def logit_values(plan: Plan, stage: int) -> float:
-    work = work_of(plan)
-    return sum(work[group.name].logits for group, _ in on_stage(plan, stage)) * plan.batch.micro_batch_size
+    """The logits of one chunk of the loss."""
+    work, total = work_of(plan), 0.0
+    for group, _ in on_stage(plan, stage):
+        per_sample, words = work[group.name].logits
+        tokens = per_sample * plan.batch.micro_batch_size
+        total += tokens * words / loss_chunks(tokens)
+    return total

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from recipes.estimate.devices import GB
 from recipes.estimate.passes import activation_bytes, logit_values
-from recipes.estimate.state import StateBytes, gathered_bytes, state_bytes, weight_bytes
+from recipes.estimate.state import StateBytes, fp8_weight_bytes, gathered_bytes, state_bytes, weight_bytes
 from recipes.spec.plan import Plan
 from recipes.spec.work import FP32
 
@@ -27,10 +27,10 @@ def stage_bytes(plan: Plan, stage: int) -> Bytes:
     width = weight_bytes(plan)
     return Bytes(
         **vars(state_bytes(plan, stage)),
-        gathered=round(gathered_bytes(plan)),
+        gathered=round(gathered_bytes(plan) + fp8_weight_bytes(plan, stage)),
         activations=round(activation_bytes(plan, stage)),
-        # The loss keeps them in fp32, beside their gradient in the model's type.
-        logits=round(logit_values(plan, stage) * (FP32 + width)),
+        # One chunk of them, beside its gradient. Unless it is compiled, the loss works on three fp32 copies.
+        logits=round(logit_values(plan, stage) * (2 * width + (0 if plan.kernels.compile else 3 * FP32))),
         encoders=plan.architecture.encoder_bytes(plan.data, width),
         reserve=0 if plan.hardware.is_cpu else RESERVE,
     )

@@ -30,6 +30,10 @@ def weight_bytes(plan: Plan) -> int:
     return FP32 if plan.training.precision == "fp32" else 2
 
 
+def gradient_bytes(plan: Plan) -> int:
+    return FP32 if plan.training.grad_precision == "fp32" else 2
+
+
 def is_trained(plan: Plan, group: Weights) -> bool:
     # LoRA holds a tower with adapters still. One without, such as a projector, trains in full.
     adapted = plan.tuning.finetune == "lora" and any(
@@ -83,10 +87,10 @@ def _bucket_sizes(plan: Plan, group: Weights) -> tuple[float, float]:
     return weights, weights if is_trained(plan, group) else adapters
 
 
-def _slot_bytes(plan: Plan, groups: list[Weights]) -> float:
-    """The bytes that hold the gathered weights and gradients of any one block of these groups."""
+def _slot_bytes(plan: Plan, groups: list[Weights], of_weights: int = 1, of_gradients: int = 1) -> float:
+    """The bytes of so many slots, each for the gathered weights or gradients of any one block of these groups."""
     weights, gradients = map(max, zip(*(_bucket_sizes(plan, group) for group in groups), strict=True))
-    return weights * weight_bytes(plan) + gradients * FP32
+    return of_weights * weights * weight_bytes(plan) + of_gradients * gradients * gradient_bytes(plan)
 
 
 def _in_flight_bytes(plan: Plan, groups: list[Weights]) -> float:
@@ -96,7 +100,7 @@ def _in_flight_bytes(plan: Plan, groups: list[Weights]) -> float:
     queued = min(sum(gradients), max(gradients) * (1 + QUEUED_GRADIENTS // max(*gradients, 1)))
     # Backward starts on a block, and prefetches from there, before it frees the last one.
     ahead = min(sum(weights) - queued, max(weights) * (2 + ceil(PREFETCHED_WEIGHTS / max(weights))))
-    return ahead * weight_bytes(plan) + queued * FP32
+    return ahead * weight_bytes(plan) + queued * gradient_bytes(plan)
 
 
 def _is_sharded(plan: Plan) -> bool:
@@ -116,6 +120,19 @@ def gathered_bytes(plan: Plan) -> float:
     return loose + (2 * _slot_bytes(plan, unpooled) if unpooled else 0)
 
 
+def fp8_weight_bytes(plan: Plan, stage: int) -> float:
+    """Transformer Engine's FP8 copies of the blocks' weights, which FSDP does not shard.
+
+    A block keeps one for its backward pass. Where they are cached between microbatches, the transpose stays too.
+    """
+    if plan.training.precision != "fp8":
+        return 0
+    copies = 1 if plan.sharding.fsdp and not plan.kernels.keep_fp8_transpose_cache else 2
+    blocks = ((group, count) for group, count in on_stage(plan, stage) if group.blocks)
+    last_tower = plan.architecture.towers[-1]  # a vision tower stays in bf16
+    return copies * sum(sum(local_weights(plan, group)) * count for group, count in blocks if group.tower == last_tower)
+
+
 def state_bytes(plan: Plan, stage: int) -> StateBytes:
     layout, sharding, width = plan.parallelism, plan.sharding, weight_bytes(plan)
     dense_copies = plan.data_parallel_size * layout.cp
@@ -130,9 +147,11 @@ def state_bytes(plan: Plan, stage: int) -> StateBytes:
             held = each * count / (copies if sharding.fsdp else 1)
             weights += held * width
             if has_gradient:
-                gradients += held * FP32
+                gradients += held * gradient_bytes(plan)
                 optimizer += each * count * per_trained / (copies if sharding.distributed_optimizer else 1)
-    pool = 2 * _slot_bytes(plan, pooled_blocks(plan)) if sharding.fsdp_double_buffer and _is_sharded(plan) else 0
+    pool = 0.0
+    if sharding.fsdp_double_buffer and _is_sharded(plan):
+        pool = _slot_bytes(plan, pooled_blocks(plan), 2, 1 if sharding.double_buffer_pool == "all" else 2)
     return StateBytes(round(weights), round(gradients), round(optimizer), round(pool))
 
 

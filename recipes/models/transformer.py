@@ -69,16 +69,14 @@ class Stack:
         work.keep(tokens * 2 * (h / tp + kv))  # queries, keys, values and the output
         if rotary and not work.fused:
             work.keep(tokens * 4 * self.head_size)
-        # The values are a view, which holds on to the unrotated queries and keys. Grouped ones are copied out of it.
-        unrotated, grouped = tokens * (h / tp + kv) if rotary else 0, self.kv_groups < self.heads
-        if not grouped:
+        # The values are a view, which holds on to the unrotated queries and keys.
+        is_split = decoder and work.layout.cp > 1
+        unrotated = tokens * (h / tp + kv) if rotary else 0
+        if not is_split:
             work.keep(unrotated)
-        with work.inside("core_attn", inputs=unrotated if grouped else 0):
-            if not work.fused:
-                # Keys and values are repeated for each head. Under CP, both halves of a rank's tokens have their own.
-                split = decoder and work.layout.cp > 1
-                seen = keys + tokens / 2 if split else tokens
-                work.keep(2 * seen * h / tp - 2 * tokens * kv + (seen * tokens / 2 if split else 0))
+        with work.inside("core_attn", inputs=unrotated if is_split else 0):
+            if is_split and not work.fused:
+                work.keep(2 * (keys - tokens) * kv + tokens * h / tp)  # all ranks' keys and values; the output reversed
         work.linear(tokens, h / tp, h, keeps=0)
 
     def mlp(self, work: Work, tokens: float, copies: int, decoder: bool = False) -> None:
@@ -160,8 +158,9 @@ class Language(Architecture):
         tokens, words = data.seq_length / output.layout.cp, self.vocabulary / output.layout.tp
         self.count_block_work(work, tokens, data.seq_length)
         self.text.normalize(output, held_tokens(output, tokens))
-        output.linear(tokens, self.text.hidden, words, keeps=held_tokens(output, tokens) * self.text.hidden)
-        output.logits = tokens * words
+        output.linear(tokens, self.text.hidden, words, keeps=0)
+        output.keep(tokens * self.text.hidden)  # the loss keeps its input, or else that input's gradient
+        output.logits = tokens, words
 
     def split_dimensions(self) -> dict[str, int]:
         vision = self.vision.split_dimensions("vision") if self.vision else {}

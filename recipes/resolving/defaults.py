@@ -12,6 +12,7 @@ from recipes.datasets.indexed import token_prefix
 from recipes.estimate.devices import BUILT_IN, devices
 from recipes.estimate.peak import USABLE
 from recipes.estimate.state import state_within
+from recipes.resolving.kernels import compile_obstacle, transformer_engine_flag
 from recipes.spec.architecture import Architecture
 from recipes.spec.family import Family, Preset, find_family
 from recipes.spec.options import as_typed, flag, make_part
@@ -95,6 +96,7 @@ def _resolve(
     _imply_sharing(settings, architecture)
     _imply_hardware(settings)
     _imply_batch(settings, preset, defaults)
+    _imply_kernels(settings, family, architecture)
     parts = {name: make_part(part, settings) for name, part in family.parts.items()}
     return Plan(family.name, preset.name, architecture, **parts, origins=tuple(settings.origins.items()))
 
@@ -226,6 +228,19 @@ def _imply_batch(settings: Settings, preset: Preset, defaults: Mapping[str, Any]
         settings.imply("micro_batch_size", gcd(settings["micro_batch_size"], wanted // multiple), reason)
     wanted = _round_up(wanted, settings["micro_batch_size"] * multiple)
     settings.imply("global_batch_size", wanted, reason or "the layout")
+
+
+def _imply_kernels(settings: Settings, family: Family, architecture: Architecture) -> None:
+    if settings["gpu"] == CPU:
+        return
+    needed_by = transformer_engine_flag(settings, family.options)
+    settings.imply("kernels", "te" if needed_by else "torch", needed_by or "GPUs")
+    if settings["kernels"] == "te" and settings["cp"] > 1 and settings["precision"] == "fp32":
+        settings.imply("precision", "bf16", "Transformer Engine's attention under --cp")
+    settings.imply("compile", True, "GPUs")
+    if obstacle := compile_obstacle(settings, architecture):
+        name, reason = obstacle
+        settings.imply("compile", False, f"{as_typed(name, settings[name])}: {reason}")
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -16,12 +16,12 @@ def rehearsal_of(plan: P) -> P:
     if preset.is_twin and plan.hardware.is_cpu and not left_out:
         return plan
     settings = {name: value for name, value in plan.settings.items() if value is not None and name not in left_out}
-    # A full model's length and learning rate would make a poor rehearsal, unless they were asked for.
-    schedule = {"max_steps", *(option.name for option in options_of(Optimizer))}
+    # A full model's length, learning rate and kernels would make a poor rehearsal, unless they were asked for.
+    if_given = {"max_steps", "kernels", "compile", *(option.name for option in options_of(Optimizer))}
     kept = {
         name: value
         for name, value in settings.items()
-        if not family.options[name].full_size and (name not in schedule or plan.was_given(name))
+        if not family.options[name].full_size and (name not in if_given or plan.was_given(name))
     }
     if not plan.data.suits_any_size:
         for option in options_of(family.parts["data"]):
@@ -46,7 +46,9 @@ def rehearsal_of(plan: P) -> P:
 
 def not_exercised(plan: Plan) -> list[str]:
     """What a recipe would use on GPUs, and CPU ranks leave out."""
-    found = ["NCCL, and the overlap of communication with compute", "Transformer Engine and fused kernels"]
+    found = ["NCCL, and the overlap of communication with compute", "the GPU's own kernels"]
+    if plan.kernels.compile and not plan.was_given("compile"):
+        found.append("compiling the blocks; give --compile to rehearse that too")
     if plan.sharding.nccl_ub:
         found.append("NCCL user buffer registration (--nccl-ub)")
     if plan.memory.offload_layers:

@@ -120,6 +120,15 @@ class Communication:
 
 @dataclass(frozen=True)
 class Kernels:
+    # Unset on CPU ranks, and in plans from before the option. Those take Transformer Engine if it can be imported.
+    library: str | None = option(
+        None,
+        "whose layers run: torch's, or Transformer Engine's; te where a flag needs it, and else torch",
+        name="kernels",
+        choices=("te", "torch"),
+        synonyms={"transformer_engine": "te", "transformer-engine": "te", "pytorch": "torch"},
+    )
+    compile: bool = option(False, "compile each repeated block; on for GPUs, in the layouts that allow it")
     fp8_recipe: str = option(
         "ds",
         "FP8 scaling: delayed, current, MXFP8, or by sub-channel blocks",
@@ -180,9 +189,12 @@ class Training:
     seed: int = option(1234, "seed of the weights, the data order and the noise", least=0)
     precision: str = option(
         "bf16",
-        "type of the arithmetic; fp8 keeps bf16 weights, and gradients are always fp32",
+        "type of the arithmetic; fp8 keeps bf16 weights",
         choices=("bf16", "fp32", "fp8"),
         aliases=("-c", "--compute_dtype"),
+    )
+    grad_precision: str = option(
+        "fp32", "type in which gradients are summed and reduced; bf16 halves their bytes", choices=("fp32", "bf16")
     )
 
 

@@ -98,8 +98,12 @@ class Plan(Generic[A, D]):
 
     def needing(self, *requirements: str) -> dict[str, Any]:
         """The settings that need any of these requirements, which are "gpu" and "transformer_engine"."""
-        fp8 = {"precision": "fp8"} if self.training.precision == "fp8" and TE in requirements else {}
-        return fp8 | self.changed(lambda option: option.needs in requirements)
+        found = self.changed(lambda option: option.needs in requirements)
+        if TE in requirements and self.training.precision == "fp8":
+            found = {"precision": "fp8"} | found
+        if TE in requirements and self.kernels.library == "te" and not self.implied_by("kernels"):
+            found["kernels"] = "te"
+        return found
 
     def origin(self, name: str) -> str:
         return dict(self.origins).get(name, "default")

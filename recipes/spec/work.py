@@ -4,10 +4,16 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from math import ceil
 
 from recipes.spec.parts import Parallelism
 
 FP32 = 4
+
+
+def loss_chunks(tokens: float) -> int:
+    """Into how many chunks the loss cuts a microbatch's logits: at least four, of at most 1,024 tokens."""
+    return max(ceil(tokens / 1024), 4)
 
 
 @dataclass
@@ -25,7 +31,7 @@ class Work:
     flops: float = 0  # of forward and backward
     masked_flops: float = 0  # the part of `flops` that a causal kernel skips
     kept: Counter[str] = field(default_factory=Counter)  # bytes, by the recomputable module that keeps them, or ""
-    logits: float = 0  # values
+    logits: tuple[float, float] = (0, 0)  # tokens, and words of the vocabulary
     stream: float = 0  # values that enter a block, which is all that full recompute keeps
     keys: float = 0  # values of keys and values that context parallel ranks exchange
     _module: str = ""

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ class Checkpointer(pl.Callback):
     def on_fit_start(self, trainer: pl.Trainer, *args: Any) -> None:
         saving = self.plan.saving
         own = self._own_checkpoint()
-        if own and (own.plan.values != self.plan.values or own.is_final):
+        if own and (not _is_same_run(own.plan, self.plan) or own.is_final):
             raise WeightsError(f"{own.path} is of another plan, or of a run that has ended; use a new folder")
         if checkpoint := own or self._resumed_checkpoint():
             self._restore(trainer, checkpoint)
@@ -126,6 +127,12 @@ class Checkpointer(pl.Callback):
         for config in trainer.lr_scheduler_configs:
             config.scheduler.last_epoch = step - 1
             config.scheduler.step()
+
+
+def _is_same_run(stored: Plan, plan: Plan) -> bool:
+    """Whether the plans are equal but for their kernels, whose defaults are not those of every release."""
+    kernels = replace(stored.kernels, library=plan.kernels.library, compile=plan.kernels.compile)
+    return replace(stored, kernels=kernels).values == plan.values
 
 
 def _random_states() -> dict[str, Tensor]:

@@ -12,10 +12,13 @@ from megatron.core.distributed.fsdp.src.megatron_fsdp.utils import get_global_me
 from megatron.core.num_microbatches_calculator import get_current_global_batch_size, get_micro_batch_size
 from megatron.core.optimizer import DistributedOptimizer
 
-from recipes.backend.activations import managed_blocks
 from recipes.backend.callbacks.steps import StepRecorder
 from recipes.backend.callbacks.writer import resident_peak
-from recipes.backend.patches.megatron import has_nccl_allocator
+from recipes.backend.patches.megatron import has_captured_graphs
+from recipes.backend.patches.nccl import registered_groups
+from recipes.backend.weights.live import unchained
+
+NAMES = {torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 
 class EffectiveReader(pl.Callback):
@@ -40,8 +43,10 @@ class EffectiveReader(pl.Callback):
             "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
             "backend": torch.distributed.get_backend(),
             "ranks": torch.distributed.get_world_size(),
-            "precision": "fp8" if decoder.fp8 else {torch.bfloat16: "bf16", torch.float32: "fp32"}[weights[0].dtype],
-            "cuda_graphs": any(hasattr(module, "cudagraph_manager") for module in wrapper.modules()),
+            "precision": "fp8" if decoder.fp8 else NAMES[weights[0].dtype],
+            "cuda_graphs": any(map(has_captured_graphs, wrapper.modules())),
+            "compiled_fraction": _compiled_fraction(chunks),
+            "grad_precision": NAMES[_gradient_type(wrapper)],
             "overlap_grad_reduce": wrapper.ddp_config.overlap_grad_reduce,
             "overlap_param_gather": wrapper.ddp_config.overlap_param_gather,
             "transformer_engine": "transformer_engine" in layers,
@@ -49,10 +54,8 @@ class EffectiveReader(pl.Callback):
             "fsdp_double_buffer": pool is not None,
             "allocator": type(wrapper.param_and_grad_buffer.weight_alloc).__name__ if is_fsdp else None,
             **(pool or {"pool_bytes": 0, "pooled_blocks": [], "pooled_fraction": 0.0}),
-            "nccl_ub": wrapper.ddp_config.nccl_ub and has_nccl_allocator(),
-            "distributed_optimizer": all(
-                isinstance(each, DistributedOptimizer) for each in getattr(optimizer, "chained_optimizers", [optimizer])
-            ),
+            "nccl_ub": bool(registered_groups),
+            "distributed_optimizer": all(isinstance(each, DistributedOptimizer) for each in unchained(optimizer)),
             "dp": parallel_state.get_data_parallel_world_size(),
             "tp": parallel_state.get_tensor_model_parallel_world_size(),
             "pp": parallel_state.get_pipeline_model_parallel_world_size(),
@@ -76,11 +79,32 @@ def _peak_bytes() -> int:
     return total - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()
 
 
+def _gradient_type(wrapper: Any) -> torch.dtype:
+    if isinstance(wrapper, FullyShardedDataParallel):
+        groups = wrapper.param_and_grad_buffer.parameter_groups
+        return next(group.main_grad_buffer.dtype for group in groups if group.main_grad_buffer)
+    return wrapper.buffers[0].grad_dtype
+
+
+def _compiled_fraction(chunks: list[Any]) -> float:
+    """The share of the blocks' parameters, on all ranks, whose last pass ran compiled."""
+    counts = [0, 0]
+    for tower in (tower for chunk in chunks for tower in chunk.towers):
+        for block in tower.blocks:
+            ran_compiled = block in tower.compiled and tower.compiled[block].ran_compiled
+            counts[ran_compiled] += sum(weight.numel() for weight in block.parameters())
+    totals = torch.tensor(counts, device=torch.cuda.current_device())
+    torch.distributed.all_reduce(totals)
+    eager, compiled = totals.tolist()
+    return compiled / (eager + compiled)
+
+
 def _towers(chunks: list[Any]) -> dict[str, dict[str, int]]:
     totals: dict[str, Counter[str]] = {}
     for tower in (tower for chunk in chunks for tower in chunk.towers):
         trained = sum(weight.numel() for weight in tower.root.parameters() if weight.requires_grad)
-        counts = {"blocks": len(tower.blocks), **managed_blocks(tower), "trained_parameters": trained}
+        managed = {"recomputed_blocks": len(tower.recomputed), "offloaded_blocks": len(tower.offloaded)}
+        counts = {"blocks": len(tower.blocks), **managed, "trained_parameters": trained}
         totals.setdefault(tower.name, Counter()).update(counts)
     return {name: dict(counts) for name, counts in totals.items()}
 
@@ -96,6 +120,8 @@ def _pool(wrapper: FullyShardedDataParallel) -> dict[str, Any] | None:
     pooled = buffer.weight_alloc.fsdp_double_buffer_units
     prefixes = (buffer.weight_alloc.name, buffer.main_grad_alloc.name)
     slots = [slot for (name, _), slot in get_global_memory_buffer().buffer.items() if name.startswith(prefixes)]
+    if not slots:  # with one replica, nothing is gathered
+        return None
     return {
         "pool_bytes": sum(slot.nbytes for slot in slots),
         "pooled_blocks": [units[unit][0] for unit in pooled],

@@ -6,6 +6,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from recipes.backend.callbacks.profiles import MemorySnapshot, NsysProfile, TorchProfile
+from recipes.backend.kernels.compiling import CompileCache
 from recipes.backend.patches.nemo import tensor_parallel_buffers
 from recipes.spec.plan import Plan
 
@@ -14,6 +15,8 @@ def make_callbacks(plan: Plan, folder: Path) -> list[Callback]:
     records = plan.records
     profiles = {NsysProfile: records.nsys, TorchProfile: records.torch_profile, MemorySnapshot: records.memory_profile}
     callbacks = [profile(plan, folder / "profiles") for profile, is_on in profiles.items() if is_on]
+    if plan.kernels.compile:
+        callbacks.append(CompileCache(plan, folder))
     if plan.communication.tp_comm_overlap:
         callbacks.append(tensor_parallel_buffers())
     return callbacks

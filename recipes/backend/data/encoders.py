@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, CLIPTextConfig
 
 from recipes.backend.data.tokenizers import byte_tokenizer
+from recipes.backend.device import sent
 from recipes.backend.seeds import seed_for, seeded
 from recipes.files.text import DataError
 
@@ -85,7 +86,7 @@ class Pipeline:
 
 def tokenize(tokenizer: Any, captions: Sequence[str], length: int) -> dict[str, Tensor]:
     encoded = tokenizer(list(captions), padding="max_length", truncation=True, max_length=length, return_tensors="pt")
-    return {name: encoded[name].cuda() for name in ("input_ids", "attention_mask")}
+    return {name: sent(encoded[name]) for name in ("input_ids", "attention_mask")}
 
 
 def image_latents(vae: AutoencoderKL, pixels: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from recipes.backend.seeds import seed_for
 from recipes.spec.plan import Plan
 
 Sample = dict[str, Any]
+Noise = Callable[[int], Sample]  # the random fields that a seed adds to a sample
 SYNTHETIC_SAMPLES = 2**16
 
 
@@ -28,26 +29,32 @@ class Samples(Protocol):
 
 
 class Stream(Dataset):
-    """All the samples of a run: one shuffled epoch after another, each sample with a seed for its noise."""
+    """All the samples of a run: one shuffled epoch after another, each sample with the noise of its position."""
 
-    def __init__(self, samples: Samples, seed: int) -> None:
-        self.samples, self.seed = samples, seed
+    def __init__(self, samples: Samples, seed: int, noise: Noise = lambda seed: {}) -> None:
+        self.samples, self.seed, self.noise = samples, seed, noise
 
     def __getitem__(self, position: int) -> Sample:
         index = index_at(position, len(self.samples), self.seed)
-        return {**self.samples[index], "seed": seed_for(self.seed, "noise", position)}
+        return self.samples[index] | self.noise(seed_for(self.seed, "noise", position))
 
 
 def collate(samples: Sequence[Sample]) -> Sample:
-    """Make a batch: stack each field over the samples that have it. A field given as a list is concatenated instead."""
+    """Make a batch: stack each field over the samples that have it.
+
+    A field given as a list is concatenated instead. Tuples are listed, and so stay on the host.
+    """
     fields: dict[str, list[Any]] = {}
     for sample in samples:
         for name, value in sample.items():
             fields.setdefault(name, []).append(value)
-    return {
-        name: torch.cat(list(chain(*values))) if isinstance(values[0], list) else default_collate(values)
-        for name, values in fields.items()
-    }
+    return {name: _joined(values) for name, values in fields.items()}
+
+
+def _joined(values: list[Any]) -> Any:
+    if isinstance(values[0], tuple):
+        return values
+    return torch.cat(list(chain(*values))) if isinstance(values[0], list) else default_collate(values)
 
 
 class Sampler(MegatronDataSampler):
@@ -63,9 +70,9 @@ class RecipeData(pl.LightningDataModule):
     `position` counts the samples that all ranks have taken. Set it before `fit` to go on from there.
     """
 
-    def __init__(self, plan: Plan, make_samples: Callable[[], Samples], sequence_length: int) -> None:
+    def __init__(self, plan: Plan, make_samples: Callable[[], Samples], noise: Noise, sequence_length: int) -> None:
         super().__init__()
-        self.plan, self.make_samples = plan, make_samples
+        self.plan, self.make_samples, self.noise = plan, make_samples, noise
         batch = plan.batch
         self.data_sampler = Sampler(sequence_length, batch.micro_batch_size, batch.global_batch_size)
         self.position = 0
@@ -80,7 +87,7 @@ class RecipeData(pl.LightningDataModule):
         self.position = state_dict["position"]
 
     def train_dataloader(self) -> Iterator[Sample]:
-        return self._batches(Stream(self.make_samples(), self.plan.training.seed))
+        return self._batches(Stream(self.make_samples(), self.plan.training.seed, self.noise))
 
     def _batches(self, stream: Stream) -> Iterator[Sample]:
         """This rank's microbatches, without end. The data parallel ranks take turns along the stream."""

@@ -13,12 +13,9 @@ PATIENCE = 600  # seconds
 
 
 def to_device(batch: dict[str, Any]) -> dict[str, Any]:
-    """Start moving a batch's tensors to the device.
-
-    Seeds stay on the host, where reading them does not wait for the device.
-    """
+    """Start moving a batch's tensors to the device."""
     return {
-        name: value.cuda(non_blocking=True) if isinstance(value, torch.Tensor) and name != "seed" else value
+        name: value.cuda(non_blocking=True) if isinstance(value, torch.Tensor) else value
         for name, value in batch.items()
     }
 

@@ -73,6 +73,8 @@ class Dialogues:
         pieces = _shortened(self._pieces(document, picture.tokens if document.image else []), room)
         tokens = [token for _, piece in pieces for token in piece][:room]
         trained = [kind == ANSWER for kind, piece in pieces for _ in piece][:room]
+        if document.image and not _holds(tokens[:-1] if len(tokens) == room else tokens, picture.tokens):
+            raise DataError(f"--seq-length {self.length} ends before the tokens of {document.image} do")
         tokens += closing + [0] * (room - len(tokens))
         return _sample(tokens, trained + [False] * (len(tokens) - len(trained))) | picture.fields
 
@@ -91,6 +93,11 @@ class Dialogues:
             prompt = text.replace(IMAGE_MARK, "").strip() if document.image else text
             pieces += [("prompt", words(prompt)), ("markup", markup(chat.end_of_turn))]
         return pieces
+
+
+def _holds(tokens: list[int], image: list[int]) -> bool:
+    """Whether all of an image's placeholders are among the tokens. Its middle token is always a placeholder."""
+    return not image or tokens.count(image[len(image) // 2]) >= image.count(image[len(image) // 2])
 
 
 def _shortened(pieces: list[tuple[str, list[int]]], room: int) -> list[tuple[str, list[int]]]:

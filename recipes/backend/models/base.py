@@ -10,17 +10,19 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from nemo.lightning import io
-from nemo.lightning.megatron_parallel import MaskedTokenLossReduction
 from torch import nn
 
 from recipes.backend import activations, tuning
 from recipes.backend.data.module import Sample, Samples
 from recipes.backend.data.prefetch import to_device
-from recipes.backend.hollow import hollow_parameters
+from recipes.backend.device import own_device
+from recipes.backend.kernels.compiling import compile_blocks
+from recipes.backend.patches.nemo import MeanOverTokens
 from recipes.backend.seeds import seed_for, seeded
 from recipes.backend.strategy import dtype_of, fp8_of, layout_of
 from recipes.backend.towers import Tower
 from recipes.backend.weights.places import places_of
+from recipes.backend.weights.shedding import Shedding
 from recipes.spec.plan import Plan
 
 
@@ -37,6 +39,9 @@ def shared_config(plan: Plan) -> dict[str, Any]:
         # Batched sends between two interleaved stages are matched to the wrong receives, without any error.
         "overlap_p2p_comm": plan.parallelism.vp > 1,
         "batch_p2p_comm": plan.parallelism.vp == 1,
+        "batch_p2p_sync": False,  # a wait for the device, which only old releases of torch needed
+        # Transformer Engine would keep its FP8 copy of every weight, and the transpose, when FSDP frees the weight.
+        "disable_parameter_transpose_cache": plan.sharding.fsdp and not plan.kernels.keep_fp8_transpose_cache,
     }
 
 
@@ -45,6 +50,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
 
     # The repeated blocks: the units of FSDP, recompute, offload and LoRA.
     block_types: ClassVar[tuple[type, ...]] = (TransformerLayer,)
+    varying_towers: ClassVar[tuple[str, ...]] = ()  # those whose number of tokens depends on the sample
     config: TransformerConfig
 
     def __init__(self, plan: Plan, **options: Any) -> None:
@@ -53,7 +59,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         self.is_loaded = bool(plan.saving.init_from or plan.saving.resume)  # so only its adapters need first values
 
     def network(self, vp_stage: int | None) -> nn.Module:
-        """Build this rank's part of the network. torch's CPU generator is seeded alike on all ranks."""
+        """Build this rank's part of the network. torch's generators are seeded alike on all ranks."""
         raise NotImplementedError
 
     def tower_roots(self, network: nn.Module) -> Mapping[str, nn.Module | None]:
@@ -61,8 +67,15 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         (name,) = self.plan.architecture.towers
         return {name: network}
 
-    def initialize(self, network: nn.Module) -> None:
+    def initialize(self, network: nn.Module, shedding: Shedding) -> None:
         """Draw the weights again, if those from `network` depend on the layout."""
+
+    def tune(self, network: nn.Module) -> None:
+        """Put fused parts in the place of the network's own."""
+
+    def noise(self, seed: int) -> Sample:
+        """The random fields of one sample. The loader draws them, so they are the same on every device."""
+        return {}
 
     def samples(self) -> Samples:
         raise NotImplementedError
@@ -82,21 +95,27 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
     def configure_model(self, vp_stage: int | None = None) -> None:
         if hasattr(self, "module"):
             return
+        plan, device = self.plan, own_device()
         # NeMo always seeds it with 1234.
-        model_parallel_cuda_manual_seed(self.plan.training.seed, te_rng_tracker=self.plan.kernels.cuda_graphs)
-        with seeded(seed_for(self.plan.training.seed, "weights")):
-            with (
-                hollow_parameters(dtype_of(self.plan)) if self.is_loaded and self.plan.sharding.fsdp else nullcontext()
-            ):
+        model_parallel_cuda_manual_seed(plan.training.seed, te_rng_tracker=plan.kernels.cuda_graphs)
+        shedding = Shedding(dtype_of(plan), shards=plan.sharding.fsdp, keeps=not self.is_loaded)
+        with seeded(seed_for(plan.training.seed, "weights"), device), nullcontext() if device.type == "cpu" else device:
+            with shedding.of_blocks(self.block_types):
                 network = self.network(vp_stage)
             roots = self.tower_roots(network).items()
             towers = [Tower(name, root, self.block_types) for name, root in roots if root is not None]
             for tower in towers:
-                tuning.prepare(tower, self.plan.tuning)
-                activations.manage(tower, self.plan.memory)
-        self.initialize(network)
+                tuning.prepare(tower, plan.tuning)
+        self.initialize(network, shedding)
+        self.tune(network)
+        for tower in towers:
+            activations.recompute(tower, plan.memory)  # within the graph, which then skips what backward does not need
+            if plan.kernels.compile:
+                compile_blocks(tower, dynamic=tower.name in self.varying_towers)
+            activations.offload(tower, plan.memory)
         network.config.block_types = list(self.block_types)
-        network.config.pool_all_blocks = self.plan.sharding.double_buffer_pool == "all"
+        network.config.compiled_types = self.block_types if plan.kernels.compile else ()
+        network.config.pool_all_blocks = plan.sharding.double_buffer_pool == "all"
         self.module, self.towers = network, towers
         self.places = {parameter: place for tower in towers for parameter, place in places_of(tower)}
 
@@ -111,8 +130,8 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         return self.forward_step(batch)
 
     @property
-    def training_loss_reduction(self) -> MaskedTokenLossReduction:
-        return MaskedTokenLossReduction()  # a new one for each microbatch, since it holds on to its batch
+    def training_loss_reduction(self) -> MeanOverTokens:
+        return MeanOverTokens()  # a new one for each microbatch, since it holds on to its batch
 
 
 def make_model(plan: Plan) -> RecipeModel:

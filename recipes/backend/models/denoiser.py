@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import torch
@@ -15,16 +16,6 @@ from recipes.backend.strategy import dtype_of
 from recipes.models.denoiser import DenoiserPlan
 
 Encode = Callable[[Sample], Sample]
-
-
-def draw(batch: Sample) -> tuple[torch.Tensor, torch.Tensor]:
-    """Draw each sample's noise, and one standard normal that sets its noise level, from that sample's seed."""
-    latents, draws = batch["latents"], []
-    for seed in batch["seed"].tolist():
-        generator = generator_for(seed, device=latents.device)
-        draws.append(torch.randn(latents[0].numel() + 1, generator=generator, device=latents.device))
-    drawn = torch.stack(draws)
-    return drawn[:, 1:].reshape(latents.shape), drawn[:, 0]
 
 
 class DenoiserModel(RecipeModel):
@@ -41,6 +32,15 @@ class DenoiserModel(RecipeModel):
 
     def samples(self) -> Samples:
         return CaptionedSamples(self.plan) if self.plan.data.path else SyntheticFeatures(self.plan)
+
+    @cached_property
+    def latent_shape(self) -> tuple[int, ...]:
+        return self.plan.architecture.feature_shapes(self.plan.data)["latents"]
+
+    def noise(self, seed: int) -> Sample:
+        """The latents' noise, and one standard normal that sets its level."""
+        drawn = torch.randn(1 + prod(self.latent_shape), generator=generator_for(seed))
+        return {"level": drawn[0], "noise": drawn[1:].view(self.latent_shape)}
 
     def with_features(self, batch: Sample) -> Sample:
         """The batch with latents and text embeddings for every sample.

@@ -17,7 +17,6 @@ from torch.nn.functional import pad
 
 from recipes.backend.data.module import Sample
 from recipes.backend.models.base import shared_config
-from recipes.backend.models.denoiser import draw
 from recipes.backend.models.video import VideoModel, own_part
 from recipes.backend.strategy import dtype_of
 from recipes.models.dit import Dit
@@ -119,7 +118,7 @@ class Model(VideoModel):
     def forward_step(self, batch: Sample) -> Tensor:
         edm = EDMPipeline(net=self, sigma_data=self.config.sigma_data)
         edm.tensor_kwargs = {"device": batch["latents"].device, "dtype": torch.float32}
-        noise, level = draw(batch)
+        noise, level = batch["noise"], batch["level"]
         clean, noise = (
             own_part(rearrange(tensor, "b c t (h y) (w x) -> b (t h w) (y x c)", y=2, x=2), dim=1)
             for tensor in (batch["latents"] * edm.sigma_data, noise)

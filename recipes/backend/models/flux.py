@@ -1,22 +1,22 @@
 """NeMo's FLUX and its flow-matching loss, with each sample's noise drawn from that sample's seed."""
 
+from functools import cached_property
+
 import torch
+from einops import rearrange
 from nemo.collections.diffusion.models.flux.model import FluxConfig, FluxModelParams, MegatronFluxModel
 from torch import Tensor, nn
 from transformers import CLIPTextModel, T5EncoderModel
 
 from recipes.backend.data.encoders import CLIP_TOKENS, Pipeline, image_latents, tokenize
 from recipes.backend.data.module import Sample
+from recipes.backend.device import sent
 from recipes.backend.models.base import shared_config
 from recipes.backend.models.denoiser import DenoiserModel, Encode
 from recipes.backend.patches.nemo import use_megatrons_fp8_context
-from recipes.backend.seeds import seeded
 from recipes.models.flux import LATENT_CHANNELS, Flux
 from recipes.spec.data import Captioned
 from recipes.spec.plan import Plan
-
-# The batch axis of each result of NeMo's `prepare_image_latent`.
-BATCH_AXES = (1, 1, 1, 0, 0, 0)
 
 
 def tanh_gelu(x: Tensor) -> Tensor:
@@ -69,19 +69,34 @@ class Model(DenoiserModel, MegatronFluxModel):
 
         return encode
 
-    def forward_step(self, batch: Sample) -> Tensor:
-        self.noise_seeds = batch["seed"].tolist()
-        text = batch["prompt_embeds"]
-        text_ids = torch.zeros(*text.shape[:2], 3, device=text.device)
-        return MegatronFluxModel.forward_step(self, batch | {"text_ids": text_ids})
+    def noise(self, seed: int) -> Sample:
+        """NeMo's draws, in its order: the noise, and then a logit-normal place among the scheduler's timesteps."""
+        generator = torch.Generator().manual_seed(seed)
+        noise, level = (torch.randn(shape, generator=generator) for shape in (self.latent_shape, 1))
+        steps = self.scheduler.num_train_timesteps
+        place = (level.sigmoid() * steps).long().clamp(max=steps - 1)
+        return {"noise": noise, "timestep": self.scheduler.timesteps[place], "sigma": self.scheduler.sigmas[place]}
 
-    def prepare_image_latent(self, latents: Tensor) -> tuple[Tensor | None, ...]:
-        prepared = []
-        for sample, seed in zip(latents.split(1), self.noise_seeds, strict=True):
-            with seeded(seed, latents.device):
-                # Noise is drawn in memory order, which a VAE's output changes with the size of the batch.
-                prepared.append(super().prepare_image_latent(sample.contiguous()))
-        return tuple(
-            None if pieces[0] is None else torch.cat(pieces, axis)
-            for pieces, axis in zip(zip(*prepared, strict=True), BATCH_AXES, strict=True)
+    @cached_property
+    def image_positions(self) -> Tensor:
+        """Zero, the row and the column of each patch."""
+        rows, columns = (torch.arange(side // 2) for side in self.latent_shape[1:])
+        return sent(torch.cartesian_prod(torch.zeros(1).long(), rows, columns).float())
+
+    def forward_step(self, batch: Sample) -> Tensor:
+        """Flow matching, as in NeMo's own step. That one draws as it goes, and reads each timestep on the host."""
+        latents, text, count = batch["latents"], batch["prompt_embeds"], len(batch["latents"])
+        clean, noise = (
+            rearrange(each, "b c (h y) (w x) -> (h w) b (c y x)", y=2, x=2) for each in (latents, batch["noise"])
         )
+        with torch.autocast(latents.device.type, torch.bfloat16, enabled=self.config.bf16):
+            predicted = self(
+                img=(1 - batch["sigma"]) * clean + batch["sigma"] * noise,
+                txt=text.transpose(0, 1),
+                y=batch["pooled_prompt_embeds"],
+                timesteps=batch["timestep"].flatten() / 1000,
+                img_ids=self.image_positions.expand(count, -1, -1),
+                txt_ids=latents.new_zeros(*text.shape[:2], 3),
+                guidance=latents.new_full((count,), self.config.guidance_scale) if self.config.guidance_embed else None,
+            )
+        return nn.functional.mse_loss(predicted.float(), noise - clean)

@@ -20,9 +20,13 @@ from recipes.backend.data.module import Sample, Samples
 from recipes.backend.data.text import Dialogues, ImagePreprocessor, SyntheticText, Windows
 from recipes.backend.data.tokenizers import Vocabulary
 from recipes.backend.data.usable import usable
+from recipes.backend.kernels.experts import route_locally
+from recipes.backend.kernels.loss import fuse_loss
 from recipes.backend.models.base import RecipeModel, shared_config
 from recipes.backend.patches.nemo import finish_vision_config
+from recipes.backend.patches.torch import weight_behind
 from recipes.backend.seeds import generator_for
+from recipes.backend.weights.shedding import Shedding
 from recipes.datasets.documents import Documents
 from recipes.datasets.indexed import read_token_file, token_prefix
 from recipes.models.transformer import PATCH, LanguagePlan, Stack
@@ -38,6 +42,7 @@ TENSOR_PARALLEL_ONLY = {
     "sequence_parallel": False,
 }
 EXACT_GELU = {"bias_activation_fusion": False}  # Megatron's fused one is the tanh approximation
+LEFT_TO_THE_COMPILER = {"bias_activation_fusion": False, "bias_dropout_fusion": False}
 RESIDUAL_LAYERS = ("linear_proj.weight", "linear_fc2.weight")
 
 
@@ -61,6 +66,7 @@ def decoder_config(plan: LanguagePlan) -> dict[str, Any]:
         "seq_length": plan.data.seq_length,
         # With images, the embeddings are split only after the image's have been put among them.
         "scatter_embedding_sequence_parallel": model.vision is None,
+        **(LEFT_TO_THE_COMPILER if plan.kernels.compile else {}),
     }
 
 
@@ -88,7 +94,7 @@ def stage_of(vp_stage: int | None) -> dict[str, Any]:
 
 
 class LanguageModel(RecipeModel):
-    """A model of text alone. One with a vision tower overrides `network`, `image_preprocessor` and `forward_step`."""
+    """A model of text alone. One with a vision tower overrides `network`, `image_preprocessor` and `image_inputs`."""
 
     plan: LanguagePlan
 
@@ -98,15 +104,22 @@ class LanguageModel(RecipeModel):
     def image_preprocessor(self) -> ImagePreprocessor | None:
         return None
 
-    def forward_step(self, batch: Sample) -> Any:
-        batch.update(get_batch_on_this_cp_rank({name: batch[name] for name in ("tokens", "labels", "loss_mask")}))
-        return self(batch["tokens"], position_ids=None, attention_mask=None, labels=batch["labels"])
+    def image_inputs(self, batch: Sample) -> dict[str, Any]:
+        """The arguments of a `WithImages` network, but for the tokens and the labels."""
+        raise NotImplementedError
 
-    def targets(self, batch: Sample) -> dict[str, Any]:
-        """The labels and the loss mask on the last pipeline stage, and nothing on the others, where NeMo would compute
-        a loss.
-        """
-        return {name: batch[name] for name in ("labels", "loss_mask")} if self.is_last_stage else {}
+    def forward_step(self, batch: Sample) -> Any:
+        if self.plan.architecture.vision is None:
+            batch.update(get_batch_on_this_cp_rank({name: batch[name] for name in ("tokens", "labels", "loss_mask")}))
+            return self(batch["tokens"], position_ids=None, attention_mask=None, labels=batch["labels"])
+        inputs = self.image_inputs(batch)
+        targets = {"labels": batch["labels"], "loss_mask": batch["loss_mask"] * ~inputs["is_image"]}
+        batch.update(get_batch_on_this_cp_rank(targets))
+        return self(tokens=batch["tokens"], labels=batch["labels"], **inputs)
+
+    def tune(self, network: nn.Module) -> None:
+        fuse_loss(getattr(network, "language_model", network), compiled=self.plan.kernels.compile)
+        route_locally(network)
 
     def tower_roots(self, network: nn.Module) -> Mapping[str, nn.Module | None]:
         if self.plan.architecture.vision is None:
@@ -117,25 +130,33 @@ class LanguageModel(RecipeModel):
             "language": network.language_model,
         }
 
-    def initialize(self, network: nn.Module) -> None:
+    def initialize(self, network: nn.Module, shedding: Shedding) -> None:
         """Draw each matrix whole, from a seed of its name, and keep this rank's part. Norms and biases are constant."""
-        model = self.plan.architecture
-        self.is_last_stage = network.post_process
         for tower, root in self.tower_roots(network).items():
-            layers_deep = (model.vision if model.vision and tower != "language" else model.text).layers
+            by_parameter: dict[nn.Parameter | None, list[ShardedTensor]] = {}
             for shard in _shards(root) if root is not None else ():
-                shape = shard.global_shape[shard.prepend_axis_num :]
-                if len(shape) < 2 or ".linear_out." in shard.key:  # LoRA's second matrix starts at zero
-                    continue
-                if self.is_loaded and ".linear_in." not in shard.key:
-                    continue
-                which, offsets = shard.global_offset[: -len(shape)], shard.global_offset[-len(shape) :]
-                device = shard.data.device
-                generator = generator_for(self.plan.training.seed, tower, shard.key, which, device=device)
-                std = model.init_std / ((2 * layers_deep) ** 0.5 if shard.key.endswith(RESIDUAL_LAYERS) else 1)
-                whole = torch.randn(shape, generator=generator, device=device) * std
-                part = tuple(slice(start, start + size) for start, size in zip(offsets, shard.data.shape, strict=True))
-                shard.data.detach().copy_(whole[part])
+                if self._is_drawn(shard):
+                    by_parameter.setdefault(weight_behind(shard.data), []).append(shard)
+            for parameter, shards in by_parameter.items():
+                for shard in shards:
+                    self._draw(tower, shard)
+                shedding.keep(parameter)
+
+    def _is_drawn(self, shard: ShardedTensor) -> bool:
+        if len(shard.global_shape) - shard.prepend_axis_num < 2:
+            return False
+        # LoRA's second matrix starts at zero, and a loaded model lacks only the first.
+        return ".linear_in." in shard.key if self.is_loaded else ".linear_out." not in shard.key
+
+    def _draw(self, tower: str, shard: ShardedTensor) -> None:
+        model, shape = self.plan.architecture, shard.global_shape[shard.prepend_axis_num :]
+        layers_deep = (model.vision if model.vision and tower != "language" else model.text).layers
+        which, offsets = shard.global_offset[: -len(shape)], shard.global_offset[-len(shape) :]
+        generator = generator_for(self.plan.training.seed, tower, shard.key, which, device=shard.data.device)
+        std = model.init_std / ((2 * layers_deep) ** 0.5 if shard.key.endswith(RESIDUAL_LAYERS) else 1)
+        whole = torch.randn(shape, generator=generator, device=shard.data.device).mul_(std)
+        part = tuple(slice(start, start + size) for start, size in zip(offsets, shard.data.shape, strict=True))
+        shard.data.detach().copy_(whole[part])
 
     @property
     def sequence_length(self) -> int:

@@ -1,18 +1,20 @@
 """NeMo's Llama 4, with its vision tower or without."""
 
+from functools import cached_property
 from typing import Any
 
 from nemo.collections.llm.gpt.model.llama import Llama4Config
 from nemo.collections.vlm.llama4.model.base import Llama4OmniBaseModel, Llama4OmniConfig
 from nemo.collections.vlm.llama4.model.vision import Llama4VisionConfig
 from PIL import Image, ImageOps
-from torch import nn
+from torch import Tensor, nn
 from torchvision.transforms.functional import to_tensor
 
 from recipes.backend.data.module import Sample
 from recipes.backend.data.text import ImagePreprocessor, Picture
-from recipes.backend.layers import has_transformer_engine
+from recipes.backend.kernels.layers import has_transformer_engine
 from recipes.backend.models.base import shared_config
+from recipes.backend.models.images import WithImages
 from recipes.backend.models.language import LanguageModel, decoder_config, projector_config, stage_of, vision_config
 from recipes.backend.patches.nemo import scale_rotary_embedding
 from recipes.backend.strategy import dtype_of
@@ -21,6 +23,11 @@ from recipes.spec.data import TextOrConversations
 from recipes.spec.plan import Plan
 
 BALANCE_LOSS_WEIGHT = 1e-3  # router_aux_loss_coef in Meta's published configs; NeMo's leave the loss off
+
+
+class Network(WithImages, Llama4OmniBaseModel):
+    def see(self, images: Tensor) -> Tensor:  # type: ignore[override]
+        return self.vision_projection(self.vision_model(images)).flatten(0, 1)
 
 
 class Model(LanguageModel):
@@ -56,8 +63,7 @@ class Model(LanguageModel):
 
     def network(self, vp_stage: int | None) -> nn.Module:
         if self.plan.architecture.vision:
-            network = Llama4OmniBaseModel(self.config, **stage_of(vp_stage))
-            network.tokenizer = self.vocabulary.tokenizer.backend_tokenizer  # it looks the patch token up as it runs
+            network = Network(self.config, **stage_of(vp_stage))
         else:
             network = super().network(vp_stage)
         if self.plan.architecture.long_context:
@@ -76,8 +82,10 @@ class Model(LanguageModel):
 
         return preprocess
 
-    def forward_step(self, batch: Sample) -> Any:
-        if not self.plan.architecture.vision:
-            return super().forward_step(batch)
-        images = batch["images"].to(dtype_of(self.plan))
-        return self(input_ids=batch["tokens"], position_ids=None, images=images, **self.targets(batch))
+    def image_inputs(self, batch: Sample) -> dict[str, Any]:
+        return {"is_image": batch["tokens"] == self.patch_token, "images": batch["images"].to(dtype_of(self.plan))}
+
+    @cached_property
+    def patch_token(self) -> int:
+        (token,) = self.vocabulary.markup(self.plan.architecture.chat.image[1])
+        return token

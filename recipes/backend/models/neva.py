@@ -2,23 +2,30 @@
 
 from typing import Any
 
-import torch
 from nemo.collections.vlm.neva.data.multimodal_tokens import IMAGE_TOKEN_INDEX
 from nemo.collections.vlm.neva.model.base import MCoreNevaModel, NevaConfig
 from nemo.collections.vlm.vision.clip_vit import CLIPViTL_14_336_Config
 from PIL import Image, ImageOps
-from torch import nn
+from torch import Tensor, nn
 from torchvision.transforms.functional import normalize, to_tensor
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from recipes.backend.data.module import Sample
 from recipes.backend.data.text import ImagePreprocessor, Picture
 from recipes.backend.models.base import shared_config
+from recipes.backend.models.images import WithImages
 from recipes.backend.models.language import LanguageModel, projector_config, stage_of, vision_config
-from recipes.backend.models.llama3 import llama3_config
+from recipes.backend.models.llama3 import cuda_graphs_of, llama3_config
+from recipes.backend.strategy import dtype_of
 from recipes.models.neva import Neva
 from recipes.spec.data import Conversations
 from recipes.spec.plan import Plan
+
+
+class Network(WithImages, MCoreNevaModel):
+    def see(self, images: Tensor) -> Tensor:  # type: ignore[override]
+        patches = self.vision_model(images, num_unused_layers=0)[:, 1:]  # without the class token
+        return self.vision_projection(patches.flatten(0, 1))
 
 
 class Model(LanguageModel):
@@ -36,10 +43,11 @@ class Model(LanguageModel):
             ),
             vision_feature_layer=-1,  # the architecture has left CLIP's unused last layer out
             **shared_config(plan),
+            **cuda_graphs_of(plan),
         )
 
     def network(self, vp_stage: int | None) -> nn.Module:
-        return MCoreNevaModel(self.config, **stage_of(vp_stage))
+        return Network(self.config, **stage_of(vp_stage))
 
     def image_preprocessor(self) -> ImagePreprocessor:
         neva = self.plan.architecture
@@ -52,9 +60,5 @@ class Model(LanguageModel):
 
         return preprocess
 
-    def forward_step(self, batch: Sample) -> Any:
-        # NeVA takes one placeholder for an image, and widens it itself.
-        is_image = batch["tokens"] == IMAGE_TOKEN_INDEX
-        kept = ~(is_image & torch.roll(is_image, -1, dims=1))
-        short = {name: batch[name][kept].view(len(kept), -1) for name in ("tokens", "labels", "loss_mask")}
-        return self(input_ids=short["tokens"], position_ids=None, images=batch["images"], **self.targets(short))
+    def image_inputs(self, batch: Sample) -> dict[str, Any]:
+        return {"is_image": batch["tokens"] == IMAGE_TOKEN_INDEX, "images": batch["images"].to(dtype_of(self.plan))}

@@ -1,5 +1,6 @@
 """NeMo's Qwen2.5-VL."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,10 @@ from transformers import Qwen2VLImageProcessor
 from recipes.backend.data.module import Sample
 from recipes.backend.data.text import ImagePreprocessor, Picture
 from recipes.backend.models.base import shared_config
+from recipes.backend.models.images import WithImages
 from recipes.backend.models.language import LanguageModel, decoder_config, projector_config, stage_of, vision_config
+from recipes.backend.models.qwen25vl_vision import Grids, Vision
+from recipes.backend.strategy import dtype_of
 from recipes.models.qwen25vl import MERGED, Qwen25VL
 from recipes.models.transformer import PATCH
 from recipes.spec.data import SizedImages
@@ -23,8 +27,14 @@ from recipes.spec.plan import Plan
 TOKEN_SIDE = PATCH * MERGED
 
 
+class Network(WithImages, MCoreQwen2VLModel):
+    def see(self, patches: Tensor, grids: Grids) -> Tensor:  # type: ignore[override]
+        return self.vision_projection(self.vision_model(patches, grids))
+
+
 class Model(LanguageModel):
     plan: Plan[Qwen25VL, SizedImages]
+    varying_towers = ("vision",)
 
     def __init__(self, plan: Plan[Qwen25VL, SizedImages]) -> None:
         super().__init__(plan)
@@ -49,7 +59,12 @@ class Model(LanguageModel):
         # NeMo's shares of a head's frequencies are for heads of 128.
         shares = self.published["text_config"]["rope_scaling"]["mrope_section"]
         self.config.language_transformer_config.mrope_section = shares
-        return MCoreQwen2VLModel(self.config, **stage_of(vp_stage))
+        return Network(self.config, **stage_of(vp_stage))
+
+    def tune(self, network: nn.Module) -> None:
+        super().tune(network)
+        if network.vision_model is not None:
+            Vision.adopt(network.vision_model)
 
     def image_preprocessor(self) -> ImagePreprocessor:
         opening, _, closing = map(self.vocabulary.markup, self.plan.architecture.chat.image)
@@ -60,21 +75,16 @@ class Model(LanguageModel):
             rows, columns = token_grid(image.height, image.width, most)
             resized = image.resize((columns * TOKEN_SIDE, rows * TOKEN_SIDE), Image.Resampling.BICUBIC)
             found = processor(resized, return_tensors="pt", input_data_format="channels_last")
-            fields = {"pixel_values": [found["pixel_values"]], "image_grid_thw": found["image_grid_thw"][0]}
+            fields = {"pixel_values": [found["pixel_values"]], "image_grid_thw": (1, rows * MERGED, columns * MERGED)}
             return Picture(opening + [IMAGE_TOKEN_INDEX] * (rows * columns) + closing, fields)
 
         return preprocess
 
-    def forward_step(self, batch: Sample) -> Any:
-        tokens, grids = batch["tokens"], batch["image_grid_thw"]
-        places = [positions(row == IMAGE_TOKEN_INDEX, grid) for row, grid in zip(tokens, grids.tolist(), strict=True)]
-        return self(
-            input_ids=tokens,
-            position_ids=torch.stack(places, dim=1),
-            pixel_values=batch["pixel_values"],
-            image_grid_thw=grids,
-            **self.targets(batch),
-        )
+    def image_inputs(self, batch: Sample) -> dict[str, Any]:
+        is_image, grids = batch["tokens"] == IMAGE_TOKEN_INDEX, tuple(map(tuple, batch["image_grid_thw"]))
+        places = torch.stack([positions(row, grid) for row, grid in zip(is_image, grids, strict=True)], dim=1)
+        patches = batch["pixel_values"].to(dtype_of(self.plan))
+        return {"is_image": is_image, "positions": places, "patches": patches, "grids": grids}
 
 
 def token_grid(height: int, width: int, most: int) -> tuple[int, int]:
@@ -90,7 +100,7 @@ def token_grid(height: int, width: int, most: int) -> tuple[int, int]:
     return rows, columns
 
 
-def positions(is_image: Tensor, grid: list[int]) -> Tensor:
+def positions(is_image: Tensor, grid: Sequence[int]) -> Tensor:
     """The time, height and width position of each token. NeMo's own function knows only one tokenizer's ids."""
     rows, columns = grid[1] // MERGED, grid[2] // MERGED
     index = torch.arange(len(is_image), device=is_image.device)

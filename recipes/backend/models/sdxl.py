@@ -1,5 +1,7 @@
 """diffusers' SDXL UNet, trained to predict the noise, with size and crop conditioning."""
 
+from functools import cached_property
+
 import torch
 from diffusers import DDPMScheduler, UNet2DConditionModel
 from diffusers.models.attention import BasicTransformerBlock
@@ -9,7 +11,8 @@ from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
 from recipes.backend.data.encoders import Pipeline, image_latents, tokenize
 from recipes.backend.data.module import Sample
-from recipes.backend.models.denoiser import DenoiserModel, Encode, draw
+from recipes.backend.device import sent
+from recipes.backend.models.denoiser import DenoiserModel, Encode
 from recipes.backend.models.diffusers import DiffusersNetwork, placeholder_config
 from recipes.backend.strategy import dtype_of
 from recipes.models.sdxl import IMAGE_CHANNELS, Sdxl
@@ -52,11 +55,15 @@ class Model(DenoiserModel):
 
         return encode
 
+    @cached_property
+    def size(self) -> Tensor:
+        return sent(torch.tensor([self.plan.data.height, self.plan.data.width]).float())
+
     def forward_step(self, batch: Sample) -> Tensor:
         latents, dtype = batch["latents"], dtype_of(self.plan)
-        noise, level = draw(batch)
+        noise, level = batch["noise"], batch["level"]
         timesteps = (torch.special.ndtr(level) * 1000).long().clamp(max=999)  # uniform
-        target = latents.new_tensor([self.plan.data.height, self.plan.data.width]).expand(len(latents), 2)
+        target = self.size.expand(len(latents), 2)
         predicted = self(
             sample=self.noise_schedule.add_noise(latents, noise, timesteps).to(dtype),
             timestep=timesteps,

@@ -8,9 +8,8 @@ from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from recipes.backend.attention import gathered
 from recipes.backend.data.module import Sample
-from recipes.backend.models.denoiser import draw
+from recipes.backend.kernels.attention import gathered
 from recipes.backend.models.diffusers import DiffusersNetwork, placeholder_config
 from recipes.backend.models.video import VideoModel, own_part
 from recipes.backend.patches.diffusers import keep_rotary_tables_exact
@@ -39,7 +38,7 @@ class Model(VideoModel):
 
     def forward_step(self, batch: Sample) -> Tensor:
         latents, dtype = batch["latents"], dtype_of(self.plan)
-        noise, level = draw(batch)
+        noise, level = batch["noise"], batch["level"]
         time = level.sigmoid()  # logit-normal
         predicted = self(
             hidden_states=torch.lerp(latents, noise, time.view(-1, 1, 1, 1, 1)).to(dtype),
@@ -58,17 +57,18 @@ def _split_sequence(model: WanTransformer3DModel) -> None:
         block.attn1.set_processor(_AcrossRanks(block.attn1.processor))
 
 
-class _AcrossRanks(TorchFunctionMode):
+class _AcrossRanks:
     """An attention processor that runs diffusers' own, and hands its kernel the keys and values of all ranks."""
 
     def __init__(self, processor: Any) -> None:
-        super().__init__()
-        self.processor = processor
+        self.processor, self.gathering = processor, _Gathering()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        with self:
+        with self.gathering:
             return self.processor(*args, **kwargs)
 
+
+class _Gathering(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is nn.functional.scaled_dot_product_attention:
             kwargs = kwargs | {name: gathered(kwargs[name], dim=2) for name in ("key", "value")}

@@ -1,30 +1,35 @@
 """megatron-core, but for its FSDP."""
 
 import sys
-from inspect import signature
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from megatron.core import nccl_allocator
+from megatron.core import optimizer as optimizers
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.optimizer import DistributedOptimizer
-from megatron.core.transformer.moe import moe_utils
-from torch import nn
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer.moe import moe_utils, router
+from torch import Tensor, nn
 
-from recipes.backend.layers import STAND_INS
 from recipes.backend.patches import Changes, Patch
 
 
-@Patch
-def local_layers() -> Changes:
+def in_place_of_transformer_engine(stand_ins: Mapping[str, object]) -> Patch:
     """NeMo's layer specs name Transformer Engine's classes, with no way to ask for others.
 
     This rebinds the names where they have been imported already. Later imports then find the stand-ins.
     """
-    yield from ((gpt_layer_specs, name, STAND_INS[name]) for name in ("TESpecProvider", "TENorm"))
-    for name, module in list(sys.modules.items()):
-        if module is not None and name.startswith(("megatron.core.", "nemo.")):
-            yield from ((module, key, value) for key, value in STAND_INS.items() if key in vars(module))
+
+    def changes() -> Changes:
+        yield from ((gpt_layer_specs, name, stand_ins[name]) for name in ("TESpecProvider", "TENorm"))
+        for name, module in list(sys.modules.items()):
+            if module is not None and name.startswith(("megatron.core.", "nemo.")):
+                yield from ((module, key, value) for key, value in stand_ins.items() if key in vars(module))
+
+    return Patch(changes)
 
 
 @Patch
@@ -33,11 +38,96 @@ def router_without_transformer_engine() -> Changes:
     yield moe_utils, "te_general_gemm", None
 
 
-def fuse_adam(optimizer: Any) -> None:
-    """Without Transformer Engine or Apex, Megatron falls back on torch's AdamW, and not on its fused kernel."""
-    for group in optimizer.param_groups:
-        if "fused" in group:
-            group["fused"] = True
+class _AlsoMinimized(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, loss: Tensor) -> Tensor:
+        ctx.save_for_backward(loss)
+        return scores.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, torch.ones_like(*ctx.saved_tensors)
+
+
+@Patch
+def traceable_balance_loss() -> Changes:
+    """The router logs its loss by layer number, to a table that NeMo never reads, so each layer would compile anew.
+
+    It also scales the loss by a variable of a class, which torch cannot trace. For a loss that is summed, that is one.
+    """
+    attach = router.TopKRouter.attach_and_log_load_balancing_loss
+
+    def attach_plainly(self: Any, scores: Tensor, weight: float, loss: Tensor, *more: Any) -> Tensor:
+        if torch.compiler.is_compiling() and self.calculate_per_token_loss:
+            return _AlsoMinimized.apply(scores, loss * len(scores))
+        return attach(self, scores, weight, loss, *more)
+
+    yield router.TopKRouter, "attach_and_log_load_balancing_loss", attach_plainly
+
+
+@Patch
+def traceable_linears() -> Changes:
+    """Megatron's linear layers are autograd functions even on one rank, and torch caches no graph that has those."""
+
+    def traceable(forward: Callable) -> Callable:
+        def plain_when_compiled(self: Any, input_: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+            if not torch.compiler.is_compiling():
+                return forward(self, input_, *args, **kwargs)
+            added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
+            return nn.functional.linear(input_, self.weight, added), returned
+
+        return plain_when_compiled
+
+    yield from ((layer, "forward", traceable(layer.forward)) for layer in (ColumnParallelLinear, RowParallelLinear))
+    gating = router.Router.gating
+
+    def plain_gating(self: Any, tokens: Tensor) -> Tensor:
+        return nn.functional.linear(tokens, self.weight) if torch.compiler.is_compiling() else gating(self, tokens)
+
+    yield router.Router, "gating", plain_gating
+
+
+@Patch
+def gather_before_blocks() -> Changes:
+    """An overlapped gather waits in a hook on every module. In a compiled block, each would break the graph.
+
+    For the config's `compiled_types`, the block waits for all of its modules.
+    """
+    enable = DistributedDataParallel.enable_forward_pre_hook
+
+    def enable_outside_blocks(self: Any) -> None:
+        enable(self)
+        handles, wait = self.remove_forward_pre_hook_handles, self._make_forward_pre_hook()
+
+        def wait_for_all(block: nn.Module, *unused: Any) -> None:
+            for module in block.modules():
+                wait(module)
+
+        for block in self.module.modules():
+            if isinstance(block, getattr(self.config, "compiled_types", ())):
+                for module in block.modules():
+                    handles[module].remove()
+                handles[block] = block.register_forward_pre_hook(wait_for_all)
+
+    yield DistributedDataParallel, "enable_forward_pre_hook", enable_outside_blocks
+
+
+def loss_from_head(decoder: nn.Module) -> None:
+    """The decoder makes all its logits, and then the loss. This hands the labels to its output layer instead."""
+
+    def postprocess(usual: Callable, hidden_states: Tensor, labels: Tensor | None, **rest: Any) -> Tensor:
+        if labels is None:
+            return usual(hidden_states=hidden_states, labels=None, **rest)
+        tied = decoder.shared_embedding_or_output_weight() if decoder.share_embeddings_and_output_weights else None
+        return decoder.output_layer(hidden_states, weight=tied, labels=labels)
+
+    decoder._postprocess = partial(postprocess, decoder._postprocess)
+
+
+@Patch
+def torch_adam() -> Changes:
+    """Megatron takes the Adam of Transformer Engine or Apex wherever it finds one, and has no setting for that."""
+    yield optimizers, "USING_PYTORCH_OPTIMIZER", True
 
 
 def start_of_share(optimizer: DistributedOptimizer, parameter: nn.Parameter) -> int:
@@ -45,11 +135,7 @@ def start_of_share(optimizer: DistributedOptimizer, parameter: nn.Parameter) -> 
     return optimizer._get_model_param_range_map(parameter)["param"].start
 
 
-def can_register_symmetrically() -> bool:
-    """Megatron asks for symmetric memory through an argument that newer torch no longer has, and then raises."""
-    return bool({"symmetric", "symm_mem"} & set(signature(torch.cuda.MemPool).parameters))
-
-
-def has_nccl_allocator() -> bool:
-    """Whether user buffers come from NCCL's allocator. Megatron keeps that in a private variable."""
-    return nccl_allocator._allocator is not None
+def has_captured_graphs(module: nn.Module) -> bool:
+    """Whether a layer replays CUDA graphs. One that was asked to has a manager, even if nothing is ever captured."""
+    manager = getattr(module, "cudagraph_manager", None)
+    return manager is not None and any(runner.cudagraph_created for runner in manager.cudagraph_runners)

@@ -1,5 +1,6 @@
 """What must be in place while Megatron is imported."""
 
+import torch
 from torch.utils import cpp_extension
 
 from recipes.backend.patches import Changes, Patch
@@ -14,3 +15,9 @@ def no_extension_build() -> Changes:
         raise ImportError
 
     yield cpp_extension, "load_inline", refuse
+
+
+@Patch
+def no_fused_helpers() -> Changes:
+    """Megatron and NeMo compile their small functions whatever the device. On a CPU, that would take minutes."""
+    yield torch, "compile", lambda function: function

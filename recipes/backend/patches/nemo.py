@@ -3,11 +3,13 @@
 from functools import partial
 from typing import Any
 
+import torch
+from megatron.core import parallel_state
 from megatron.core.fp8_utils import get_fp8_context
 from megatron.core.transformer import TransformerConfig
 from nemo.lightning import megatron_parallel
 from nemo.utils.app_state import AppState
-from torch import nn
+from torch import Tensor, nn
 
 from recipes.backend.patches import Changes, Patch
 
@@ -19,6 +21,30 @@ def wrapping_in(fsdp_class: type) -> Patch:
         yield megatron_parallel, "FullyShardedDataParallel", fsdp_class
 
     return Patch(changes)
+
+
+@Patch
+def wait_around_wrapping() -> Changes:
+    """NeMo copies the weights into their buffers on a stream of its own, and orders it with no other."""
+    wrap = megatron_parallel.MegatronParallel.init_ddp
+
+    def wrap_alone(self: Any) -> None:
+        torch.cuda.synchronize()
+        wrap(self)
+        torch.cuda.synchronize()
+
+    yield megatron_parallel.MegatronParallel, "init_ddp", wrap_alone
+
+
+class MeanOverTokens(megatron_parallel.MaskedTokenLossReduction):
+    """NeMo's reduction asks the device whether each microbatch has tokens. One with none adds nothing anyway."""
+
+    def reduce(self, microbatches: list[dict[str, Tensor]]) -> Tensor:
+        if not microbatches:  # before the last pipeline stage
+            return torch.zeros((), device=torch.cuda.current_device())
+        totals = torch.stack([each["loss_sum_and_ub_size"] for each in microbatches]).sum(dim=0)
+        torch.distributed.all_reduce(totals, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
+        return totals[0] / totals[1]
 
 
 def enable_nvtx_ranges() -> None:

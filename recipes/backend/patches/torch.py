@@ -4,12 +4,46 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental import _config as shapes
+
+from recipes.backend.patches import Changes, Patch
 
 
 def weight_behind(tensor: Tensor) -> nn.Parameter | None:
     """The parameter that `tensor` is, or is a view of. A view's base has no public name."""
     weight = tensor if isinstance(tensor, nn.Parameter) else tensor._base
     return weight if isinstance(weight, nn.Parameter) else None
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor's memory has been written in place. The count has no public name."""
+    return tensor._version
+
+
+def flash_attention_of_last(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """Causal attention whose queries are the last of the keys' tokens, on a GPU.
+
+    The public way to this kernel is `causal_lower_right`, which cannot be compiled.
+    """
+    return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, is_causal=True, scale=scale)[0]
+
+
+class ManyTensors:
+    """Kernels that each work on a whole list of tensors. Their names start with an underscore."""
+
+    @staticmethod
+    def copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+        torch._foreach_copy_(targets, sources)
+
+    @staticmethod
+    def norms(tensors: list[Tensor]) -> Tensor:
+        return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32))
+
+
+@Patch
+def independent_sizes() -> Changes:
+    """Sizes that are equal when a graph is traced count as one, so it compiles again on the day that they differ."""
+    yield shapes, "use_duck_shape", False
 
 
 class AllocationHistory:

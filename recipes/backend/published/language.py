@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from recipes.backend.data.tokenizers import Vocabulary
-from recipes.backend.models.base import make_model
 from recipes.backend.published.base import PublishedModel, Request
 from recipes.backend.published.links import Links, attention, gated_mlp, layers, norms
 from recipes.backend.weights.files import write_tensors
@@ -111,6 +110,8 @@ class PublishedLanguage(PublishedModel):
         network = self.network_class().from_pretrained(export, dtype=self.dtype).cuda()
         words, chat, image, inputs = self.vocabulary, self.plan.architecture.chat, [], {}
         if request.image:
+            from recipes.backend.models.base import make_model  # it imports NeMo, which an export does not need
+
             picture = make_model(self.plan).image_preprocessor()(open_rgb(Path(request.image)))
             image = [token if token >= 0 else network.config.image_token_id for token in picture.tokens]
             inputs = self.image_inputs(picture.fields)

@@ -36,7 +36,10 @@ class Model(PublishedLanguage):
         return {"vision_start_token_id": start, "vision_end_token_id": end, "image_token_id": image}
 
     def image_inputs(self, fields: dict[str, Any]) -> dict[str, Tensor]:
-        return {"pixel_values": torch.cat(fields["pixel_values"]), "image_grid_thw": fields["image_grid_thw"][None]}
+        return {
+            "pixel_values": torch.cat(fields["pixel_values"]),
+            "image_grid_thw": torch.tensor([fields["image_grid_thw"]]),
+        }
 
     def links(self) -> Links:
         vision = self.plan.architecture.vision

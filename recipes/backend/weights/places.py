@@ -13,34 +13,41 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import nn
 
 from recipes.backend.towers import Tower
-from recipes.backend.weights.tiles import Place
+from recipes.backend.weights.tiles import Place, Stacked
 
-# Megatron has a module for each expert, and Transformer Engine a numbered weight.
-EXPERT = re.compile(r"(.*)\.experts\.(?:local_experts\.(\d+)\.)?(linear_fc[12]\.weight)(\d*)")
-FIRST_OF_MLP = re.compile(
-    r"(.*?)(?:\.local_experts\.\d+)?\.linear_fc1\.(?:to_wrap\.|adapter\.linear_out\.)?(?:weight|bias)\d*"
-)
+# Transformer Engine numbers each expert's weight. With no number, one weight holds all of a rank's experts.
+EXPERT = re.compile(r"(.*)\.experts\.(linear_fc[12]\.weight)(\d*)")
+FIRST_OF_MLP = re.compile(r"(.*?)\.linear_fc1\.(?:to_wrap\.|adapter\.linear_out\.)?(?:weight|bias)\d*")
 
 
-def places_of(tower: Tower) -> Iterator[tuple[nn.Parameter, Place]]:
+def places_of(tower: Tower) -> Iterator[tuple[nn.Parameter, Place | Stacked]]:
     for path, parameter in tower.root.named_parameters():
-        is_expert, first = EXPERT.fullmatch(path) is not None, FIRST_OF_MLP.fullmatch(path)
-        if is_expert:  # Transformer Engine does not mark how it splits these
-            group, axis = parallel_state.get_expert_tensor_parallel_group(), 0 if first else 1
-            replica = parallel_state.get_expert_data_parallel_rank()
+        expert, (height, *others) = EXPERT.fullmatch(path), parameter.shape
+        if expert and not expert[3]:
+            count = tower.root.get_submodule(expert[1]).num_local_experts
+            shape = (height // count, *others)
+            yield parameter, Stacked(tuple(_place(tower, f"{path}{index}", parameter, shape) for index in range(count)))
         else:
-            group = parallel_state.get_tensor_model_parallel_group()
-            axis = parameter.partition_dim if getattr(parameter, "tensor_model_parallel", False) else -1
-            replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
-        local = tuple(parameter.shape)
-        shape = tuple(size * group.size() if index == axis else size for index, size in enumerate(local))
-        # A gated MLP's first layer holds this rank's part of the gate, and then its part of the other half.
-        halves = 2 if first and tower.root.get_submodule(first[1]).config.gated_linear_unit else 1
-        row = group.rank() * local[0] if axis == 0 else 0
-        column = group.rank() * local[-1] if axis == 1 else 0
-        rows = tuple((half * shape[0] + row) // halves for half in range(halves))
-        name = f"{tower.name}.{_global_name(tower.root, path)}"
-        yield parameter, Place(name, shape, local, rows, column, axis < 0 < group.rank(), replica > 0)
+            yield parameter, _place(tower, path, parameter, (height, *others))
+
+
+def _place(tower: Tower, path: str, parameter: nn.Parameter, local: tuple[int, ...]) -> Place:
+    first = FIRST_OF_MLP.fullmatch(path)
+    if EXPERT.fullmatch(path):  # Transformer Engine does not mark how it splits these
+        group, axis = parallel_state.get_expert_tensor_parallel_group(), 0 if first else 1
+        replica = parallel_state.get_expert_data_parallel_rank()
+    else:
+        group = parallel_state.get_tensor_model_parallel_group()
+        axis = parameter.partition_dim if getattr(parameter, "tensor_model_parallel", False) else -1
+        replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+    shape = tuple(size * group.size() if index == axis else size for index, size in enumerate(local))
+    # A gated MLP's first layer holds this rank's part of the gate, and then its part of the other half.
+    halves = 2 if first and tower.root.get_submodule(first[1]).config.gated_linear_unit else 1
+    row = group.rank() * local[0] if axis == 0 else 0
+    column = group.rank() * local[-1] if axis == 1 else 0
+    rows = tuple((half * shape[0] + row) // halves for half in range(halves))
+    name = f"{tower.name}.{_global_name(tower.root, path)}"
+    return Place(name, shape, local, rows, column, axis < 0 < group.rank(), replica > 0)
 
 
 def _global_name(root: nn.Module, path: str) -> str:
@@ -50,7 +57,7 @@ def _global_name(root: nn.Module, path: str) -> str:
     """
     if expert := EXPERT.fullmatch(path):
         layer: BaseMoELayer = root.get_submodule(expert[1])
-        path = f"{expert[1]}.experts.{layer.local_expert_indices[int(expert[2] or expert[4])]}.{expert[3]}"
+        path = f"{expert[1]}.experts.{layer.local_expert_indices[int(expert[3])]}.{expert[2]}"
     if (block := re.fullmatch(r"(.*)\.layers\.(\d+)\.(.*)", path)) and isinstance(
         stack := root.get_submodule(block[1]), TransformerBlock
     ):

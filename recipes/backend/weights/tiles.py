@@ -61,3 +61,25 @@ class Place:
             count = min(len(values) // width, height - within) if span == width else 1
             tile, values, start = values[: count * span], values[count * span :], start + count * span
             yield Tile(self.name, self.shape, self.rows[piece] + within, self.column + column, tile.view(count, span))
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """The places of equal tensors that lie one after another in a single parameter."""
+
+    places: tuple[Place, ...]
+
+    @property
+    def is_duplicate(self) -> bool:
+        return self.places[0].is_duplicate
+
+    @property
+    def is_replica(self) -> bool:
+        return self.places[0].is_replica
+
+    def tiles(self, values: Tensor, start: int = 0) -> Iterator[Tile]:
+        size = prod(self.places[0].local_shape)
+        while len(values):
+            index, within = divmod(start, size)
+            yield from self.places[index].tiles(values[: size - within], within)
+            values, start = values[size - within :], start + size - within

@@ -23,6 +23,11 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
+def _idle() -> Callable:
+    """A new function that does nothing. torch's compiler refuses one function under several of torch's names."""
+    return lambda *args, **kwargs: None
+
+
 class _Event:
     __init__ = record = wait = synchronize = _nothing
 
@@ -37,24 +42,23 @@ class _Stream:
 @Patch
 def idle_cuda() -> Changes:
     """Megatron calls `torch.cuda` whatever its device. A CPU's work is synchronous, so streams have nothing to do."""
-    torch.compiler.set_stance("force_eager")
     replacements = {
         "Event": _Event,
         "Stream": _Stream,
-        "current_stream": _Stream,
-        "default_stream": _Stream,
-        "stream": nullcontext,
+        "current_stream": lambda *args: _Stream(),
+        "default_stream": lambda *args: _Stream(),
+        "stream": lambda stream: nullcontext(),
         "current_device": lambda: 0,
-        "set_device": _nothing,
-        "synchronize": _nothing,
+        "set_device": _idle(),
+        "synchronize": _idle(),
         # Megatron's RNG tracker swaps the device generator's state in and out.
         "manual_seed": torch.default_generator.manual_seed,
         "get_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
     }
     yield from ((torch.cuda, name, value) for name, value in replacements.items())
     yield torch.cuda.random, "get_rng_state", torch.cuda.get_rng_state
-    yield torch.cuda.nvtx, "range_push", _nothing
-    yield torch.cuda.nvtx, "range_pop", _nothing
+    yield torch.cuda.nvtx, "range_push", _idle()
+    yield torch.cuda.nvtx, "range_pop", _idle()
     yield torch.cuda.amp, "autocast", lambda enabled=True, **kwargs: torch.autocast("cpu", enabled=enabled, **kwargs)
 
 
@@ -91,7 +95,7 @@ def tensors_stay_on_cpu() -> Changes:
 
     yield Tensor, "to", to
     yield Tensor, "new_empty", _without_cuda(Tensor.new_empty)
-    yield Tensor, "record_stream", _nothing
+    yield Tensor, "record_stream", _idle()
     for owner, name in ((Tensor, "cuda"), (Tensor, "pin_memory"), (torch.nn.Module, "cuda")):
         yield owner, name, lambda self, *args, **kwargs: self
 
@@ -110,6 +114,8 @@ def cuda_type_names() -> Changes:
 
 class _SingleThreadedGloo(ProcessGroupGloo):
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta, **unused: Any) -> None:
+        # Its new threads inherit this. Woken, gloo's reader would preempt the holder of its lock, and spin for a tick.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         interface = os.getenv("GLOO_SOCKET_IFNAME", "").partition(",")[0]
         options = self._Options()
         options._devices = [self.create_device(interface=interface) if interface else self.create_default_device()]

@@ -1,10 +1,13 @@
-"""Where FSDP's hooks do not fire."""
+"""Where FSDP's hooks do not fire, and what setting them costs."""
 
 from typing import Any
+from unittest import mock
 
 from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP
 from megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp import TrainingState
 from torch import nn
+
+from recipes.backend.patches import Changes, Patch
 
 
 class Root(nn.Module):
@@ -29,3 +32,16 @@ def end_last_backward(fsdp: MegatronFSDP, blocks: list[Any]) -> None:
     for bucket, group in enumerate(fsdp.param_and_grad_buffer.parameter_groups):
         if group.fsdp_unit_id is not None and fsdp.microbatch_count:
             fsdp.all_gather_pipeline.release_bucket(bucket)
+
+
+@Patch
+def count_parameters_once() -> Changes:
+    """As it sets its hooks, FSDP walks the whole model once for each of its modules."""
+    register = MegatronFSDP._register_fsdp_hooks
+
+    def register_quickly(self: MegatronFSDP, root: nn.Module) -> None:
+        parameters, walk = list(root.parameters()), root.parameters
+        with mock.patch.object(root, "parameters", lambda recurse=True: parameters if recurse else walk(False)):
+            register(self, root)
+
+    yield MegatronFSDP, "_register_fsdp_hooks", register_quickly

@@ -2,24 +2,34 @@
 
 from collections.abc import Callable
 
-from torch import Tensor
-
-from recipes.backend.patches.torch import weight_behind
+from torch import Tensor, UntypedStorage, nn
 
 
-def follow_weight(tensor: Tensor) -> Callable[[], Tensor]:
-    """Save a view of a weight, such as the transpose that `nn.Linear` keeps, as a place in that weight.
-
-    Returns the function that loads it. Any other tensor is saved as it is.
+class FollowWeights:
+    """Saves a view of a block's weight, such as the transpose that `nn.Linear` keeps, as a place beside that weight.
 
     Double buffering gathers a block again for backward, often into the other slot. A plain view would still point
-    into the first, which holds another block by then, and the gradients would be silently wrong.
+    into the first, which holds another block by then, and the gradients would be silently wrong. A compiled block
+    hands back views that do not know their base, so they are known by their storage.
     """
-    weight = weight_behind(tensor)
-    if weight is None:
-        kept = tensor.detach()  # an output that held itself would never be freed
-        return lambda: kept
-    if weight is tensor:
-        return lambda: weight
-    shape, stride, offset = tensor.shape, tensor.stride(), tensor.storage_offset() - weight.storage_offset()
-    return lambda: weight.data.as_strided(shape, stride, weight.storage_offset() + offset)
+
+    def __init__(self) -> None:
+        self.anchors: dict[UntypedStorage, nn.Parameter] = {}
+
+    def enter(self, block: nn.Module, *unused: object) -> None:
+        """Call this once the block is gathered. The weights of one storage all move together."""
+        self.anchors = {weight.untyped_storage(): weight for weight in block.parameters()}
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter) or tensor.untyped_storage() in self.anchors
+
+    def save(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Returns the function that loads the tensor. One that is no weight is saved as it is."""
+        if isinstance(tensor, nn.Parameter):
+            return lambda: tensor
+        weight = self.anchors.get(tensor.untyped_storage())
+        if weight is None:
+            kept = tensor.detach()  # an output that held itself would never be freed
+            return lambda: kept
+        shape, stride, offset = tensor.shape, tensor.stride(), tensor.storage_offset() - weight.storage_offset()
+        return lambda: weight.data.as_strided(shape, stride, weight.storage_offset() + offset)

@@ -14,10 +14,13 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recipes.backend.attention import Attention
+from recipes.backend.kernels.attention import Attention
+from recipes.backend.kernels.experts import GroupedExperts
+from recipes.backend.patches.megatron import in_place_of_transformer_engine
 
 
 def has_transformer_engine() -> bool:
+    """Whether Transformer Engine's own layers are the ones that get built."""
     return transformer_engine.HAVE_TE and transformer_engine.TENorm is not Norm
 
 
@@ -80,6 +83,9 @@ class SpecProvider(LocalSpecProvider):
     def core_attention(self) -> type:
         return Attention
 
+    def grouped_mlp_modules(self, *choices: bool) -> tuple[type, None]:
+        return GroupedExperts, None
+
 
 STAND_INS = {
     "TENorm": Norm,
@@ -89,4 +95,6 @@ STAND_INS = {
     "TELayerNormColumnParallelLinear": NormColumnLinear,
     "TEDotProductAttention": Attention,
     "TESpecProvider": SpecProvider,
+    "SplitAlongDim": None,  # Megatron then splits with torch
 }
+local_layers = in_place_of_transformer_engine(STAND_INS)

@@ -1,0 +1,78 @@
+"""Compiles the repeated blocks, and keeps what was compiled for a job that resumes.
+
+A block's `forward` is compiled, so that FSDP's hooks stay outside. Blocks of one kind share one graph.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from megatron.core import parallel_state
+from torch import Tensor, nn
+
+from recipes.backend.towers import Tower
+from recipes.files.atomic import write_bytes
+from recipes.spec.plan import Plan
+from recipes.stored.checkpoints import last_checkpoint
+
+STREAMS = ("hidden_states", "encoder_hidden_states")  # what passes from block to block, if not as the first argument
+MOST_GRAPHS = 64  # a UNet has about twenty kinds of block, and torch gives up at eight
+
+
+def _traced(forward: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, bool]:
+    return forward(*args, **kwargs), torch.compiler.is_compiling()
+
+
+class Compiled:
+    """A block's `forward`, compiled whole."""
+
+    def __init__(self, block: nn.Module, dynamic: bool) -> None:
+        self.forward, self.run = block.forward, torch.compile(_traced, fullgraph=True, dynamic=dynamic)
+        self.is_trained = any(weight.requires_grad for weight in block.parameters())
+        self.ran_compiled = False  # a variable can turn torch's compiler off, without a word
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args = (*map(self._as_from_a_block, args[:1]), *args[1:])
+        kwargs |= {name: self._as_from_a_block(kwargs[name]) for name in STREAMS if kwargs.get(name) is not None}
+        output, self.ran_compiled = self.run(self.forward, args, kwargs)
+        return output
+
+    def _as_from_a_block(self, stream: Tensor) -> Tensor:
+        """The first block's input may have other strides, or need no gradient. Either would take a graph of its own."""
+        if stream.is_contiguous() and stream.stride() != stream.view(-1).view(stream.shape).stride():
+            stream = stream.clone(memory_format=torch.contiguous_format)  # an axis of one can have any stride
+        return stream.detach().requires_grad_() if self.is_trained and not stream.requires_grad else stream
+
+
+def compile_blocks(tower: Tower, dynamic: bool) -> None:
+    """`dynamic` is for a tower whose number of tokens changes from one batch to the next."""
+    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, MOST_GRAPHS)
+    for block in tower.blocks:
+        block.forward = tower.compiled[block] = Compiled(block, dynamic)
+
+
+class CompileCache(pl.Callback):
+    """Keeps the compiled kernels in the run folder, since a job may resume on other nodes or in a new container."""
+
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self.plan, self.folder, self.is_written = plan, folder, False
+
+    def on_train_start(self, *args: Any) -> None:
+        resumed = last_checkpoint(self.plan.saving.resume) if self.plan.saving.resume else None
+        folders = [self.folder, resumed.path.parents[1]] if resumed else [self.folder]
+        if file := next(filter(Path.is_file, map(_file_in, folders)), None):
+            torch.compiler.load_cache_artifacts(file.read_bytes())  # torch passes over what no longer fits
+
+    def on_train_batch_end(self, *args: Any) -> None:
+        if self.plan.saving.save and not self.is_written:
+            self.is_written = True
+            is_first = parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
+            if is_first and (saved := torch.compiler.save_cache_artifacts()):
+                _file_in(self.folder).parent.mkdir(parents=True, exist_ok=True)
+                write_bytes(_file_in(self.folder), saved[0])
+
+
+def _file_in(folder: Path) -> Path:
+    return folder / "compiled" / f"stage-{parallel_state.get_pipeline_model_parallel_rank()}.bin"

@@ -1,0 +1,118 @@
+"""Cross entropy, fused with the output layer. The logits are made a chunk at a time, and never exist whole."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from megatron.core.tensor_parallel import (
+    ColumnParallelLinear,
+    copy_to_tensor_model_parallel_region,
+    gather_from_sequence_parallel_region,
+)
+from torch import Tensor, distributed, nn
+
+from recipes.backend.patches.megatron import loss_from_head
+from recipes.spec.work import loss_chunks
+
+
+def _is_label(logits: Tensor, labels: Tensor) -> Tensor:
+    """A label outside these logits' part of the vocabulary matches none of them."""
+    return torch.arange(logits.shape[1], device=logits.device) == labels.unsqueeze(1)
+
+
+def _totals(logits: Tensor, labels: Tensor) -> Tensor:
+    """For each token, the log of the sum of the exponentials, and its label's logit or else zero."""
+    logits = logits.float()
+    return torch.stack([logits.logsumexp(dim=1), torch.where(_is_label(logits, labels), logits, 0).sum(dim=1)])
+
+
+def _slopes(logits: Tensor, labels: Tensor, log_sums: Tensor, scales: Tensor) -> Tensor:
+    """The gradient of the logits, if each token's loss has the gradient in `scales`."""
+    chances = (logits.float() - log_sums.unsqueeze(1)).exp()
+    return (torch.where(_is_label(logits, labels), chances - 1, chances) * scales.unsqueeze(1)).to(logits.dtype)
+
+
+class Passes(NamedTuple):
+    """The two passes over a chunk of logits. Compiled, each is one kernel, and makes no fp32 copy."""
+
+    totals: Callable = _totals
+    slopes: Callable = _slopes
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Each token's loss, from [token, channel] and this tensor parallel rank's rows of the output layer.
+
+    Forward takes chunks of tokens. Under a frozen layer it also finds the gradient of each token, so that backward has
+    only to scale it. A trained layer makes the logits again, in chunks of the vocabulary, so that each row of its own
+    gradient comes from one product.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, group: Any, passes: Passes) -> Tensor:
+        ctx.passes, ctx.is_trained = passes, ctx.needs_input_grad[1]
+        labels, count = labels - group.rank() * len(weight), loss_chunks(len(hidden))
+        totals, gradients = [], []
+        for tokens, wanted in zip(hidden.chunk(count), labels.chunk(count), strict=True):
+            logits = tokens @ weight.T
+            totals.append(_over_ranks(passes.totals(logits, wanted), group))
+            if ctx.needs_input_grad[0] and not ctx.is_trained:
+                log_sums = totals[-1][0]
+                gradients.append(passes.slopes(logits, wanted, log_sums, torch.ones_like(log_sums)) @ weight)
+            del logits  # before the next are made
+        log_sums, of_labels = torch.cat(totals, dim=1)
+        if ctx.is_trained:
+            ctx.save_for_backward(hidden, weight, labels, log_sums)
+        elif gradients:
+            ctx.save_for_backward(torch.cat(gradients))
+        return log_sums - of_labels
+
+    @staticmethod
+    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.is_trained:
+            (gradients,) = ctx.saved_tensors
+            return (gradients * scales.unsqueeze(1)).to(gradients.dtype), None, None, None, None
+        hidden, weight, labels, log_sums = ctx.saved_tensors
+        of_hidden, of_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
+        # Products are fastest with sides that are multiples of 64.
+        size, scales = -(-len(weight) // (64 * loss_chunks(len(hidden)))) * 64, scales.contiguous()
+        for start in range(0, len(weight), size):
+            rows = weight[start : start + size]
+            slopes = ctx.passes.slopes(hidden @ rows.T, labels - start, log_sums, scales)
+            of_hidden += slopes @ rows
+            torch.mm(slopes.T, hidden, out=of_weight[start : start + size])
+            del slopes
+        return of_hidden.to(hidden.dtype), of_weight, None, None, None
+
+
+def _over_ranks(totals: Tensor, group: Any) -> Tensor:
+    """`_totals` of the whole vocabulary, from those of each rank's part."""
+    if group.size() == 1:
+        return totals
+    by_rank = totals.new_empty(2 * group.size(), totals.shape[1])
+    distributed.all_gather_into_tensor(by_rank, totals, group=group)
+    return torch.stack([by_rank[0::2].logsumexp(dim=0), by_rank[1::2].sum(dim=0)])
+
+
+class Head(ColumnParallelLinear):
+    """An output layer that, given [batch, sequence] labels, returns the loss of each."""
+
+    passes: Passes
+
+    def forward(self, hidden: Tensor, weight: Tensor | None = None, labels: Tensor | None = None, **rest: Any) -> Any:
+        if labels is None:
+            return super().forward(hidden, weight, **rest)
+        share = gather_from_sequence_parallel_region if self.sequence_parallel else copy_to_tensor_model_parallel_region
+        hidden, weight = share(hidden, group=self.tp_group), self.weight if weight is None else weight
+        losses = _CrossEntropy.apply(hidden.flatten(0, 1), weight, labels.T.flatten(), self.tp_group, self.passes)
+        return losses.view(hidden.shape[:2]).T.contiguous()
+
+
+def fuse_loss(decoder: nn.Module, compiled: bool) -> None:
+    """Make the decoder's loss a chunked one, if this pipeline stage has it."""
+    if decoder.post_process:
+        head = decoder.output_layer
+        head.__class__ = Head
+        head.passes = Passes(
+            *(torch.compile(each, fullgraph=True, dynamic=False) if compiled else each for each in Passes())
+        )
+        loss_from_head(decoder)
