@@ -18,10 +18,11 @@ TIME_LIMIT = 300
 
 def on_ranks(count, function, *args):
     """Each rank's result of `function(*args)`, in the environment that torchrun would give it."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as logs:
+    with socket.socket() as reserved, tempfile.TemporaryDirectory() as logs:
+        # While it is bound, only a socket that asks for this very port can have it, as rank 0 does.
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("", 0))
+        port = reserved.getsockname()[1]
         pipes = [CONTEXT.Pipe(duplex=False) for _ in range(count)]
         ranks = [
             CONTEXT.Process(target=_rank, args=(rank, count, port, logs, send, function, args))

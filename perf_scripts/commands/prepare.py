@@ -49,7 +49,11 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     # No denoiser is built, so its size does not matter. Nor does it in a conversion on CPU ranks.
     verdict.warnings = [each for each in verdict.warnings if each.rule in ABOUT_DATA and "encoded" not in each.options]
     converts_full_size = _plan_of(verdict).data.encoded and not family.preset(recipe.model).is_twin
-    faults = [each for each in verdict.faults if not (each.rule == "cpu-ranks" and converts_full_size)]
+    faults = [
+        each
+        for each in verdict.faults
+        if each.rule != "compiler" and not (each.rule == "cpu-ranks" and converts_full_size)
+    ]
     if not (cluster and cluster.host):
         output = replace(output, out=str(absolute(output.out)))
     warnings = [each.as_json() for each in verdict.warnings]

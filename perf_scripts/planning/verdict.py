@@ -17,7 +17,7 @@ from perf_scripts.planning.parser import SECRETS_TAKEN, Command, all_options
 from perf_scripts.sizing.settings import Sizing
 from recipes.api.recipe import Recipe
 from recipes.checks import faults_of, warnings_of
-from recipes.checks.installed import stack_faults, version_of
+from recipes.checks.installed import compiler_faults, stack_faults, version_of
 from recipes.estimate.devices import vendor_of
 from recipes.estimate.peak import fits
 from recipes.resolving.defaults import resolve
@@ -193,7 +193,7 @@ def _ask_the_machines(verdict: Verdict, dry_run: bool) -> None:
     verdict.faults += [] if cluster and cluster.host else disk_faults(recipe, verdict.launch.log_dir)
     verdict.faults += launch_faults(recipe) + nsys_faults(recipe, cluster)
     if cluster is None:
-        verdict.faults += machine_faults(recipe) + stack_faults(recipe) + build_faults(recipe)
+        verdict.faults += machine_faults(recipe) + stack_faults(recipe) + compiler_faults(recipe) + build_faults(recipe)
         return
     if not (cluster.python or cluster.runtime or cluster.host):  # the nodes run this Python
         verdict.faults += stack_faults(recipe) + build_faults(recipe)

@@ -5,7 +5,7 @@ wrap `forward`, inside the hooks that FSDP puts on a block, so the weights are g
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from operator import call
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -29,7 +29,7 @@ def recompute(tower: Tower, memory: Memory) -> None:
     for block in tower.blocks[: memory.recompute_layers]:
         chosen = [module for path, module in block.named_modules() if path.rpartition(".")[2] in names]
         for module in [block] if memory.recompute == "full" else chosen:
-            module.forward = partial(_recomputed, module.forward)
+            module.__class__ = _recomputing(type(module))
             tower.recomputed.add(block)
 
 
@@ -39,14 +39,20 @@ def offload(tower: Tower, memory: Memory) -> None:
         tower.offloaded.add(block)
 
 
-def _recomputed(forward: Callable, *args: Any, **kwargs: Any) -> Any:
-    # checkpoint saves positional tensors through autograd, and merely holds on to keyword ones.
-    positional, names = len(args), list(kwargs)
+@cache
+def _recomputing(kind: Any) -> type:
+    """A subclass that recomputes. A wrapper on each module would make torch compile each block anew."""
 
-    def run(*values: Any) -> Any:
-        return forward(*values[:positional], **dict(zip(names, values[positional:], strict=True)))
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # checkpoint saves positional tensors through autograd, and merely holds on to keyword ones.
+        positional, names = len(args), list(kwargs)
 
-    return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
+        def run(*values: Any) -> Any:
+            return kind.forward(self, *values[:positional], **dict(zip(names, values[positional:], strict=True)))
+
+        return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
+
+    return type(f"Recomputed{kind.__name__}", (kind,), {"forward": forward})
 
 
 def _offloaded(block: nn.Module, forward: Callable, *args: Any, **kwargs: Any) -> Any:

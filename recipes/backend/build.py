@@ -11,6 +11,8 @@ from recipes.backend.callbacks.optional import make_callbacks, make_loggers
 from recipes.backend.data.module import RecipeData
 from recipes.backend.models.base import RecipeModel, make_model
 from recipes.backend.strategy import make_optimizer, make_precision, make_strategy
+from recipes.checks.installed import compiler_faults
+from recipes.spec.faults import RecipeError
 from recipes.spec.plan import Plan
 
 
@@ -31,6 +33,8 @@ def build(plan: Plan, folder: Path = Path()) -> Build:
     hardware = plan.hardware
     if not hardware.is_cpu:
         stack.prepare_gpus(plan)
+    if faults := compiler_faults(plan):
+        raise RecipeError(faults)
     model, optimizer = make_model(plan), make_optimizer(plan)
     optimizer.connect(model)
     trainer = nl.Trainer(

@@ -38,14 +38,14 @@ def stack_faults(plan: Plan | None = None) -> list[Fault]:
         for name, value in plan.needing(TE).items():
             message = f"{as_typed(name, value)} needs Transformer Engine, which {sys.executable} does not have"
             faults.append(Fault("stack", message, f"pip install 'transformer_engine[pytorch]', or drop {flag(name)}"))
-    return faults + (_compiler_faults(plan) if plan and plan.kernels.compile else [])
+    return faults
 
 
-def _compiler_faults(plan: Plan) -> list[Fault]:
+def compiler_faults(plan: Plan) -> list[Fault]:
     """torch builds a CPU's kernels with a C++ compiler, and Triton builds a GPU's launchers with a C compiler."""
     variable, usual = ("CXX", ["g++"]) if plan.hardware.is_cpu else ("CC", ["gcc", "clang"])
     names = [os.environ[variable]] if variable in os.environ else usual
-    if any(map(shutil.which, names)):
+    if not plan.kernels.compile or any(map(shutil.which, names)):
         return []
     message = f"--compile needs a compiler, and there is no {either(names)} on PATH"
-    return [Fault("stack", message, f"install {usual[0]}, or name one in {variable}; or --no-compile")]
+    return [Fault("compiler", message, f"install {usual[0]}, or name one in {variable}; or --no-compile")]

@@ -1,13 +1,12 @@
 """Rules for recompute, offload, and fitting the device."""
 
 from collections import defaultdict
-from math import ceil, gcd, inf
 from typing import Any
 
 from recipes.checks.registry import RULES, rule, warning
 from recipes.estimate.devices import GB, size
 from recipes.estimate.peak import fits, peak
-from recipes.estimate.state import fullest_stage, local_parameters, on_stage, state_bytes, state_within, weight_bytes
+from recipes.estimate.state import fullest_stage, on_stage, state_bytes, state_within
 from recipes.resolving.defaults import revised
 from recipes.spec.faults import Findings
 from recipes.spec.options import as_typed, flag
@@ -56,35 +55,14 @@ def offload(plan: Plan) -> Findings:
         yield f"--offload-layers cannot run with --pp {plan.parallelism.pp}", "--offload-layers 0", "pp"
 
 
-def _unsharded_bytes(plan: Plan) -> int:
-    return local_parameters(plan, fullest_stage(plan)) * weight_bytes(plan)
-
-
-def _is_too_large_to_shard(plan: Plan) -> bool:
-    return plan.sharding.fsdp and _unsharded_bytes(plan) > (plan.hardware.gpu_memory_gb or inf) * GB
-
-
 @rule
 def state_fits(plan: Plan) -> Findings:
-    """Weights, gradients and optimizer state fit the GPU, and so do the weights before FSDP shards them."""
+    """Weights, gradients and optimizer state fit the GPU."""
     hardware = plan.hardware
     if not plan.memory.memory_check or hardware.gpu_memory_gb is None:
         return
     device = f"{hardware.gpu} has {size(hardware.gpu_memory_gb * GB)}"
-    if _is_too_large_to_shard(plan):
-        unsharded = _unsharded_bytes(plan)
-        most = gcd(*plan.architecture.split_dimensions().values()) or 1
-        least = unsharded * plan.parallelism.tp / (hardware.gpu_memory_gb * GB)
-        change = next((f"--tp {tp}" for tp in range(ceil(least), most + 1) if most % tp == 0), "--no-fsdp")
-        yield (
-            f"each GPU holds {size(unsharded)} of weights until FSDP has sharded them, and {device}",
-            f"{change}; or --no-memory-check to try anyway",
-            "memory_check",
-            "gpu",
-            "gpu_memory_gb",
-            "tp",
-        )
-    elif not state_within(plan, share=1):
+    if not state_within(plan, share=1):
         state = state_bytes(plan, fullest_stage(plan))
         terms = " + ".join(f"{size(n)} ({name.replace('_', ' ')})" for name, n in vars(state).items() if n)
         yield (
@@ -125,4 +103,4 @@ def _cheapest_change(plan: Plan) -> str:
 
 def _refused(plan: Plan) -> bool:
     others = (each for each in RULES if each.refuses and not each.reads_files and each.check is not state_fits)
-    return _is_too_large_to_shard(plan) or any(each.apply(plan) for each in others)
+    return any(each.apply(plan) for each in others)

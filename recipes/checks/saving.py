@@ -15,8 +15,8 @@ from recipes.stored.published import Source, differences, own_config
 from recipes.stored.weights import WeightsError
 
 MODEL_OPTIONS = ("finetune", "freeze", "lora_rank", "lora_alpha", "init_from")
-COURSE_OPTIONS = ("seed", "data", "global_batch_size", "max_steps", "precision", "grad_precision")
-COURSE_OPTIONS += ("lr", "min_lr", "warmup_steps")
+SCHEDULE_OPTIONS = ("max_steps", "lr", "min_lr", "warmup_steps")
+COURSE_OPTIONS = ("seed", "data", "global_batch_size", "precision", "grad_precision", *SCHEDULE_OPTIONS)
 
 
 @rule

@@ -69,13 +69,12 @@ class Stack:
         work.keep(tokens * 2 * (h / tp + kv))  # queries, keys, values and the output
         if rotary and not work.fused:
             work.keep(tokens * 4 * self.head_size)
-        # The values are a view, which holds on to the unrotated queries and keys.
-        is_split = decoder and work.layout.cp > 1
-        unrotated = tokens * (h / tp + kv) if rotary else 0
-        if not is_split:
+        # The values are a view, which holds on to the unrotated queries and keys. Grouped ones are copied out of it.
+        unrotated, grouped = tokens * (h / tp + kv) if rotary else 0, self.kv_groups < self.heads
+        if not grouped:
             work.keep(unrotated)
-        with work.inside("core_attn", inputs=unrotated if is_split else 0):
-            if is_split and not work.fused:
+        with work.inside("core_attn", inputs=unrotated if grouped else 0):
+            if decoder and work.layout.cp > 1 and not work.fused:
                 work.keep(2 * (keys - tokens) * kv + tokens * h / tp)  # all ranks' keys and values; the output reversed
         work.linear(tokens, h / tp, h, keeps=0)
 

@@ -71,10 +71,13 @@ def test_a_job_gets_its_makers_variables_and_not_cudas():
     assert "HSA_NO_SCRATCH_RECLAIM" in script and "CUDA_DEVICE_MAX_CONNECTIONS" not in script
 
 
-def test_a_missing_nsys_is_a_fault_before_launch(tool, tmp_path, monkeypatch):
+def test_a_missing_nsys_or_compiler_is_a_fault_before_launch(tool, tmp_path, monkeypatch):
     tool("nvidia-smi", "print('0, GPU-0abc, NVIDIA H100 80GB HBM3, 81559')")
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert call("llm", "--model", "tiny", "--nsys", "--json", "--log-dir", tmp_path / "runs").rules == ["nsys"]
+    assert call("llm", "--model", "tiny", "--nsys", "--json", "--log-dir", tmp_path / "runs").rules == [
+        "compiler",
+        "nsys",
+    ]
 
 
 def test_a_profiled_rank_starts_again_under_the_golden_nsys_command(tool, tmp_path):

@@ -82,10 +82,10 @@ def outputs(family, network, batch, inputs, ours):
         return ours.transpose(0, 1), theirs.sample
     images = {
         "pixel_values": batch.get("images", batch.get("pixel_values")),
-        "image_grid_thw": batch.get("image_grid_thw"),
+        "image_grid_thw": torch.tensor(batch["image_grid_thw"]) if "image_grid_thw" in batch else None,
     }
     tokens = torch.where(batch["tokens"] < 0, PLACEHOLDER, batch["tokens"])
     logits = network(input_ids=tokens, **{name: value for name, value in images.items() if value is not None}).logits
     theirs = torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch["labels"], reduction="none")
     trained = batch["loss_mask"].bool()
-    return (ours[0] if isinstance(ours, tuple) else ours)[trained], theirs[trained]
+    return ours[trained], theirs[trained]

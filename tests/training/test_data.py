@@ -108,7 +108,7 @@ def test_each_epoch_has_every_sample_once_in_a_new_order(photos):
 
 def image_grids(model, trainer):
     calls = record_calls(model, "data_step")
-    return lambda: sorted(grid[1:] for *_, batch in calls for grid in (batch["image_grid_thw"] // 2).tolist())
+    return lambda: sorted([h // 2, w // 2] for *_, batch in calls for _, h, w in batch["image_grid_thw"])
 
 
 def test_qwen_keeps_each_images_shape(conversations):

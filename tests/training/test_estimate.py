@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from recipes.estimate import state
-from recipes.estimate.passes import logit_values, saved_bytes
+from recipes.estimate.passes import saved_bytes
 from recipes.estimate.state import local_parameters, state_bytes
 from recipes.models.transformer import Stack
 from tests.helpers import FULL_PRESETS, TWINS, recipe_of
@@ -46,6 +46,8 @@ def flop_counter():
             aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda *shapes, **_: (
                 2 * sdpa_flop_count(*shapes[1:4])
             ),
+            # Each token meets one expert. In a weight's gradient, the experts share the inner axis instead.
+            aten._grouped_mm: lambda left, right, *_, **__: 2 * left[0] * left[1] * right[-1],
         },
     )
 
@@ -90,7 +92,16 @@ def counted_flops(model, trainer):
 
 
 def estimated_bytes(recipe):
-    return saved_bytes(recipe, stage=0) + 4 * logit_values(recipe, stage=0)
+    return saved_bytes(recipe, stage=0)
+
+
+def expected_flops(recipe):
+    """The estimate leaves out what is done twice, and a trained output layer makes its logits again for backward."""
+    model, tuning = recipe.architecture, recipe.tuning
+    if not hasattr(model, "vocabulary") or tuning.finetune == "lora" or "language" in tuning.freeze:
+        return recipe.estimate().flops_per_step
+    tokens = recipe.batch.global_batch_size * recipe.data.seq_length
+    return recipe.estimate().flops_per_step + 2 * tokens * model.text.hidden * model.vocabulary
 
 
 @pytest.mark.parametrize(
@@ -100,7 +111,7 @@ def estimated_bytes(recipe):
 )
 def test_flops_are_those_that_torch_counts(family, model, options):
     recipe = resized(family, model, precision="fp32", **options)
-    assert recipe.estimate().flops_per_step == pytest.approx(probed(recipe, counted_flops), rel=0.02)
+    assert expected_flops(recipe) == pytest.approx(probed(recipe, counted_flops), rel=0.02)
 
 
 SPLIT = {"num_gpus": 2}
@@ -138,12 +149,8 @@ def on_fake_tensors(recipe):
     torch.distributed.init_process_group("gloo")
     parallel_state.initialize_model_parallel()
     model = make_model(recipe)
-    batch = collate([model.samples()[0] | {"seed": 0}])
-    model.initialize = lambda network: None
-    if hasattr(model, "prepare_image_latent"):  # NeMo's FLUX looks its timestep up by value
-        model.noise_seeds = [0]
-        prepared = model.prepare_image_latent(batch["latents"])
-        model.prepare_image_latent = lambda latents: prepared
+    batch = collate([model.samples()[0] | model.noise(0)])
+    model.initialize = lambda *args: None
     # The tracker compares random states by value, which fake tensors do not have.
     with FakeTensorMode(allow_non_fake_inputs=True), patch.object(CudaRNGStatesTracker, "fork", nullcontext):
         torch.set_default_dtype(dtype_of(recipe))
@@ -177,7 +184,7 @@ def test_full_size_models_on_fake_tensors(family, model, options):
     if recipe.memory.recompute == "full":  # a second forward pass, beside one forward and two for backward
         assert flops / recipe.estimate().flops_per_step == pytest.approx(4 / 3, rel=0.1)
     else:
-        assert recipe.estimate().flops_per_step == pytest.approx(flops, rel=0.02)
+        assert expected_flops(recipe) == pytest.approx(flops, rel=0.02)
 
 
 def live_state(model, trainer):
@@ -213,6 +220,8 @@ def live_state(model, trainer):
         [
             ([FLUX, LANGUAGE[1]], {}),
             ([FLUX, LANGUAGE[1]], {"fsdp": True}),
+            ([LANGUAGE[0]], {"grad_precision": "bf16"}),
+            ([LANGUAGE[0]], {"grad_precision": "bf16", "fsdp": True}),
             ([LANGUAGE[3]], {"tp": 2}),
             ([LANGUAGE[3]], {"pp": 2}),
             ([LANGUAGE[2]], {"ep": 2}),

@@ -42,7 +42,7 @@ def taken(recipe, state=None, processes=0):
         data.load_state_dict(state)
     trainer.fit(model, data)
     return [
-        pair for *_, batch in calls for pair in zip(batch["caption"], batch["seed"].tolist(), strict=True)
+        pair for *_, batch in calls for pair in zip(batch["caption"], batch["timestep"].flatten().tolist(), strict=True)
     ], data.state_dict()
 
 

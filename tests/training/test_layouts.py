@@ -106,10 +106,11 @@ def test_bf16_stays_close_to_fp32(real_data, family, model):
     assert run.losses == pytest.approx(reference.losses, rel=0.02)
 
 
-def test_fsdp_on_one_rank_trains_correctly_and_reports_an_empty_pool(text):
+def test_fsdp_on_one_rank_trains_correctly_and_reports_no_double_buffering(text):
     run = trained(recipe_of("llm", data=text, max_steps=4, num_gpus=1, fsdp_double_buffer=True))
     assert_same_training(run, trained(recipe_of("llm", data=text, max_steps=4, num_gpus=1)))
-    assert run.effective["pool_bytes"] == 0
+    pool = [run.effective[name] for name in ("fsdp_double_buffer", "pool_bytes", "pooled_blocks", "pooled_fraction")]
+    assert pool == [False, 0, [], 0]
 
 
 def test_the_seed_changes_the_run(text):

@@ -66,7 +66,7 @@ def loss_on_fixed_noise(model, trainer):
     from recipes.backend.data.module import collate
 
     samples = model.samples()
-    batch = collate([samples[index % 4] | {"seed": index} for index in range(16)])
+    batch = collate([samples[index % 4] | model.noise(index) for index in range(16)])
 
     @torch.no_grad()
     def evaluate():

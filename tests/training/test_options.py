@@ -19,6 +19,7 @@ CONTEXT = {
     "double_buffer_pool": {"fsdp_double_buffer": True},
     "fp8_recipe": {"precision": "fp8"},
     "keep_fp8_transpose_cache": {"precision": "fp8", "fsdp": True},
+    "grad_precision": {"precision": "bf16"},
     "lora_rank": {"finetune": "lora"},
     "lora_alpha": {"finetune": "lora"},
     "wandb_project": {"wandb": True},
@@ -33,6 +34,8 @@ VALUES |= {"profile_steps": "2-3", "profile_ranks": "1"}
 VALUES["finetune"] = "lora"  # "full" changes defaults that twins pin, so it has a test of its own
 # These two decide whether a plan is refused, and test_rules.py shows that they do.
 CHECKS_ONLY = {"gpu_memory_gb", "memory_check"}
+# This chooses the classes that a process builds, and test_kernels.py shows that it does.
+FOR_THE_PROCESS = {"kernels"}
 # These name files that are loaded, and test_data.py shows that training follows what is in them.
 LOADED = {"encoders", "tokenizer", "image_folder", "hf_tokenizer"}
 # test_resume.py and test_published.py train with each of these.
@@ -66,13 +69,17 @@ def built(recipe):
     objects = [make_strategy(recipe), make_precision(recipe), optimizer.config, optimizer.lr_scheduler, *extras]
     found = [
         vars(each)
-        for each in (*objects, RecipeData(recipe, model.samples, model.sequence_length).data_sampler, model.config)
+        for each in (
+            *objects,
+            RecipeData(recipe, model.samples, model.noise, model.sequence_length).data_sampler,
+            model.config,
+        )
     ]
     found += [sbatch_script(recipe, Cluster()), collate([model.samples()[0]])]
     layout = recipe.parallelism
     if layout.replica_size * layout.expert_replica_size == 1 and not recipe.needing("transformer_engine"):
         with torch.device("meta"):
-            model.initialize = lambda network: None
+            model.initialize = lambda *args: None
             model.configure_model()
         found.append(model.module.config.pool_all_blocks)
         for name, module in model.module.named_modules():
@@ -81,7 +88,8 @@ def built(recipe):
                 (
                     name,
                     weights,
-                    getattr(module.forward, "func", None),
+                    type(module).__name__,
+                    getattr(module.forward, "func", type(module.forward)),
                     getattr(module, "alpha", getattr(module, "scale", 0)),
                 )
             )
@@ -110,10 +118,11 @@ def test_every_option_of_a_recipe_has_an_effect_or_is_refused(tmp_path, real_dat
     options, pairs = next(each for each in FAMILIES if each.name == family).options, []
     for name, option in options.items():
         base = {"gpu": "h100", "num_gpus": 16, "global_batch_size": 32} | CONTEXT.get(name, {})
+        base |= {} if name == "compile" else {"compile": False}  # which would take its time to set up
         before = recipe_of(family, model, **base)
         after = recipe_of(family, model, **base | {name: files.get(name) or other_value(option, before.settings[name])})
         assert before.settings[name] != after.settings[name]
-        if name not in CHECKS_ONLY | LOADED | SAVING and not faults_of(after):
+        if name not in CHECKS_ONLY | FOR_THE_PROCESS | LOADED | SAVING and not faults_of(after):
             pairs.append((name, before, after))
     assert len(pairs) > len(options) / 2
     assert on_ranks(1, without_effect, pairs, tmp_path) == [[]]

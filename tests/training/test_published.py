@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from recipes.datasets.videos import first_frames
-from tests.helpers import TWINS, call, dry_run, recipe_of
+from tests.helpers import TWINS, call, dry_run, recipe_of, run
 from tests.ranks import on_ranks, trained_in
 from tests.training.probes import record_calls
 from tests.training.published import outputs, seeded_model
@@ -60,7 +61,7 @@ def fit_and_compare(recipe, folder, source):
         networks["adapter"] = PeftModel.from_pretrained(library.from_pretrained(source), export / "adapter")
     samples, found = model.samples(), {}
     with torch.no_grad():
-        batch = model.data_step(iter([(collate([samples[index] | {"seed": index} for index in range(2)]),)]))
+        batch = model.data_step(iter([(collate([samples[index] | model.noise(index) for index in range(2)]),)]))
         model.forward_step(batch)
         for name, network in networks.items():
             ours, theirs = outputs(recipe.family, network.eval(), batch, *passes[-1][1:])
@@ -208,3 +209,9 @@ def bytes_as_built(recipe):
 def test_no_rank_builds_the_whole_model_to_import_it_under_fsdp(models, twin):
     recipe = recipe_of(*twin, init_from=models.joinpath(*twin), fsdp=True, finetune="lora", lora_rank=1)
     assert on_ranks(1, bytes_as_built, recipe)[0] < 0.35 * 4 * recipe.estimate().parameters
+
+
+def test_an_export_imports_neither_nemo_nor_megatron():
+    modules = ", ".join(f"recipes.backend.published.{name}" for name in ("export", "llama3", "neva", "flux"))
+    outcome = run(sys.executable, "-c", f"import sys, {modules}; print({{'nemo', 'megatron'}} & set(sys.modules))")
+    assert outcome.stdout == "set()\n", outcome.stderr[-2000:]

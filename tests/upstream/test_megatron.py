@@ -1,4 +1,5 @@
-from inspect import signature
+from functools import partial
+from inspect import getsource, signature
 from unittest import mock
 
 import pytest
@@ -18,8 +19,8 @@ def test_no_extension_build():
 
 
 @in_ranks()
-def test_local_layers():
-    from recipes.backend.patches.megatron import local_layers
+def test_in_place_of_transformer_engine():
+    from recipes.backend.kernels.layers import local_layers
 
     local_layers.undo()
     with pytest.raises(Exception, match=r"TESpecProvider|Transformer ?Engine"):
@@ -36,11 +37,76 @@ def test_router_without_transformer_engine():
 
 
 @in_ranks()
-def test_fuse_adam():
-    with mock.patch("recipes.backend.strategy.fuse_adam") as fuse:
-        train("llm")
-    (optimizer,) = fuse.call_args.args
-    assert {group["fused"] for group in optimizer.param_groups} == {None}
+def test_no_fused_helpers():
+    import runpy
+
+    import torch
+
+    assert runpy.run_module("megatron.core.jit")["jit_fuser"] is torch.compile
+
+
+def compile_a_block(family, index, **options):
+    """The graph of one of a decoder's blocks, as text."""
+    import torch
+
+    graphs, block = [], built(family, **options).module.decoder.layers[index]
+    inputs = torch.randn(8, 1, 64, requires_grad=True)
+    torch.compile(block, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)(inputs)
+    return graphs[0].code
+
+
+@in_ranks()
+def test_traceable_linears():
+    import torch
+
+    from recipes.backend.patches.megatron import traceable_linears
+
+    traceable_linears.undo()
+    assert not torch._functorch.config.autograd_cache_allow_custom_autograd_functions
+    assert "autograd_function_apply" in compile_a_block("llm", 0, compile=True)
+
+
+@in_ranks()
+def test_traceable_balance_loss():
+    import torch
+
+    from recipes.backend.patches.megatron import traceable_balance_loss
+
+    traceable_balance_loss.undo()
+    layer = built("llama4", text_only=True).module.decoder.layers[1].mlp.router
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="main_loss_backward_scale"):
+        torch.compile(layer, fullgraph=True, backend="eager")(torch.randn(8, 1, 64))
+
+
+@in_ranks(2)
+def test_gather_before_blocks():
+    import torch
+
+    from recipes.backend.patches.megatron import gather_before_blocks
+
+    gather_before_blocks.undo()
+    with (
+        mock.patch("torch.compile", partial(torch.compile, backend="eager")),
+        pytest.raises(Exception, match="param_sync"),
+    ):
+        train("llm", compile=True, overlap_param_gather=True)
+
+
+@in_ranks()
+def test_loss_from_head():
+    from megatron.core.models.gpt import GPTModel
+
+    assert "loss = self.compute_language_model_loss(labels, logits)" in getsource(GPTModel._postprocess)
+
+
+@in_ranks()
+def test_torch_adam():
+    from megatron.core import optimizer
+
+    assert "import FusedAdam as Adam" in getsource(optimizer)
+    assert [name for name in signature(optimizer.OptimizerConfig).parameters if "torch" in name] == [
+        "use_torch_optimizer_for_cpu_offload"
+    ]
 
 
 @in_ranks()
@@ -66,11 +132,38 @@ def test_can_register_symmetrically():
 
 
 @in_ranks()
-def test_has_nccl_allocator():
+def test_register_or_fail():
+    """NCCL cannot run here. This group refuses to register, as NCCL's does, until it has run a collective."""
     from megatron.core import nccl_allocator
 
-    assert nccl_allocator._allocator is None
-    assert not [name for name in dir(nccl_allocator) if name.startswith(("is_", "has_")) and "torch" not in name]
+    from recipes.backend.patches.cpu.megatron import unregistered_user_buffers
+    from recipes.backend.patches.nccl import register_or_fail, registered_groups
+
+    unregistered_user_buffers.undo()
+    group = mock.Mock()
+    register = group._get_backend().register_mem_pool
+    register.side_effect = RuntimeError("NCCL communicator has not been initialized")
+    with mock.patch("torch.cuda.use_mem_pool"), mock.patch("torch.distributed.barrier") as barrier:
+        with pytest.raises(RuntimeError, match="drop --nccl-ub"), nccl_allocator.nccl_mem("pool", group=group):
+            pass
+        assert not registered_groups
+        register_or_fail.undo()
+        with nccl_allocator.nccl_mem("pool", group=group):  # Megatron's own goes on
+            pass
+        register_or_fail.apply()
+        barrier.side_effect = lambda *args, **kwargs: register.configure_mock(side_effect=None)
+        with nccl_allocator.nccl_mem("pool", group=group):
+            pass
+    assert (register.call_count, registered_groups) == (3, {group})
+
+
+@in_ranks()
+def test_has_captured_graphs():
+    from megatron.core.transformer.cuda_graphs import CudaGraphManager, _CudaGraphRunner
+
+    assert "self.cudagraph_runners = " in getsource(CudaGraphManager.__init__)
+    assert "self.cudagraph_created = False" in getsource(_CudaGraphRunner.__init__)
+    assert not [name for name in vars(CudaGraphManager) if "created" in name or "captured" in name]
 
 
 def without(name, value, twin, options):
@@ -87,9 +180,12 @@ def as_it_is(value):
     return value
 
 
-def kept_as_it_is(tensor):
-    kept = tensor.detach()
-    return lambda: kept
+class KeptAsTheyAre:
+    enter = nothing
+
+    def save(self, tensor):
+        kept = tensor.detach()
+        return lambda: kept
 
 
 def assert_goes_wrong_without(name, value, *twin, **options):
@@ -110,8 +206,24 @@ def test_end_last_backward():
         on_ranks(2, without, "end_last_backward", nothing, ["neva"], options)
 
 
-def test_follow_weight():
-    assert_goes_wrong_without("follow_weight", kept_as_it_is, "diffusion", "tiny")
+def test_follow_weights():
+    assert_goes_wrong_without("FollowWeights", KeptAsTheyAre, "diffusion", "tiny")
+
+
+@in_ranks()
+def test_count_parameters_once():
+    from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP
+
+    assert "!= len(list(root_module.parameters()))" in getsource(MegatronFSDP._register_fsdp_hooks)
+
+
+@in_ranks(2)
+def test_one_slot_reduction():
+    from megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer import GradReducePipeline
+
+    usual = mock.patch("recipes.backend.patches.megatron_fsdp.pool.OneSlotReduction", GradReducePipeline)
+    with usual, pytest.raises(AssertionError, match=r"fsdp_grads. No buffer found"):
+        train("llm", fsdp_double_buffer=True)
 
 
 class Untraced:

@@ -1,6 +1,8 @@
 from inspect import getsource, signature
 from unittest import mock
 
+import pytest
+
 from tests.helpers import recipe_of
 from tests.upstream.helpers import built, in_ranks
 
@@ -56,3 +58,20 @@ def test_scale_rotary_embedding():
         model = built("llama4", text_only=True)
     unscaled = model.config.rotary_base ** -(torch.arange(0, 16, 2) / 16)
     assert model.config.rope_scaling and torch.allclose(model.module.rotary_pos_emb.inv_freq, unscaled)
+
+
+@in_ranks()
+def test_wait_around_wrapping():
+    from nemo.lightning.megatron_parallel import MegatronParallel
+
+    source = getsource(MegatronParallel.init_model_parallel)
+    assert "torch.cuda.Stream()" in source and "wait_stream" not in source and "synchronize" not in source
+
+
+@in_ranks()
+def test_mean_over_tokens():
+    import torch
+    from nemo.lightning.megatron_parallel import MaskedTokenLossReduction
+
+    with pytest.raises(RuntimeError, match="cannot be called on meta"):
+        MaskedTokenLossReduction().reduce([{"loss_sum_and_ub_size": torch.ones(2, device="meta")}])

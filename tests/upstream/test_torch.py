@@ -1,4 +1,6 @@
-from inspect import signature
+from inspect import getsource, signature
+
+import pytest
 
 from tests.upstream.helpers import in_ranks
 
@@ -18,3 +20,42 @@ def test_allocation_history():
 
     assert "max_entries" in signature(memory._record_memory_history_impl).parameters and memory._dump_snapshot
     assert not {"record_memory_history", "dump_snapshot"} & set(dir(memory))
+
+
+@in_ranks()
+def test_version_of():
+    import torch
+
+    tensor = torch.ones(1)
+    assert tensor.add_(1)._version == 1 and not [name for name in dir(tensor) if name.startswith("version")]
+
+
+@in_ranks()
+def test_many_tensors():
+    import torch
+
+    assert not [name for name in dir(torch) if name.startswith("foreach")]
+
+
+@in_ranks()
+def test_flash_attention_of_last():
+    import torch
+    from torch.nn.attention.bias import CausalBias, causal_lower_right
+
+    assert "_scaled_dot_product_flash_attention(" in getsource(CausalBias._dispatch)
+    assert "it means lower right" in getsource(CausalBias._dispatch)
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(lambda: causal_lower_right(2, 4), fullgraph=True, backend="eager")()
+
+
+@in_ranks()
+def test_independent_sizes():
+    import torch
+
+    from recipes.backend.patches.torch import independent_sizes
+
+    independent_sizes.undo()
+    graphs = []
+    double = torch.compile(lambda x: x * 2, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    double(torch.ones(4, 4)), double(torch.ones(4, 5))
+    assert len(graphs) == 2

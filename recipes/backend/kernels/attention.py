@@ -77,6 +77,8 @@ class Attention(nn.Module):
         if repeats > 1 and query.is_cuda and query.dtype == torch.float32:
             # The GPU kernels that take grouped queries have no fp32, and torch would fall back on the score matrix.
             key, value, repeats = key.repeat_interleave(repeats, dim=2), value.repeat_interleave(repeats, dim=2), 1
+        elif repeats > 1:
+            value = value.contiguous()  # as a view, it would keep the queries and keys from before their rotation
         options = {"scale": self.config.softmax_scale, "enable_gqa": bool(repeats > 1)}
         return _by_token(scaled_dot_product_attention(*_by_head(query, key, value), **options, **mask))
 
@@ -104,7 +106,8 @@ class Attention(nn.Module):
     def _attend_to_past(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Causal attention of the last tokens of a sequence."""
         if query.is_cuda and query.dtype != torch.float32:
-            return _by_token(flash_attention_of_last(*_by_head(query, key, value), self.config.softmax_scale))
+            query, key, value = _by_head(query, key, value)
+            return _by_token(flash_attention_of_last(query, key, value, self.config.softmax_scale))
         # With the queries reversed, each row of the mask is the last one shifted, so one vector holds them all.
         line = torch.cat([query.new_zeros(len(key)), query.new_full((len(query) - 1,), -torch.inf)])
         return self._attend(query.flip(0), key, value, attn_mask=line.unfold(0, len(key), 1)).flip(0)

@@ -34,16 +34,18 @@ class Compiled:
         self.ran_compiled = False  # a variable can turn torch's compiler off, without a word
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args = (*map(self._as_from_a_block, args[:1]), *args[1:])
-        kwargs |= {name: self._as_from_a_block(kwargs[name]) for name in STREAMS if kwargs.get(name) is not None}
+        # The first block's inputs may have other strides, or need no gradient. Either would take a graph of its own.
+        args = tuple(self._as_usual(value, is_stream=index == 0) for index, value in enumerate(args))
+        kwargs = {name: self._as_usual(value, is_stream=name in STREAMS) for name, value in kwargs.items()}
         output, self.ran_compiled = self.run(self.forward, args, kwargs)
         return output
 
-    def _as_from_a_block(self, stream: Tensor) -> Tensor:
-        """The first block's input may have other strides, or need no gradient. Either would take a graph of its own."""
-        if stream.is_contiguous() and stream.stride() != stream.view(-1).view(stream.shape).stride():
-            stream = stream.clone(memory_format=torch.contiguous_format)  # an axis of one can have any stride
-        return stream.detach().requires_grad_() if self.is_trained and not stream.requires_grad else stream
+    def _as_usual(self, value: Any, is_stream: bool) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value.is_contiguous() and value.stride() != value.view(-1).view(value.shape).stride():
+            value = value.view(-1).view(value.shape)  # an axis of one can have any stride
+        return value.detach().requires_grad_() if is_stream and self.is_trained and not value.requires_grad else value
 
 
 def compile_blocks(tower: Tower, dynamic: bool) -> None:

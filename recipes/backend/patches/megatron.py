@@ -103,11 +103,12 @@ def gather_before_blocks() -> Changes:
             for module in block.modules():
                 wait(module)
 
-        for block in self.module.modules():
-            if isinstance(block, getattr(self.config, "compiled_types", ())):
-                for module in block.modules():
-                    handles[module].remove()
-                handles[block] = block.register_forward_pre_hook(wait_for_all)
+        types = getattr(self.config, "compiled_types", ())
+        blocks: list[nn.Module] = [module for module in self.module.modules() if isinstance(module, types)]
+        for block in blocks:
+            for module in block.modules():
+                handles[module].remove()
+            handles[block] = block.register_forward_pre_hook(wait_for_all)
 
     yield DistributedDataParallel, "enable_forward_pre_hook", enable_outside_blocks
 

@@ -44,7 +44,7 @@ class Shedding:
 
     def keep(self, parameter: nn.Parameter | None) -> None:
         """Call this right after writing a parameter, since the next one that is written may lie on the same memory."""
-        if parameter in self.hollow and self.keeps:
+        if self.keeps and parameter is not None and parameter in self.hollow:
             group, values = _group(), parameter.detach().flatten()
             share = values.new_zeros(-(-len(values) // group.size()), dtype=self.dtype)
             own = values[group.rank() * len(share) :][: len(share)]

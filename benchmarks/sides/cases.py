@@ -1,0 +1,32 @@
+"""The work that gpu.py compares."""
+
+from dataclasses import replace
+
+from launchers.machine import detected_options
+from recipes.api.factories import make_recipe
+from recipes.api.recipe import Recipe
+from recipes.spec.family import find_family
+
+LORA, RECOMPUTE = {"finetune": "lora"}, {"recompute": "full"}
+# The family, the preset, the samples in a step, and other options.
+CASES = {
+    "flux-lora": ("flux", "flux-dev", 1, LORA | RECOMPUTE | {"height": 1024, "width": 1024}),
+    "llama-lora": ("llm", "llama3-8b", 1, LORA | {"seq_length": 4096}),
+    "qwen-lora": ("vlm", "qwen25vl-7b", 1, LORA | RECOMPUTE | {"seq_length": 4096}),
+    "flux-cut": ("flux", "flux-dev", 4, {"height": 512, "width": 512, "fsdp_double_buffer": True}),
+    "sdxl": ("diffusion", "sdxl", 2, {"height": 1024, "width": 1024}),
+    "wan": ("diffusion", "wan-1.3b", 1, RECOMPUTE | {"frames": 33}),
+}
+
+
+def recipe_of(case: str, twins: bool, steps: int) -> Recipe:
+    name, model, batch, options = CASES[case]
+    family, shared = find_family(name), {"num_gpus": 1, "precision": "bf16", "max_steps": steps}
+    if twins:
+        kept = {name: value for name, value in options.items() if not family.options[name].full_size}
+        return make_recipe(family, family.preset(model).twin, kept | shared | {"gpu": "cpu", "global_batch_size": 1})
+    sizes = {"micro_batch_size": batch, "global_batch_size": batch}
+    recipe = make_recipe(family, model, options | shared | sizes | detected_options(shared))
+    if case == "flux-cut":
+        return replace(recipe, architecture=replace(recipe.architecture, joint_blocks=3, single_blocks=6))
+    return recipe

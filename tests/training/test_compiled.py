@@ -1,0 +1,114 @@
+"""Compiled blocks train as eager ones do, from one graph for each kind of block.
+
+Most cases stop short of generating C++, which takes a minute for each twin. They trace, differentiate and partition the
+same graphs.
+"""
+
+import os
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from tests.helpers import recipe_of
+from tests.ranks import on_ranks, trained
+from tests.training.test_layouts import DIT, FLUX, LANGUAGE, WAN, assert_same_training, cases
+
+WITHOUT_CODE = "aot_eager_decomp_partition"
+
+
+def compiled_run(recipe, backend, folder=Path(), cache=None):
+    """The run, the count of its blocks' graphs after each step, and what the cache of kernels saw."""
+    import torch
+    from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+    from torch._dynamo.utils import counters
+
+    from recipes.backend.callbacks.steps import StepRecorder
+    from recipes.backend.kernels.compiling import _traced
+    from tests.ranks import train_in
+
+    if cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+    graphs, start = [], StepRecorder.on_train_batch_end
+
+    def counting(*args):
+        graphs.append(len(_debug_get_cache_entry_list(_traced.__code__)))
+        start(*args)
+
+    with (
+        mock.patch("torch.compile", partial(torch.compile, backend=backend)),
+        mock.patch.object(StepRecorder, "on_train_batch_end", counting),
+    ):
+        run = train_in(folder, recipe)
+    assert not counters["graph_break"]
+    return run, graphs, {name: counters["inductor"][f"fxgraph_cache_{name}"] for name in ("hit", "miss")}
+
+
+POOLED = {"fsdp_double_buffer": True}
+# By hand: a vision tower's blocks are a kind of their own, and so are the last of Llama 4's, which have no rotary
+# embedding. Qwen's see windows, or one whole image.
+KINDS = {FLUX: 2, WAN: 1, DIT: 1, LANGUAGE[0]: 1, LANGUAGE[1]: 2, LANGUAGE[2]: 4, LANGUAGE[3]: 3}
+LAYOUTS = [
+    ([DIT, LANGUAGE[3]], POOLED),
+    ([LANGUAGE[2]], POOLED | {"precision": "bf16"}),
+    ([FLUX], POOLED | {"finetune": "lora", "recompute": "full"}),
+    ([LANGUAGE[1]], {"overlap_param_gather": True, "recompute": "selective"}),
+    ([LANGUAGE[0]], {"fsdp": True, "cp": 2, "offload_layers": 2}),
+    ([WAN], {"cp": 2, "finetune": "lora"}),
+    ([LANGUAGE[0]], {"pp": 2}),
+]
+
+
+@pytest.mark.parametrize(("family", "model", "options"), cases(LAYOUTS))
+def test_compiled_blocks_train_as_eager_ones(family, model, options):
+    numerics = {name: options[name] for name in options.keys() & {"finetune", "precision"}}
+    shared = {"max_steps": 3, "global_batch_size": 2}
+    recipe = recipe_of(family, model, **shared, **options, compile=True)
+    recipe.check()
+    run, graphs, _ = on_ranks(recipe.hardware.num_gpus, compiled_run, recipe, WITHOUT_CODE)[0]
+    eager = trained(recipe_of(family, model, **shared, **numerics, num_gpus=1))
+    assert_same_training(run, eager, rel=1e-2 if "precision" in options else 2e-4)
+    assert (run.effective["compiled_fraction"], eager.effective["compiled_fraction"]) == (1, 0)
+    assert graphs == [KINDS[family, model]] * 3
+
+
+def test_images_of_other_sizes_take_no_new_graph(conversations):
+    """Four sizes and a blank image, one to a step. The largest has several windows, and the others have one."""
+    recipe = recipe_of("vlm", data=conversations, num_gpus=1, global_batch_size=1, max_steps=6, compile=True)
+    ((_, graphs, _),) = on_ranks(1, compiled_run, recipe, "eager")
+    assert graphs[-1] == KINDS["vlm", "tiny"]
+
+
+def test_a_unet_compiles_each_shape_of_block_once():
+    recipe = recipe_of("diffusion", num_gpus=1, max_steps=2, global_batch_size=1, compile=True)
+    ((run, graphs, _),) = on_ranks(1, compiled_run, recipe, "eager")
+    assert graphs == [graphs[0]] * 2 and 8 < graphs[0] < run.effective["towers"]["denoiser"]["blocks"]
+    assert run.effective["compiled_fraction"] == 1
+
+
+def test_generated_kernels_train_as_eager_ones_and_a_resumed_job_finds_them(tmp_path):
+    """With more blocks than slots, and an even number, so that backward finds each block in the other slot."""
+    shared = {"max_steps": 4, "global_batch_size": 2, "lr": 0.01}
+    tuned = shared | POOLED | {"compile": True}
+    recipe = recipe_of("llm", **tuned, stop_after=2)
+    first, graphs, cold = on_ranks(2, compiled_run, recipe, "inductor", tmp_path / "first", tmp_path / "one")[0]
+    recipe = recipe_of("llm", **tuned, resume=tmp_path / "first")
+    second, _, warm = on_ranks(2, compiled_run, recipe, "inductor", tmp_path / "second", tmp_path / "another")[0]
+    first.steps += second.steps
+    assert_same_training(first, trained(recipe_of("llm", **shared, num_gpus=1)))
+    assert graphs == [1, 1] and second.effective["compiled_fraction"] == 1
+    assert warm == {"hit": cold["hit"] + cold["miss"], "miss": 0} and warm["hit"] >= 2
+
+
+def with_the_compiler_off(recipe):
+    import torch
+
+    from tests.ranks import train_in
+
+    with torch.compiler.set_stance("force_eager"):
+        return train_in(Path(), recipe).effective["compiled_fraction"]
+
+
+def test_a_run_that_did_not_compile_says_so():
+    assert on_ranks(1, with_the_compiler_off, recipe_of("llm", num_gpus=1, max_steps=1, compile=True)) == [0]
