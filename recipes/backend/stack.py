@@ -30,10 +30,10 @@ def load(cpu: bool) -> None:
     with no_extension_build, no_fused_helpers if cpu else nullcontext():
         import_module("megatron.core")
     from recipes.backend import fsdp
-    from recipes.backend.patches import megatron, nccl, nemo, torch
+    from recipes.backend.patches import megatron, nccl, nemo
 
     patches = [nemo.wrapping_in(fsdp.BlockwiseFSDP), nemo.wait_around_wrapping, nccl.register_or_fail]
-    patches += [megatron.torch_adam, megatron.gather_before_blocks, torch.independent_sizes]
+    patches += [megatron.torch_adam, megatron.gather_before_blocks]
     patches += [megatron.traceable_linears, megatron.traceable_balance_loss]
     if cpu:
         from recipes.backend.patches.cpu.megatron import ALL

@@ -1,1 +1,1 @@
-"""Tests on one GPU: `scripts/test gpu`. They need pytest and the training stack, and nothing else of the other tests."""
+"""Tests on one GPU: `scripts/test gpu`. They need only pytest and the training stack."""

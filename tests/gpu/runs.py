@@ -68,7 +68,7 @@ class Runs:
 
 
 def _variables(rank, count, reserved):
-    """NCCL refuses two ranks of one host on one card. So each rank is a node of its own, and they talk over loopback."""
+    """NCCL refuses two ranks of one host on one card. So each is a node of its own, and they talk over loopback."""
     places = {"RANK": rank, "GROUP_RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": 1}
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": reserved.getsockname()[1], "TORCHELASTIC_RUN_ID": "test"}
     network = {

@@ -15,13 +15,12 @@ ENDS = {"llm": "<|eot_id|>", "neva": "<|eot_id|>", "llama4": "<|eot|>", "vlm": "
 def trained_text(model, trainer):
     """The labels that the decoder's loss covers, for each sample of the first step."""
     network = model.towers[-1].root
-    steps, losses = record_calls(model, "forward_step"), record_calls(network, "compute_language_model_loss")
+    steps, losses = record_calls(model, "forward_step"), record_calls(network.output_layer, "forward")
 
     def finish():
         texts = []
-        for (args, _, output), ((labels, _), _, _) in zip(steps, losses, strict=True):
-            mask = output[1] if isinstance(output, tuple) else args[0]["loss_mask"]
-            texts.append(model.vocabulary.tokenizer.decode(labels[mask.bool()]))
+        for ((batch,), _, _), (_, given, _) in zip(steps, losses, strict=True):
+            texts.append(model.vocabulary.tokenizer.decode(given["labels"][batch["loss_mask"].bool()]))
         return sorted(texts)
 
     return finish

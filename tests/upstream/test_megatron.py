@@ -6,6 +6,7 @@ import pytest
 
 from tests.helpers import recipe_of
 from tests.ranks import on_ranks, trained
+from tests.training.test_layouts import assert_same_training, in_small_buckets
 from tests.upstream.helpers import built, in_ranks, train
 
 
@@ -45,16 +46,6 @@ def test_no_fused_helpers():
     assert runpy.run_module("megatron.core.jit")["jit_fuser"] is torch.compile
 
 
-def compile_a_block(family, index, **options):
-    """The graph of one of a decoder's blocks, as text."""
-    import torch
-
-    graphs, block = [], built(family, **options).module.decoder.layers[index]
-    inputs = torch.randn(8, 1, 64, requires_grad=True)
-    torch.compile(block, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)(inputs)
-    return graphs[0].code
-
-
 @in_ranks()
 def test_traceable_linears():
     import torch
@@ -62,8 +53,9 @@ def test_traceable_linears():
     from recipes.backend.patches.megatron import traceable_linears
 
     traceable_linears.undo()
-    assert not torch._functorch.config.autograd_cache_allow_custom_autograd_functions
-    assert "autograd_function_apply" in compile_a_block("llm", 0, compile=True)
+    layer = built("llm").module.decoder.layers[0].mlp.linear_fc2
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(layer, fullgraph=True, backend="eager")(torch.randn(8, 1, 192))
 
 
 @in_ranks()
@@ -78,18 +70,22 @@ def test_traceable_balance_loss():
         torch.compile(layer, fullgraph=True, backend="eager")(torch.randn(8, 1, 64))
 
 
-@in_ranks(2)
-def test_gather_before_blocks():
+def compiled_in_small_buckets(is_patched):
     import torch
 
     from recipes.backend.patches.megatron import gather_before_blocks
 
-    gather_before_blocks.undo()
-    with (
-        mock.patch("torch.compile", partial(torch.compile, backend="eager")),
-        pytest.raises(Exception, match="param_sync"),
-    ):
-        train("llm", compile=True, overlap_param_gather=True)
+    if not is_patched:
+        gather_before_blocks.undo()
+    with mock.patch("torch.compile", partial(torch.compile, backend="eager")):
+        return in_small_buckets(recipe_of("llm", max_steps=3, compile=True, overlap_param_gather=True))
+
+
+def test_gather_before_blocks():
+    run, _ = on_ranks(2, compiled_in_small_buckets, True)
+    assert_same_training(run, trained(recipe_of("llm", max_steps=3, num_gpus=1)))
+    with pytest.raises(AssertionError, match=r"(?s)_dynamo\.exc.*param_sync"):
+        on_ranks(2, compiled_in_small_buckets, False)
 
 
 @in_ranks()

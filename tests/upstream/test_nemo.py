@@ -11,6 +11,9 @@ from tests.upstream.helpers import built, in_ranks
 def test_wrapping_in():
     from nemo.lightning.megatron_parallel import MegatronParallel
 
+    from recipes.backend.patches.nemo import wait_around_wrapping
+
+    wait_around_wrapping.undo()
     assert "= FullyShardedDataParallel(" in getsource(MegatronParallel.init_ddp)
     assert "fsdp_unit_modules" not in getsource(MegatronParallel.init_ddp)
 
@@ -29,7 +32,8 @@ def test_tensor_parallel_buffers():
     model, _, trainer, _ = recipe_of("llm", overlap_param_gather=False).build()
     trainer.strategy.connect(model)
     del model.__io__  # NeMo's record of its arguments, which has no config
-    with mock.patch("nemo.utils.AppState") as state:
+    no_device = mock.patch.object(MegatronCommOverlapCallback, "_check_num_cuda_device_max_connections")
+    with no_device, mock.patch("nemo.utils.AppState") as state:
         state().data_parallel_size = 2
         MegatronCommOverlapCallback(tp_comm_overlap=False).setup(trainer, model, "fit")
     assert trainer.strategy.ddp_config.overlap_param_gather

@@ -52,9 +52,6 @@ def test_flash_attention_of_last():
 def test_independent_sizes():
     import torch
 
-    from recipes.backend.patches.torch import independent_sizes
-
-    independent_sizes.undo()
     graphs = []
     double = torch.compile(lambda x: x * 2, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
     double(torch.ones(4, 4)), double(torch.ones(4, 5))

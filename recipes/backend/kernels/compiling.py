@@ -4,6 +4,7 @@ A block's `forward` is compiled, so that FSDP's hooks stay outside. Blocks of on
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
+from recipes.backend.patches.torch import independent_sizes
 from recipes.backend.towers import Tower
 from recipes.files.atomic import write_bytes
 from recipes.spec.plan import Plan
@@ -30,6 +32,7 @@ class Compiled:
 
     def __init__(self, block: nn.Module, dynamic: bool) -> None:
         self.forward, self.run = block.forward, torch.compile(_traced, fullgraph=True, dynamic=dynamic)
+        self.tracing = independent_sizes if dynamic else nullcontext
         self.is_trained = any(weight.requires_grad for weight in block.parameters())
         self.ran_compiled = False  # a variable can turn torch's compiler off, without a word
 
@@ -37,7 +40,8 @@ class Compiled:
         # The first block's inputs may have other strides, or need no gradient. Either would take a graph of its own.
         args = tuple(self._as_usual(value, is_stream=index == 0) for index, value in enumerate(args))
         kwargs = {name: self._as_usual(value, is_stream=name in STREAMS) for name, value in kwargs.items()}
-        output, self.ran_compiled = self.run(self.forward, args, kwargs)
+        with self.tracing():
+            output, self.ran_compiled = self.run(self.forward, args, kwargs)
         return output
 
     def _as_usual(self, value: Any, is_stream: bool) -> Any:

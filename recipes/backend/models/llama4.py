@@ -1,6 +1,5 @@
 """NeMo's Llama 4, with its vision tower or without."""
 
-from functools import cached_property
 from typing import Any
 
 from nemo.collections.llm.gpt.model.llama import Llama4Config
@@ -75,6 +74,7 @@ class Model(LanguageModel):
         if not llama.vision:
             return None
         opening, patch, closing = map(self.vocabulary.markup, llama.chat.image)
+        (self.patch_token,) = patch  # a step must not look it up, while the loader's thread has the tokenizer
         size, tokens = (llama.image_size, llama.image_size), opening + patch * llama.most_image_tokens() + closing
 
         def preprocess(image: Image.Image) -> Picture:
@@ -84,8 +84,3 @@ class Model(LanguageModel):
 
     def image_inputs(self, batch: Sample) -> dict[str, Any]:
         return {"is_image": batch["tokens"] == self.patch_token, "images": batch["images"].to(dtype_of(self.plan))}
-
-    @cached_property
-    def patch_token(self) -> int:
-        (token,) = self.vocabulary.markup(self.plan.architecture.chat.image[1])
-        return token

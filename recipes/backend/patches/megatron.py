@@ -67,7 +67,7 @@ def traceable_balance_loss() -> Changes:
 
 @Patch
 def traceable_linears() -> Changes:
-    """Megatron's linear layers are autograd functions even on one rank, and torch caches no graph that has those."""
+    """torch cannot trace Megatron's linear layers. Blocks compile only without TP, where a plain one does the same."""
 
     def traceable(forward: Callable) -> Callable:
         def plain_when_compiled(self: Any, input_: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:

@@ -1,12 +1,11 @@
 """What torch offers only under private names."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental import _config as shapes
-
-from recipes.backend.patches import Changes, Patch
 
 
 def weight_behind(tensor: Tensor) -> nn.Parameter | None:
@@ -40,10 +39,9 @@ class ManyTensors:
         return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32))
 
 
-@Patch
-def independent_sizes() -> Changes:
+def independent_sizes() -> AbstractContextManager:
     """Sizes that are equal when a graph is traced count as one, so it compiles again on the day that they differ."""
-    yield shapes, "use_duck_shape", False
+    return shapes.patch(use_duck_shape=False)
 
 
 class AllocationHistory:
