@@ -29,7 +29,8 @@ def recompute(tower: Tower, memory: Memory) -> None:
     for block in tower.blocks[: memory.recompute_layers]:
         chosen = [module for path, module in block.named_modules() if path.rpartition(".")[2] in names]
         for module in [block] if memory.recompute == "full" else chosen:
-            module.__class__ = _recomputing(type(module))
+            kind: Any = type(module)
+            module.__class__ = _recomputing(kind)
             tower.recomputed.add(block)
 
 

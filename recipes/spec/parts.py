@@ -83,7 +83,7 @@ class Sharding:
     )
     fsdp_double_buffer: bool = option(
         False,
-        "gather FSDP's weights and reduce its gradients in two persistent buffers; turns FSDP on",
+        "gather FSDP's weights in two persistent buffers, and reduce its gradients in a third; turns FSDP on",
         aliases=("-fsdp_db", "--use_fsdp_double_buffer"),
     )
     double_buffer_pool: str = option(
