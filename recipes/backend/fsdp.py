@@ -11,7 +11,7 @@ from megatron.core.transformer.module import Float16Module
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from recipes.backend.patches.megatron_fsdp.hooks import Root, count_parameters_once, end_last_backward
+from recipes.backend.patches.megatron_fsdp.hooks import Root, count_parameters_once, end_last_backward, reduce_in_order
 from recipes.backend.patches.megatron_fsdp.pool import pool_for_all_blocks
 from recipes.backend.patches.megatron_fsdp.prefetch import TracedPrefetch
 from recipes.backend.patches.megatron_fsdp.views import FollowWeights
@@ -32,9 +32,12 @@ class BlockwiseFSDP(FullyShardedDataParallel):
             super().__init__(config, ddp_config, root, getattr(config, "block_types", None), **options)
         self.blocks: list[Any] = [block for block in root.modules() if isinstance(block, tuple(self.fsdp_unit_modules))]
         self.prefetch = TracedPrefetch(self.module) if ddp_config.fsdp_double_buffer else None
+        groups = self.param_and_grad_buffer.parameter_groups
+        self.loose = [group.params[0] for group in groups if group.fsdp_unit_id is None]  # one of each bucket
         self.views = FollowWeights()
         for block in self.blocks if self.prefetch else ():
             block.register_forward_pre_hook(self.views.enter)  # after FSDP's own, which gathers it
+        reduce_in_order(self.module)
         self._fill_hollow_weights()
 
     def _fill_hollow_weights(self) -> None:
@@ -49,5 +52,6 @@ class BlockwiseFSDP(FullyShardedDataParallel):
         if self.prefetch is None:
             return super().forward(*args, **kwargs)
         self.prefetch.start_pass()
+        self.module.all_gather_and_wait_parameters_ready(self.loose)  # some are read past their layer's hook
         with saved_tensors_hooks(self.views.save, call):
             return super().forward(*args, **kwargs)

@@ -48,6 +48,8 @@ def make_strategy(plan: Plan) -> nl.MegatronStrategy:
         use_megatron_fsdp=sharding.fsdp,
         data_parallel_sharding_strategy="optim_grads_params" if sharding.fsdp else "no_shard",
         fsdp_double_buffer=sharding.fsdp_double_buffer,
+        # For the weights outside the blocks. In one bucket, their gradients would take memory all through backward.
+        bucket_size=2**22 if sharding.fsdp_double_buffer else None,
         nccl_ub=sharding.nccl_ub,
         use_distributed_optimizer=sharding.distributed_optimizer,
         overlap_grad_reduce=communication.overlap_grad_reduce,

@@ -112,9 +112,11 @@ def gathered_bytes(plan: Plan) -> float:
     if not _is_sharded(plan):
         return 0
     blocks = [group for group in plan.architecture.groups if group.blocks]
-    loose = sum(_slot_bytes(plan, [group]) for group in plan.architecture.groups if not group.blocks)
+    outside = [group for group in plan.architecture.groups if not group.blocks]
     if not plan.sharding.fsdp_double_buffer:
-        return loose + _in_flight_bytes(plan, blocks)
+        return sum(_slot_bytes(plan, [group]) for group in outside) + _in_flight_bytes(plan, blocks)
+    # Here their gradients are reduced a bucket at a time.
+    loose = sum(_slot_bytes(plan, [group], 1, 0) for group in outside) + _slot_bytes(plan, outside, 0, 1)
     pooled = pooled_blocks(plan)
     unpooled = [group for group in blocks if group not in pooled]
     return loose + (2 * _slot_bytes(plan, unpooled) if unpooled else 0)

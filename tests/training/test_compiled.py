@@ -48,13 +48,14 @@ def compiled_run(recipe, backend, folder=Path(), cache=None):
 POOLED = {"fsdp_double_buffer": True}
 # By hand: a vision tower's blocks are a kind of their own, and so are the last of Llama 4's, which have no rotary
 # embedding. Qwen's see windows, or one whole image.
-KINDS = {FLUX: 2, WAN: 1, DIT: 1, LANGUAGE[0]: 1, LANGUAGE[1]: 2, LANGUAGE[2]: 4, LANGUAGE[3]: 3}
+TIED = ("llm", "tiny-tied")
+KINDS = {TIED: 1, FLUX: 2, WAN: 1, DIT: 1, LANGUAGE[0]: 1, LANGUAGE[1]: 2, LANGUAGE[2]: 4, LANGUAGE[3]: 3}
 LAYOUTS = [
     ([DIT, LANGUAGE[3]], POOLED),
     ([LANGUAGE[2]], POOLED | {"precision": "bf16"}),
     ([FLUX], POOLED | {"finetune": "lora", "recompute": "full"}),
     ([LANGUAGE[1]], {"overlap_param_gather": True, "recompute": "selective"}),
-    ([LANGUAGE[0]], {"fsdp": True, "cp": 2, "offload_layers": 2}),
+    ([TIED], {"fsdp": True, "cp": 2, "offload_layers": 2}),
     ([WAN], {"cp": 2, "finetune": "lora"}),
     ([LANGUAGE[0]], {"pp": 2}),
 ]

@@ -68,8 +68,9 @@ def in_small_buckets(recipe):
     trainer.callbacks.append(StepRecorder(steps.append))
     trainer.fit(model, data)
     # Megatron cuts only the first pipeline stage into buckets.
+    wrapper = trainer.strategy.megatron_parallel[0].module
     if trainer.is_global_zero:
-        assert len(trainer.strategy.megatron_parallel[0].module.bucket_groups) > 1
+        assert len(wrapper.loose if recipe.sharding.fsdp else wrapper.bucket_groups) > 1
     return Run(steps, {})
 
 
@@ -87,6 +88,13 @@ def test_the_presets_overlapped_gather_gives_no_stale_weight(real_data, family, 
     shared = {"data": real_data(family, model), "max_steps": 4, "finetune": layout.get("finetune", "none")}
     recipe = recipe_of(family, model, **shared | layout, overlap_param_gather=True)
     run, *_ = on_ranks(recipe.hardware.num_gpus, in_small_buckets, recipe)
+    assert_same_training(run, trained(recipe_of(family, model, **shared, num_gpus=1)))
+
+
+@pytest.mark.parametrize(("family", "model"), TWINS)
+def test_the_weights_outside_the_blocks_may_fill_several_buckets(real_data, family, model):
+    shared = {"data": real_data(family, model), "max_steps": 4}
+    run, _ = on_ranks(2, in_small_buckets, recipe_of(family, model, **shared, fsdp_double_buffer=True))
     assert_same_training(run, trained(recipe_of(family, model, **shared, num_gpus=1)))
 
 

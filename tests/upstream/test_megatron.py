@@ -213,6 +213,14 @@ def test_count_parameters_once():
     assert "!= len(list(root_module.parameters()))" in getsource(MegatronFSDP._register_fsdp_hooks)
 
 
+@in_ranks()
+def test_reduce_in_order():
+    from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP
+
+    source = getsource(MegatronFSDP._register_fsdp_hooks)
+    assert "self._params_require_handle_grad = set()" in source and "list(self._params_require_handle_grad)" in source
+
+
 @in_ranks(2)
 def test_one_slot_reduction():
     from megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer import GradReducePipeline

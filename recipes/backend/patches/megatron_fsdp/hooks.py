@@ -34,6 +34,13 @@ def end_last_backward(fsdp: MegatronFSDP, blocks: list[Any]) -> None:
             fsdp.all_gather_pipeline.release_bucket(bucket)
 
 
+def reduce_in_order(fsdp: MegatronFSDP) -> None:
+    """The gradients that no hook has taken are reduced in the order of a set, which is not the same on all ranks."""
+    pipeline, bucket_of = fsdp.grad_reduce_pipeline, fsdp.param_and_grad_buffer.param_to_param_group
+    reduce = pipeline.reduce_gradients
+    pipeline.reduce_gradients = lambda parameters, **options: reduce(sorted(parameters, key=bucket_of.get), **options)
+
+
 @Patch
 def count_parameters_once() -> Changes:
     """As it sets its hooks, FSDP walks the whole model once for each of its modules."""
