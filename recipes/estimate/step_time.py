@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from recipes.estimate.devices import GB, Device
 from recipes.estimate.passes import managed, microbatches, work_of
-from recipes.estimate.state import is_trained, local_weights, weight_bytes
+from recipes.estimate.state import gradient_bytes, is_trained, local_weights, weight_bytes
 from recipes.spec.plan import Plan
-from recipes.spec.work import FP32
 
 # Both are assumed, not fitted.
 EFFICIENCY = 0.6  # of the device's peak, in matrix products
@@ -74,4 +73,4 @@ class _Stage:
             moved = count * (ring(dense, copies, layout.tp) + ring(experts, expert_copies, layout.etp * layout.ep))
             trained = (moved if is_trained(plan, group) else 0) + count * ring(adapters, copies, layout.tp)
             self.gather += (moved if plan.sharding.fsdp else trained) * width
-            self.reduce += trained * FP32
+            self.reduce += trained * gradient_bytes(plan)
