@@ -5,6 +5,7 @@ As in `recipes.backend.patches`, each has a test of its name in `tests/upstream`
 
 import re
 from abc import abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from shlex import quote
@@ -26,8 +27,14 @@ def keep_job_lists_in(folder: Path) -> None:
 
 
 def state_of(job: Any, experiment: run.Experiment) -> AppState:
-    """A job tells its state only to its experiment's private runner. The experiment's own `status` prints a report."""
-    return job.status(experiment._runner)
+    """The job's state, from its experiment's private runner.
+
+    The experiment's own `status` prints a report. The job's returns from a `finally`, and so swallows a Ctrl-C.
+    """
+    status = None
+    with suppress(Exception):  # as the job's own does; the next poll asks again
+        status = experiment._runner.status(job.handle)
+    return status.state if status else job.state
 
 
 @dataclass(kw_only=True)

@@ -1,5 +1,6 @@
 from inspect import signature
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -20,8 +21,15 @@ def test_state_of():
     import nemo_run as run
     from nemo_run.run.job import Job
 
+    from launchers.nemo_run_patches import state_of
+
     runner = signature(Job.status).parameters["runner"]
     assert runner.default is runner.empty and not hasattr(run.Experiment, "runner")
+    job, experiment = mock.Mock(), mock.Mock()
+    experiment._runner.status.side_effect = KeyboardInterrupt
+    assert Job.status(job, experiment._runner) is job.state
+    with pytest.raises(KeyboardInterrupt):
+        state_of(job, experiment)
 
 
 @in_ranks()
