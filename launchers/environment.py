@@ -6,16 +6,14 @@ import re
 from typing import Any
 
 import recipes
+from launchers.credentials import SECRET_NAME, holds_a_secret
 from recipes.api.recipe import Recipe
-from recipes.checks.installed import version_of
+from recipes.checks.installed import Stack
 from recipes.estimate.devices import devices
 from recipes.spec.accelerators import KINDS, NVIDIA
 
-PACKAGES = ("torch", "nemo_toolkit", "megatron-core", "nemo_run", "lightning", "diffusers", "transformers")
-OPTIONAL_PACKAGES = ("transformer_engine", "apex")
 FORKED = "MEGARECIPES_FORKED"  # set for ranks that share the pages of their parent's imports
 RECORDED = re.compile(r"(CUDA|NCCL|NVTE|TORCH|PYTORCH|OMP|GLOO|RCCL|HIP|HSA|ROCR|HABANA|PT_HPU)_")
-SECRET = re.compile(r"TOKEN(?!IZER|S)|(?<!_P)KEY|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)  # not NCCL_IB_PKEY
 
 
 def worker_variables(recipe: Recipe) -> dict[str, str]:
@@ -40,17 +38,16 @@ def worker_variables(recipe: Recipe) -> dict[str, str]:
 
 
 def describe() -> dict[str, Any]:
-    versions = {name: version_of(name) for name in PACKAGES + OPTIONAL_PACKAGES}
     return {
         "python": platform.python_version(),
         "platform": platform.platform(),
         "cores": usable_cores(),
         "forked": FORKED in os.environ,
-        "packages": {"megarecipes": recipes.__version__, **versions},
+        "packages": {"megarecipes": recipes.__version__, **Stack.here().packages},
         "variables": {
             name: value
             for name, value in sorted(os.environ.items())
-            if RECORDED.match(name) and not SECRET.search(name)
+            if RECORDED.match(name) and not SECRET_NAME.search(name) and not holds_a_secret(value)
         },
     }
 

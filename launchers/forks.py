@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from launchers.environment import FORKED, worker_variables
 from launchers.local import failure_of, rank_threads, run_locally, stop_signals_interrupt, stop_with_workers
 from launchers.run_folder import RunFolder
-from launchers.task import LAUNCHER_PID, code_variables
+from launchers.task import LAUNCHER_PID, code_variables, worker_python
 
 # A fork keeps no pool of threads, and cannot use CUDA once its parent has. Asking NVML for devices does not count.
 ONLY_WHILE_IMPORTING = {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
@@ -23,7 +22,7 @@ class Server:
         variables = os.environ | code_variables() | ONLY_WHILE_IMPORTING | {LAUNCHER_PID: str(os.getpid())}
         with theirs, open(log, "ab") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "launchers.fork_server", str(theirs.fileno())],
+                [worker_python(), "-m", "launchers.fork_server", str(theirs.fileno())],
                 env=variables,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

@@ -4,15 +4,16 @@ import contextlib
 import os
 import re
 import signal
-import sysconfig
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launchers.environment import usable_cores
+from launchers.overlay.folder import Overlay
 from launchers.run_folder import RunFolder
-from launchers.task import LAUNCHER_PID, STOP_SECONDS, worker_task
+from launchers.settings import Launch
+from launchers.task import LAUNCHER_PID, PYTHON, STOP_SECONDS, worker_python, worker_task
 from recipes.api.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -23,14 +24,23 @@ POLL_SECONDS = 0.2
 
 
 def local_executor(recipe: Recipe) -> "run.LocalExecutor":
-    """Starts one process for each rank under this environment's torchrun, which picks a free port."""
+    """Starts one process for each rank under torchrun, which picks a free port."""
     import nemo_run as run
 
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.getenv("PATH", os.defpath)])
-    variables = {"PATH": path, LAUNCHER_PID: str(os.getpid())}
+    programs = [str(Path(__file__).with_name("bin")), os.path.dirname(worker_python()), os.getenv("PATH", os.defpath)]
+    variables = {"PATH": os.pathsep.join(programs), PYTHON: worker_python(), LAUNCHER_PID: str(os.getpid())}
     if recipe.hardware.is_cpu and "OMP_NUM_THREADS" not in os.environ:
         variables["OMP_NUM_THREADS"] = str(rank_threads(recipe))
     return run.LocalExecutor(ntasks_per_node=recipe.hardware.gpus_per_node, launcher="torchrun", env_vars=variables)
+
+
+def local_variables(launch: Launch) -> dict[str, str]:
+    """The variables under which this process starts the workers of a launch."""
+    if not launch.overlay:
+        return launch.variables
+    inherited = launch.variables.get("PYTHONPATH", os.getenv("PYTHONPATH"))
+    path = os.pathsep.join(filter(None, [launch.overlay, inherited]))
+    return launch.variables | {"PYTHONPATH": path, PYTHON: Overlay.open(launch.overlay).python_here}
 
 
 def rank_threads(recipe: Recipe) -> int:

@@ -15,6 +15,7 @@ from recipes.api.recipe import Recipe
 from recipes.checks.hardware import other_vendor
 from recipes.estimate import checkpoint_bytes
 from recipes.estimate.devices import GB, devices, size, vendor_of
+from recipes.files.paths import absolute
 from recipes.spec.accelerators import AMD, KINDS, Kind
 from recipes.spec.faults import Fault, plural
 
@@ -126,19 +127,20 @@ def build_faults(recipe: Recipe) -> list[Fault]:
     return [Fault("other-vendor", message, "install torch for ROCm, or give Slurm a --container-image that has it")]
 
 
-def disk_faults(recipe: Recipe, log_dir: str) -> list[Fault]:
-    """A fault if the checkpoints exceed the free space. A new checkpoint is written before an old one is removed."""
+def disk_faults(recipe: Recipe, log_dir: str, free: int | None = None) -> list[Fault]:
+    """A fault if the checkpoints exceed the bytes that are `free`, by default in this machine's `log_dir`."""
     saving = recipe.saving
     if not saving.save:
         return []
     last = saving.stop_after or recipe.training.max_steps
     saves = last if saving.save_minutes else -(-last // (saving.save_every or last))
-    count, each, folder = (
+    count, each = (
         min(saves, saving.keep_last + 1),
         checkpoint_bytes(recipe),
-        Path(log_dir).expanduser().absolute(),
-    )
-    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if os.path.exists(path))).free
+    )  # a new one is written before an old one goes
+    if free is None:
+        folder = absolute(log_dir)
+        free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if os.path.exists(path))).free
     if count * each <= free:
         return []
     message = (

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import time
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ from recipes.stored.plans import plan_as_json, read_plan
 
 VERSION = 1  # of every file here but the plan, which has its own
 CUT_SHORT = "cut-short"  # an empty file: a signal made the run save and stop before its end
+START = "megarecipes: start"  # opens each start's part of a log
+# These come after their cause, whatever the nodes' clocks say.
+LOST_PEER = re.compile(r"Connection (closed|reset) by|remote process exited|^Dist(Backend|Network|Store)Error")
 
 
 @dataclass(frozen=True)
@@ -128,9 +132,9 @@ class RunFolder:
         return self._read(self.path / "job.json")
 
     def errors(self) -> list[dict[str, Any]]:
-        """The ranks' errors, earliest first. Once one rank has failed, the others fail for want of it."""
+        """The ranks' errors, the cause first. Once one rank has failed, the others fail for want of it."""
         errors = (self._read(path) for path in self.path.glob("logs/rank-*.error.json"))
-        ordered = sorted(filter(None, errors), key=lambda error: error["time"])
+        ordered = sorted(filter(None, errors), key=lambda e: (bool(LOST_PEER.search(e["message"])), e["time"]))
         return [{"rank": e["rank"], "message": e["message"], "log": str(self.log(e["rank"]))} for e in ordered]
 
     def finish(self, state: str, **details: Any) -> None:

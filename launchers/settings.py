@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from launchers.environment import SECRET
+from launchers.credentials import SECRET_NAME, holds_a_secret, spells_out_a_secret
 from recipes.spec.faults import Fault, shown
 from recipes.spec.options import option
 
@@ -16,6 +16,7 @@ class Launch:
     label: str | None = option(None, "the run's name in reports; that of its folder when unset")
     env: tuple[str, ...] = option((), "NAME=VALUE for the workers; may be repeated")
     nemo_home: str | None = option(None, "the workers' NEMO_HOME", path=True, aliases=("-nh", "--nemo_home"))
+    overlay: str | None = option(None, "a folder made by `megarecipes overlay`, for the workers' Python", path=True)
 
     @property
     def variables(self) -> dict[str, str]:
@@ -23,10 +24,15 @@ class Launch:
         return {name: value for name, _, value in pairs} | ({"NEMO_HOME": self.nemo_home} if self.nemo_home else {})
 
     def faults(self) -> Iterator[Fault]:
+        if self.overlay and ":" in self.overlay:
+            yield Fault("overlay", "--overlay has a colon, which would split it on PYTHONPATH", "rename it")
+        if self.label and holds_a_secret(self.label):
+            yield Fault("secret", "--label holds what looks like a secret", "choose another")
         for item in self.env:
             name = item.partition("=")[0]
             if not re.match(r"[A-Za-z_]\w*=", item, re.ASCII):
-                yield Fault("env", f"--env takes NAME=VALUE, not {shown(name)}", "--env NAME=VALUE")
-            elif SECRET.search(name):
+                typed = "a secret" if spells_out_a_secret(name) else shown(name)
+                yield Fault("env", f"--env takes NAME=VALUE, not {typed}", "--env NAME=VALUE")
+            elif SECRET_NAME.search(name) or spells_out_a_secret(item):
                 message = f"--env {name} looks like a secret, and would be written to the job's script"
                 yield Fault("env", message, f"export {name} in the shell; the job inherits it")

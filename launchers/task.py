@@ -1,11 +1,11 @@
 """The nemo-run task of a run: one worker, given the run folder."""
 
 import os
-import site
-from pathlib import Path
+import sys
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from launchers.code import ROOT, is_checkout
 from launchers.environment import worker_variables
 from launchers.run_folder import RunFolder
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 LAUNCHER_PID = "MEGARECIPES_LAUNCHER_PID"
 # A variable that a batch script sets if it can requeue a job that has saved and stopped.
 SAVES_ON_SIGNAL = "MEGARECIPES_SAVES_ON_SIGNAL"
+# A variable that names the Python of local workers, where that is not the launcher's.
+PYTHON = "MEGARECIPES_PYTHON"
 STOP_SECONDS = 10  # that a worker has after SIGTERM, to flush its metrics
 
 
@@ -33,7 +35,10 @@ def worker_task(folder: RunFolder) -> "run.Script":
 def code_variables() -> dict[str, str]:
     """Variables that make workers import the code that launched them, and no `recipes` in their working folder."""
     variables = {"PYTHONSAFEPATH": "1"}
-    root = str(Path(__file__).resolve().parents[1])
-    if root not in map(os.path.realpath, site.getsitepackages()):
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.getenv("PYTHONPATH")]))
+    if is_checkout():
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
     return variables
+
+
+def worker_python() -> str:
+    return os.getenv(PYTHON) or sys.executable

@@ -1,7 +1,6 @@
 """One rank of a run: `python -m launchers.worker RUN_FOLDER`, percent-encoded, under torchrun or srun."""
 
 import contextlib
-import faulthandler
 import os
 import pkgutil
 import signal
@@ -10,35 +9,26 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
-from urllib.parse import unquote_to_bytes
 
-from launchers import environment
+from launchers import environment, network
 from launchers.machine import build_faults
 from launchers.nsys import nsys_command, nsys_faults
+from launchers.rank import log_to, run_as_rank
 from launchers.run_folder import CUT_SHORT, RunFolder
 from launchers.task import LAUNCHER_PID, SAVES_ON_SIGNAL, STOP_SECONDS
 from recipes.api.recipe import Recipe
 from recipes.backend.loading import import_training
 from recipes.checks.installed import stack_faults
 from recipes.stored.checkpoints import last_checkpoint, stop_requested
+from recipes.stored.weights import WeightsError
 
 TERMINATED = 128 + signal.SIGTERM
 UNDER_NSYS = "MEGARECIPES_UNDER_NSYS"
-# torchrun's variables, by srun's. With these set, Lightning treats both launchers alike.
-FROM_SLURM = {
-    "RANK": "SLURM_PROCID",
-    "LOCAL_RANK": "SLURM_LOCALID",
-    "GROUP_RANK": "SLURM_NODEID",
-    "WORLD_SIZE": "SLURM_NTASKS",
-    "LOCAL_WORLD_SIZE": "SLURM_NTASKS_PER_NODE",
-    "TORCHELASTIC_RUN_ID": "SLURM_JOB_ID",
-}
 
 
 def main(folder: RunFolder, rank: int) -> int:
-    _log_to(folder.log(rank))
+    log_to(folder.log(rank))
     signal.signal(signal.SIGTERM, _terminate)
     threading.Thread(target=_exit_when_orphaned, daemon=True).start()
     try:
@@ -55,8 +45,13 @@ def main(folder: RunFolder, rank: int) -> int:
         if recipe.records.nsys and recipe.records.profiles(rank) and not os.getenv(UNDER_NSYS):
             (folder.path / "profiles").mkdir(exist_ok=True)
             os.execvpe("nsys", nsys_command(folder, rank) + sys.orig_argv, os.environ | {UNDER_NSYS: "1"})
+        reads_network = rank == 0 and recipe.hardware.nodes > 1 and not recipe.hardware.is_cpu
+        if reads_network:
+            network.log_the_choice()
         import_training(recipe)
         effective = _work(folder, recipe, folder.add_step if rank == 0 else lambda metrics: None)
+        if effective:
+            effective["network"] = network.chosen_network(folder.log(0)) if reads_network else None
         if rank == 0 and stop_requested.is_set() and not _has_ended(folder):
             (folder.path / CUT_SHORT).touch()
         elif rank == 0:
@@ -65,6 +60,9 @@ def main(folder: RunFolder, rank: int) -> int:
         return stop.code if isinstance(stop.code, int) else 1
     except Exception as error:
         traceback.print_exc()
+        if stop_requested.is_set() and not isinstance(error, WeightsError):
+            # The signal also ends processes that are not ours to shield, such as the compiler's.
+            (folder.path / CUT_SHORT).touch()
         folder.save_error(rank, "; ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])]))
         return 1
     return 0
@@ -96,14 +94,6 @@ def _terminate(*args: Any) -> None:
         raise SystemExit(TERMINATED)
 
 
-def _log_to(path: Path) -> None:
-    """Send stdout and stderr to a file. This redirects the descriptors themselves, since NCCL and gloo write from C."""
-    log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    os.dup2(log, sys.stdout.fileno())
-    os.dup2(log, sys.stderr.fileno())
-    faulthandler.enable()
-
-
 def _exit_when_orphaned() -> None:
     """End this process once its launcher is gone.
 
@@ -119,9 +109,4 @@ def _exit_when_orphaned() -> None:
 
 
 if __name__ == "__main__":
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        os.environ.update({name: os.environ[source] for name, source in FROM_SLURM.items()})
-    status = main(RunFolder(Path(os.fsdecode(unquote_to_bytes(sys.argv[1]))).absolute()), int(os.environ["RANK"]))
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)  # after a failure, a normal exit can hang on the collectives that were under way
+    run_as_rank(main)

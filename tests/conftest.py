@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import av
@@ -12,6 +13,7 @@ from hypothesis import settings
 from PIL import Image
 
 from launchers import machine
+from tests.helpers import SITE_PYTHON, call
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -36,7 +38,8 @@ def pytest_collection_modifyitems(items):
     """Keep each file's tests in one process, where they share runs; and the cluster's, which watch all processes."""
     for item in items:
         folder = item.path.parent.name
-        item.add_marker(pytest.mark.xdist_group(folder if folder == "slurm" else f"{folder}.{item.path.stem}"))
+        together = folder == "slurm" or "overlay" in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group("slurm" if together else f"{folder}.{item.path.stem}"))
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +47,17 @@ def no_gpus(monkeypatch):
     """The tests describe CPU ranks, on any machine."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     machine.local_gpus.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def overlay(tmp_path_factory):
+    """A real one, for Python 3.12 with the oldest torch."""
+    assert SITE_PYTHON.exists(), "run scripts/fetch-site"
+    folder = tmp_path_factory.mktemp("site") / "an overlay"
+    outcome = call("overlay", folder, "--python", SITE_PYTHON)
+    assert outcome.status == 0, outcome.stderr
+    yield folder
+    shutil.rmtree(folder)  # 2 GB
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,10 @@
 """Ways to call the product, shared by the tests."""
 
 import contextlib
+import hashlib
 import io
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -14,6 +16,8 @@ from recipes.checks import faults_of
 from recipes.spec.family import family_names, find_family
 
 ROOT = Path(__file__).resolve().parents[1]
+SITE_PYTHON = (ROOT / ".venv").resolve() / "site" / "bin" / "python"
+OVERLAY = ROOT / "tests" / "fixtures" / "overlay-v1"  # the record of one, without its packages
 FAMILIES = [find_family(name) for name in family_names()]
 PRESETS = [(family.name, preset.name) for family in FAMILIES for preset in family.presets]
 TWINS = [(family.name, preset.name) for family in FAMILIES for preset in family.presets if preset.is_twin]
@@ -65,3 +69,18 @@ def run(*command, **options):
 
 def script(family, *arguments):
     return [sys.executable, str(ROOT / "perf_scripts" / f"{family}.py"), *map(str, arguments)]
+
+
+def put_in_cache(folder, cache, name):
+    """Lay a folder's files out as huggingface_hub does: blobs, and a snapshot of links to them."""
+    home = cache / f"models--{name.replace('/', '--')}"
+    snapshot = home / "snapshots" / ("c0" * 20)
+    for part in ("blobs", "refs"):
+        (home / part).mkdir(parents=True)
+    (home / "refs" / "main").write_text(snapshot.name)
+    for file in filter(Path.is_file, folder.rglob("*")):
+        blob, link = home / "blobs" / hashlib.sha256(file.read_bytes()).hexdigest(), snapshot / file.relative_to(folder)
+        blob.write_bytes(file.read_bytes())
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(os.path.relpath(blob, link.parent))
+    return snapshot

@@ -8,19 +8,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launchers.run_folder import CUT_SHORT, RunFolder
+from launchers.run_folder import CUT_SHORT, START, RunFolder
 from launchers.settings import Launch
+from launchers.slurm.checks import job_faults
 from launchers.slurm.cluster import Cluster
 from launchers.slurm.login import Login, complaint
 from launchers.slurm.preflight import cluster_faults
-from launchers.slurm.script import LOG, START, path_faults, sbatch_script
+from launchers.slurm.script import JOB_ID, LOG, sbatch_script
 from launchers.task import worker_task
+from recipes.checks.downloads import download_faults
 from recipes.spec.faults import RecipeError, refusal
 from recipes.spec.options import accept, make_part, options_of
 
 if TYPE_CHECKING:
     import nemo_run as run
 
+SETTINGS = ("overlay", *(each.name for each in options_of(Cluster)))
 WAITING = {"PENDING": "pending", "REQUEUED": "pending", "REQUEUE_HOLD": "pending", "CONFIGURING": "pending"}
 WAITING |= dict.fromkeys(("RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "STAGE_OUT", "UNREACHABLE"), "running")
 # Slurm's states, what it writes to the log for each, and what to tell the user. The log outlasts squeue's memory.
@@ -33,33 +36,40 @@ ENDINGS = [
     ("TIMEOUT", r"DUE TO TIME LIMIT", "the job reached its time limit; raise --time-limit"),
     ("NODE_FAIL", r"DUE TO NODE FAILURE", "a node of the job was lost; submit it again"),
     ("PREEMPTED", r"DUE TO PREEMPTION", "the job was preempted; submit it again"),
-    ("CANCELLED", r"\*\*\* JOB .* CANCELLED AT \S+ \*\*\*", "the job was cancelled"),
+    ("DEADLINE", r"DUE TO DEADLINE", "the job could not end before its deadline; submit it again"),
+    ("CANCELLED", r"\*\*\* JOB .* CANCELLED AT \S+ (DUE TO SIGNAL .*)?\*\*\*", "the job was cancelled"),
 ]
+FIRST_ENDING = re.compile(
+    r"tasks? (\d+)[\d,-]*: (Exited|Killed|Segmentation fault|Aborted|Bus error|Illegal instruction)"
+)
 
 
 def slurm_executor(folder: RunFolder, env: Mapping[str, str] | None = None, **settings: Any) -> "run.SlurmExecutor":
-    """An executor for `worker_task(folder)`. Keywords are the Slurm flags, with underscores."""
+    """An executor for `worker_task(folder)`. Keywords are the Slurm flags and `overlay`, with underscores."""
     from launchers.slurm.executor import make_executor
 
-    given, faults = accept({option.name: option for option in options_of(Cluster)}, settings, "Slurm")
+    known = {each.name: each for each in (*options_of(Cluster), *options_of(Launch))}
+    given, faults = accept({name: known[name] for name in SETTINGS}, settings, "Slurm")
+    variables = tuple(f"{name}={value}" for name, value in (env or {}).items())
+    launch = make_part(Launch, given | {"log_dir": str(folder.path.parent), "env": variables})
     recipe, cluster = folder.recipe(), make_part(Cluster, given)
-    launch = Launch(
-        log_dir=str(folder.path.parent), env=tuple(f"{name}={value}" for name, value in (env or {}).items())
-    )
-    faults += [*launch.faults(), *cluster.faults(recipe), *path_faults(recipe, cluster, launch.log_dir)]
-    if faults := faults or cluster_faults(recipe, cluster, sbatch_script(recipe, cluster, launch.variables)):
+    if faults := [*faults, *launch.faults(), *job_faults(recipe, cluster, launch)]:
         raise RecipeError(faults)
-    return make_executor(folder, cluster, launch.variables)
+    script = sbatch_script(recipe, cluster, launch)
+    faults = cluster_faults(recipe, cluster, launch, script)
+    if faults := faults or ([] if cluster.host else download_faults(recipe, fetch=True)):
+        raise RecipeError(faults)
+    return make_executor(folder, cluster, script)
 
 
-def submit(folder: RunFolder, cluster: Cluster, variables: Mapping[str, str]) -> "Job":
+def submit(folder: RunFolder, cluster: Cluster, script: str) -> "Job":
     import nemo_run as run
     from invoke.exceptions import UnexpectedExit
 
     from launchers.nemo_run_patches import keep_job_lists_in
     from launchers.slurm.executor import make_executor
 
-    executor = make_executor(folder, cluster, variables)
+    executor = make_executor(folder, cluster, script)
     # nemo-run hands its own folder to a shell unquoted, so that folder is never the user's. sbatch keeps a copy.
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         keep_job_lists_in(Path(home))
@@ -88,8 +98,13 @@ class Job:
 
     @classmethod
     def of(cls, folder: RunFolder) -> "Job | None":
-        stored = folder.job()
-        return cls(folder, stored["id"], Login(**stored["login"]), stored["run_dir"]) if stored else None
+        """The folder's job. None for a local run, and for one that was left to sbatch and has not started."""
+        if not (stored := folder.job()):
+            return None
+        login = Login(**stored["login"])
+        if not stored["id"]:
+            stored["id"] = "".join(login.run("cat", f"{stored['run_dir']}/{JOB_ID}").stdout.split()[-1:])
+        return cls(folder, stored["id"], login, stored["run_dir"]) if stored["id"] else None
 
     def result(self) -> dict[str, Any]:
         """The run's result as it stands. Its state is "pending" or "running" until the job has ended."""
@@ -138,15 +153,15 @@ class Job:
         log = self.folder.path / LOG
         said = log.read_text(errors="replace").rpartition(START)[2] if log.exists() else ""
         for ending, pattern, message in ENDINGS:
-            if state == ending or re.search(pattern, said):
+            if state == ending or re.search(pattern, said, re.IGNORECASE):
                 error: dict[str, Any] = {"rank": None, "message": message, "log": str(log)}
                 return self.folder.finish("cancelled" if ending == "CANCELLED" else "failed", error=error)
         if (self.folder.path / CUT_SHORT).exists():
             message = "the job was cut short, and has no --requeues left; carry on with --resume"
             error = {"rank": None, "message": message, "log": str(log)}
         # A rank that a signal kills leaves no word of its own, and the others then fail for want of it.
-        elif killed := re.search(r"task (\d+): (Killed|Segmentation fault|Aborted|Bus error)", said):
-            error = {"rank": int(killed[1]), "message": killed[2], "log": str(self.folder.log(int(killed[1])))}
+        elif (first := FIRST_ENDING.search(said)) and not first[2].startswith("Exited"):
+            error = {"rank": int(first[1]), "message": first[2], "log": str(self.folder.log(int(first[1])))}
         else:
             last = said.lstrip(" 0123456789").strip().splitlines()[:1] or [
                 "it left no log; is the run folder on a shared file system?"

@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from shutil import which
 
+from launchers.code import OVERLAY_MANIFEST
+from launchers.machine import disk_faults
+from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster, minutes
 from launchers.slurm.login import NOT_FOUND, UNREACHABLE, Login, complaint
-from launchers.slurm.script import cpus_per_task, input_paths
+from launchers.slurm.mounts import input_paths
+from launchers.slurm.script import cpus_per_task
 from recipes.api.recipe import Recipe
 from recipes.estimate.devices import devices
-from recipes.spec.faults import Fault, did_you_mean, either, plural, some
+from recipes.spec.faults import Fault, RecipeError, did_you_mean, either, plural, refusal, some
 
 
 @dataclass(frozen=True)
@@ -27,22 +31,32 @@ class Node:
         return sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)?:(\d+)", self.gres)))
 
 
-def cluster_faults(recipe: Recipe, cluster: Cluster, script: str) -> list[Fault]:
-    login = cluster.login
+def nodes_of(cluster: Cluster) -> list[Node]:
+    """Each node in each of its partitions, hidden ones too. Raises RecipeError if Slurm does not answer."""
     if cluster.host and (absent := [tool for tool in ("ssh", "rsync") if not which(tool)]):
-        return [Fault("ssh", f"--host needs {' and '.join(absent)} on this machine", "install them")]
-    listing = login.run("sinfo", "--noheader", "--Node", "--format=%P|%G|%c|%l")
+        raise refusal("ssh", f"--host needs {' and '.join(absent)} on this machine", "install them")
+    listing = cluster.login.run("sinfo", "--all", "--noheader", "--Node", "--format=%P|%G|%c|%l")
     if listing.returncode:
-        return [_unreachable(cluster, listing.returncode, complaint(listing))]
+        raise RecipeError([_unreachable(cluster, listing.returncode, complaint(listing))])
     rows = [row for line in listing.stdout.splitlines() if len(row := line.split("|")) == 4]
-    nodes = [
-        Node(name.rstrip("*"), "*" in name, gres, int(cpus.rstrip("+")), limit) for name, gres, cpus, limit in rows
-    ]
-    faults = list(_partition_faults(recipe, cluster, nodes))
+    return [Node(name.rstrip("*"), "*" in name, gres, int(cpus.rstrip("+")), limit) for name, gres, cpus, limit in rows]
+
+
+def partitions_for(cluster: Cluster, nodes: list[Node]) -> list[str]:
+    return cluster.partition.split(",") if cluster.partition else sorted({n.partition for n in nodes if n.is_default})
+
+
+def cluster_faults(recipe: Recipe, cluster: Cluster, launch: Launch, script: str) -> list[Fault]:
+    login = cluster.login
+    try:
+        faults = list(_partition_faults(recipe, cluster, nodes_of(cluster)))
+    except RecipeError as error:
+        return list(error.faults)
     if not faults:  # or sbatch would say the same, less clearly
         faults += _test_submission(login, cluster, script)
         faults += _closed_partition(login, cluster)
-    return [*faults, *_tool_faults(login, cluster), *_path_faults(login, recipe, cluster)]
+    faults += [*_tool_faults(login, cluster), *_path_faults(login, recipe, cluster, launch)]
+    return faults + (_remote_disk_faults(recipe, cluster) if cluster.host and recipe.saving.save else [])
 
 
 def _unreachable(cluster: Cluster, status: int, why: str) -> Fault:
@@ -60,9 +74,7 @@ def _unreachable(cluster: Cluster, status: int, why: str) -> Fault:
 
 def _partition_faults(recipe: Recipe, cluster: Cluster, everywhere: list[Node]) -> Iterator[Fault]:
     names = sorted({node.partition for node in everywhere})
-    asked = (
-        cluster.partition.split(",") if cluster.partition else sorted({n.partition for n in everywhere if n.is_default})
-    )
+    asked = partitions_for(cluster, everywhere)
     if not asked or set(asked) - set(names):
         problem = f"there is no partition {cluster.partition}" if asked else "the cluster has no default partition"
         fix = did_you_mean(cluster.partition or "", names, f"--partition {either(names or ['NAME'])}")
@@ -123,7 +135,7 @@ def _closed_partition(login: Login, cluster: Cluster) -> Iterator[Fault]:
 
     sbatch accepts such a job, which then waits for ever.
     """
-    listing = login.run("scontrol", "--oneliner", "show", "partition").stdout
+    listing = login.run("scontrol", "--all", "--oneliner", "show", "partition").stdout
     partitions = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in listing.splitlines()]
     for partition in partitions:
         name, allowed = partition.get("PartitionName"), partition.get("AllowAccounts", "ALL").split(",")
@@ -147,12 +159,20 @@ def _tool_faults(login: Login, cluster: Cluster) -> Iterator[Fault]:
         yield Fault("ssh", f"{cluster.host} has no rsync", "have it installed, or submit from there")
 
 
-def _path_faults(login: Login, recipe: Recipe, cluster: Cluster) -> Iterator[Fault]:
+def _path_faults(login: Login, recipe: Recipe, cluster: Cluster, launch: Launch) -> Iterator[Fault]:
     named = [cluster.container_image, None if cluster.runtime else cluster.python]
     paths = [mount.partition(":")[0] for mount in cluster.mounts] + [
         path for path in named if path and os.path.isabs(path)
     ]
     paths += input_paths(recipe) if cluster.host else []  # the rules have read local ones
+    paths += [f"{launch.overlay}/{OVERLAY_MANIFEST}"] if launch.overlay else []
     test = 'for path; do [ -r "$path" ] || [ -r "$path.bin" ] || printf "%s\\0" "$path"; done'
     if missing := login.run("sh", "-c", test, "sh", *paths).stdout.split("\0")[:-1]:
         yield Fault("paths", f"{cluster.host or 'this machine'} cannot read {some(missing)}", "correct the paths")
+
+
+def _remote_disk_faults(recipe: Recipe, cluster: Cluster) -> list[Fault]:
+    folder = (cluster.remote_dir or ".").removeprefix("~/")
+    nearest = 'path=$1; while [ ! -e "$path" ]; do path=$(dirname "$path"); done; df -Pk -- "$path"'
+    free = re.search(r"(\d+) +\d+% ", cluster.login.run("sh", "-c", nearest, "sh", folder).stdout)
+    return disk_faults(recipe, f"{cluster.host}:{folder}", 1024 * int(free[1])) if free else []

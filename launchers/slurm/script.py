@@ -5,35 +5,38 @@ importing torch.
 """
 
 import math
-import os
-import re
 import sys
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
 from shlex import quote
 
 from launchers.environment import worker_variables
-from launchers.run_folder import CUT_SHORT
+from launchers.overlay.folder import Overlay
+from launchers.run_folder import CUT_SHORT, START
+from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster
+from launchers.slurm.mounts import hub_cache, mounts
 from launchers.task import SAVES_ON_SIGNAL
 from recipes.api.recipe import Recipe
-from recipes.datasets.indexed import token_prefix
 from recipes.estimate.devices import devices
-from recipes.files.paths import is_hub_id
-from recipes.spec.faults import Fault
 
 LOG = "logs/slurm.log"
 CODE = "code"
-START = "megarecipes: start"  # opens each start's part of the log
+JOB_ID = "job-id"
 
 RENDEZVOUS = r"""first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-address=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+address=$(scontrol --all show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 port=$((20000 + SLURM_JOB_ID % 10000))"""
 # Slurm also requeues by itself, after a node failure, so the start is bounded as well.
 BEFORE_SAVING_RUN = f"""starts=$((${{{{SLURM_RESTART_COUNT:-0}}}} + 1))
 echo "{START} $starts"
 if [ "$starts" -gt {{starts}} ]; then touch {CUT_SHORT}; exit 1; fi
 rm -f {CUT_SHORT} logs/*.error.json"""
+ONE_JOB = f"""if [ -e {JOB_ID} ] && [ "$(cat {JOB_ID})" != "$SLURM_JOB_ID" ]; then
+    echo "This folder has had its job. To go on from it, launch with --resume."; exit 1
+fi
+echo "$SLURM_JOB_ID" >{JOB_ID}
+"""
+OR_STOPPED = f' || [ -e "$run_dir/{CUT_SHORT}" ]'
 AFTER_SAVING_RUN = f"""cd "$run_dir"
 [ -e {CUT_SHORT} ] || exit 0
 [ "$starts" -lt {{starts}} ] || exit 1
@@ -82,56 +85,24 @@ def _requeueing(recipe: Recipe, cluster: Cluster) -> dict[str, object]:
     return {"requeue" if cluster.most_requeues else "no-requeue": True, "open-mode": "append", "signal": f"USR1@{lead}"}
 
 
-def input_paths(recipe: Recipe) -> list[str]:
-    """The files and folders that the workers read."""
-    paths = recipe.changed(lambda option: option.path and option.name != "memory_profile_dir")
-    if getattr(recipe.data, "encoded", False) and not os.path.exists(paths.get("encoders", "")):
-        paths.pop("encoders", None)  # they only name what made the features
-    named = [value for name, value in paths.items() if name == "data" or not is_hub_id(value)]
-    return list(dict.fromkeys(named))
+def python_of(cluster: Cluster, launch: Launch) -> str:
+    """The nodes' Python: the one that was given, or the overlay's, or else this one where the nodes share it."""
+    overlay = Overlay.open(launch.overlay) if launch.overlay and not cluster.host else None
+    if cluster.python:
+        return cluster.python
+    if cluster.runtime or cluster.host:
+        return overlay.stack.executable if overlay and overlay.image else "python"
+    return overlay.python_here if overlay else sys.executable
 
 
-def mounts(recipe: Recipe, cluster: Cluster) -> list[str]:
-    """The container's mounts: the user's, and the folder of each input at its own path.
-
-    Images often stand beside the file that names them.
-    """
-    folders = [os.path.dirname(path) if _is_file(path) else path for path in input_paths(recipe)]
-    folders += filter(None, [recipe.records.memory_profile_dir])
-    return list(dict.fromkeys([*(f"{folder}:{folder}" for folder in folders), *cluster.mounts]))
-
-
-def _is_file(path: str) -> bool:
-    from recipes.datasets.formats import format_of
-
-    return (
-        path.lower().endswith((".json", ".jsonl", ".yaml", ".yml"))
-        or bool(format_of(Path(path)) and not os.path.isdir(path))
-        or bool(token_prefix(Path(path)))
-        or os.path.isfile(path)
-    )
-
-
-def path_faults(recipe: Recipe, cluster: Cluster, log_dir: str) -> Iterator[Fault]:
-    for path in input_paths(recipe):
-        if cluster.host and not os.path.isabs(path):
-            yield Fault(
-                "slurm", f"{path} is relative, and the job starts in its run folder", "give its whole path there"
-            )
-    run_dirs = cluster.remote_dir or "" if cluster.host else os.path.abspath(log_dir)
-    for path in [run_dirs, *input_paths(recipe)] if cluster.runtime else []:
-        if re.search(r"[,:\n]", path):
-            yield Fault("slurm", f"{path!r} cannot be mounted: it has a comma, a colon or a line break", "rename it")
-    if re.search(r"[%\\\n]", run_dirs):
-        yield Fault("slurm", f"Slurm would rewrite the %, \\ or line break in {run_dirs!r}", "choose another folder")
-
-
-def sbatch_script(recipe: Recipe, cluster: Cluster, variables: Mapping[str, str] | None = None) -> str:
+def sbatch_script(recipe: Recipe, cluster: Cluster, launch: Launch, program: str = "launchers.worker") -> str:
+    """The script that runs a module on each rank."""
     header = [
         f"#SBATCH --{key}" + ("" if value is True else f"={quote(str(value))}")
         for key, value in directives(recipe, cluster).items()
     ]
     boost = 'srun --ntasks="$SLURM_NNODES" --ntasks-per-node=1 sudo nvidia-smi boost-slider --vboost 1'
+    command = [*_variables(recipe, cluster, launch), f"{quote(python_of(cluster, launch))} -m {program} ."]
     steps = [
         "\n".join(["#!/bin/bash", *header]),
         "set -e\nrun_dir=$PWD",
@@ -139,18 +110,26 @@ def sbatch_script(recipe: Recipe, cluster: Cluster, variables: Mapping[str, str]
         cluster.setup and cluster.setup.strip(),
         RENDEZVOUS,
         cluster.vboost and boost,
-        " \\\n    ".join(["srun", *_srun(recipe, cluster), *_worker(recipe, cluster, variables or {})]),
+        " \\\n    ".join(["srun", *_srun(recipe, cluster, launch), *command])
+        + (OR_STOPPED if recipe.saving.save else ""),
         recipe.saving.save and AFTER_SAVING_RUN.format(starts=cluster.most_requeues + 1),
     ]
     return "\n\n".join(str(step) for step in steps if step) + "\n"
 
 
-def _srun(recipe: Recipe, cluster: Cluster) -> Iterator[str]:
+def standalone(script: str, run_dir: str) -> str:
+    """The script for plain `sbatch`, from any folder. It notes its job's id, and runs as no second job."""
+    header, _, body = script.partition("\n\n")
+    lines = [f"#SBATCH --chdir={quote(run_dir)}"] + ([] if "--open-mode" in header else ["#SBATCH --open-mode=append"])
+    return "\n".join([header, *lines, "", ONE_JOB, body])
+
+
+def _srun(recipe: Recipe, cluster: Cluster, launch: Launch) -> Iterator[str]:
     yield f'--chdir="$run_dir" --kill-on-bad-exit=1 --cpus-per-task={cpus_per_task(recipe, cluster)}'
     for name, value in {"cpu-bind": cluster.cpu_bind, "mpi": cluster.mpi}.items():
         if value:
             yield f"--{name}={quote(value)}"
-    listed = '"$run_dir:$run_dir"' + "".join("," + quote(mount) for mount in mounts(recipe, cluster))
+    listed = '"$run_dir:$run_dir"' + "".join("," + quote(mount) for mount in mounts(recipe, cluster, launch))
     if cluster.runtime == "pyxis":
         yield f"--container-image={quote(str(cluster.container_image))}"
         yield f'--container-mounts={listed} --container-workdir="$run_dir"'
@@ -160,13 +139,14 @@ def _srun(recipe: Recipe, cluster: Cluster) -> Iterator[str]:
         yield f'apptainer exec{gpus} --bind {listed} --pwd "$run_dir" {quote(str(cluster.container_image))}'
 
 
-def _worker(recipe: Recipe, cluster: Cluster, variables: Mapping[str, str]) -> Iterator[str]:
+def _variables(recipe: Recipe, cluster: Cluster, launch: Launch) -> Iterator[str]:
     # Through `env`, since an image's own variables would win over exported ones.
     yield 'env MASTER_ADDR="$address" MASTER_PORT="$port"' + (f" {SAVES_ON_SIGNAL}=1" if recipe.saving.save else "")
+    cache = hub_cache(recipe, cluster)
+    variables = ({"HF_HUB_CACHE": cache} if cache else {}) | launch.variables
     defaults = worker_variables(recipe) | {"OMP_NUM_THREADS": str(cpus_per_task(recipe, cluster))}
     yield from (f'{name}="${{{name}:-{value}}}"' for name, value in defaults.items() if name not in variables)
     yield from (f"{name}={quote(value)}" for name, value in variables.items() if name != "PYTHONPATH")
+    overlay = f":{quote(launch.overlay)}" if launch.overlay else ""
     more = ":" + quote(variables["PYTHONPATH"]) if "PYTHONPATH" in variables else '"${PYTHONPATH:+:$PYTHONPATH}"'
-    yield f"PYTHONPATH={CODE}{more} PYTHONSAFEPATH=1"
-    python = cluster.python or ("python" if cluster.runtime or cluster.host else sys.executable)
-    yield f"{quote(python)} -m launchers.worker ."
+    yield f"PYTHONPATH={CODE}{overlay}{more} PYTHONSAFEPATH=1"

@@ -37,4 +37,4 @@ def train(arguments: list[str], report: dict[str, Any]) -> None:
         return show_dry_run(verdict)
     if verdict.launch.label:
         folder.save_label({"name": verdict.launch.label})
-    launch(verdict, folder, report)
+    launch(verdict, folder, report, command.write_only)

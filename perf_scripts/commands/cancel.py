@@ -12,6 +12,8 @@ from recipes.spec.faults import refusal
 def run(arguments: list[str], report: dict[str, Any]) -> None:
     folder = RunFolder.open(Parser.for_run("cancel", __doc__).parse_args(arguments).run)
     job = Job.of(folder)
+    if job is None and folder.job():
+        raise refusal("run", f"no job has started in {folder.path}", "cancel one that waits with scancel")
     if job is None:
         raise refusal("run", f"{folder.path} was not submitted to Slurm", "stop a local run with Ctrl-C")
     if job.result()["state"] in WAITING.values():

@@ -1,4 +1,4 @@
-"""check the installed versions, the GPUs and Slurm"""
+"""check this machine; with Slurm's flags, submit a short job that checks the nodes"""
 
 import shutil
 from typing import Any
@@ -7,20 +7,27 @@ from launchers.environment import describe
 from launchers.machine import local_gpus
 from launchers.slurm.login import Login, complaint
 from perf_scripts.planning.parser import Parser
+from perf_scripts.terminal.site import examine_site
 from recipes.checks.installed import stack_faults
 from recipes.spec.accelerators import KINDS
 from recipes.spec.faults import RecipeError
 
 OPTIONAL_ADVICE = {
-    "transformer_engine": "GPUs then use slower layers, without FP8: pip install 'transformer_engine[pytorch]'",
+    "transformer_engine": "only FP8 and a few other flags need it",
     "apex": "it is not needed",
 }
 
 
 def run(arguments: list[str], report: dict[str, Any]) -> None:
-    Parser("doctor", __doc__).parse_args(arguments)
+    flags = [word for word in arguments if word != "--json"]
+    if flags and flags[0] not in ("-h", "--help"):
+        return examine_site(flags, report)
+    parser = Parser("doctor", __doc__)
+    parser.usage = "%(prog)s [[FAMILY] --launcher slurm [the flags of a launch]]"
+    parser.epilog = "With a family and its flags, the job also checks the paths and needs of that plan."
+    parser.parse_args(arguments)
     packages, gpus = describe()["packages"], [gpu.name for gpu in local_gpus()]
-    slurm = Login().run("sinfo", "--noheader", "--format=%R") if shutil.which("sinfo") else None
+    slurm = Login().run("sinfo", "--all", "--noheader", "--format=%R") if shutil.which("sinfo") else None
     partitions = sorted(set(slurm.stdout.split())) if slurm else []
     report |= {"packages": packages, "gpus": gpus, "partitions": partitions}
     rows = [(name, version or "not installed") for name, version in packages.items() if name not in OPTIONAL_ADVICE]

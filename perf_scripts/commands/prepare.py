@@ -13,8 +13,8 @@ from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster
 from launchers.slurm.script import sbatch_script
 from perf_scripts.planning.config import merge
-from perf_scripts.planning.parser import CLUSTER, CONFIG, DRY_RUN, Command, Parser, model_option
-from perf_scripts.planning.verdict import Verdict, judge
+from perf_scripts.planning.parser import CLUSTER, CONFIG, DRY_RUN, WRITE_ONLY, Command, Parser, model_option
+from perf_scripts.planning.verdict import Verdict, judge, with_variables
 from perf_scripts.terminal import display
 from perf_scripts.terminal.launch import launch, show_dry_run
 from recipes.datasets import cache
@@ -28,8 +28,8 @@ from recipes.spec.parts import AUTO, Hardware
 from recipes.stored.plans import plan_as_json
 
 WORK = "recipes.backend.prepare:prepare"
-ABOUT_DATA = ("data-notes", "remote-files", "machine")  # the warnings that still apply
-FOR_TRAINING = ("label", "requeues", "save_seconds")
+ABOUT_DATA = ("data-notes", "remote-files", "machine", "download")  # the warnings that still apply
+FOR_TRAINING = ("label", "requeues", "save_seconds", "loader_processes")
 
 
 @dataclass(frozen=True)
@@ -62,17 +62,22 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
         raise RecipeError(faults)
     if cluster:
         verdict.cluster = _for_preparing(cluster, recipe.model, output.out)
-        report["sbatch"] = verdict.sbatch = sbatch_script(recipe, verdict.cluster, verdict.launch.variables)
+        report["sbatch"] = verdict.sbatch = _script(verdict, verdict.cluster)
     print(_overview(verdict, output), end="\n\n", flush=True)
     if command.dry_run:
         return show_dry_run(verdict)
     folder = RunFolder.for_checked(recipe, verdict.launch.log_dir, work={"function": WORK, **asdict(output)})
-    launch(verdict, folder, report)
+    launch(verdict, folder, report, command.write_only)
     report |= {name: step[name] for step in folder.steps()[-1:] for name in ("samples", "skipped")}
 
 
 def _plan_of(verdict: Verdict) -> DenoiserPlan:
     return cast(DenoiserPlan, verdict.recipe)  # `_family` admits no other kind
+
+
+def _script(verdict: Verdict, cluster: Cluster) -> str:
+    with with_variables(verdict.launch.variables):
+        return sbatch_script(verdict.recipe, cluster, verdict.launch)
 
 
 def _for_preparing(cluster: Cluster, model: str, out: str) -> Cluster:
@@ -99,9 +104,13 @@ def _parse(family: Family, arguments: list[str]) -> tuple[Command, Output]:
     batch = replace(family.options["micro_batch_size"], help="samples that a rank encodes at once", words=())
     precision = replace(family.options["precision"], help="the training's; the text encoders run in bf16 unless fp32")
     groups: dict[str, Sequence[Option]] = {
-        "run": [model_option("the preset that will train on the cache"), CONFIG, CLUSTER, DRY_RUN],
+        "run": [model_option("the preset that will train on the cache"), CONFIG, CLUSTER, DRY_RUN, WRITE_ONLY],
         "cache": options_of(Output),
-        "data": [*options_of(family.parts["data"]), batch, precision],
+        "data": [
+            *(each for each in options_of(family.parts["data"]) if each.name not in FOR_TRAINING),
+            batch,
+            precision,
+        ],
         "hardware": options_of(Hardware),
         "launch": [each for each in options_of(Launch) if each.name not in FOR_TRAINING],
         "slurm": [each for each in options_of(Cluster) if each.name not in FOR_TRAINING],

@@ -17,4 +17,6 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     if job and parsed.wait:
         follow(job)
     report |= job.result() if job else folder.result()
+    if not job and folder.job():
+        report |= {"state": "written", "reason": "it was left to sbatch, and no job has started in it"}
     print(outcome(report, folder))

@@ -32,6 +32,7 @@ def _text(name: str, placeholder: str, help: str, *aliases: str) -> Option:
 JSON = _switch("json", "print one JSON object on stdout, and all else on stderr")
 DRY_RUN = _switch("dry_run", "check and show the plan, and launch nothing", "-d", "--dryrun")
 REHEARSE = _switch("rehearse", "check the plan, then train its tiny twin on CPU ranks here")
+WRITE_ONLY = _switch("write_only", "write the run folder and its script for plain sbatch, and submit nothing")
 SHOW_SETTINGS = _switch(
     "show_settings",
     "show how the plan differs from the preset, as --dry-run does",
@@ -45,7 +46,7 @@ AB = _text("ab", "FLAG", "time a switch on against off, or FLAG=A,B")
 REPEATS = Option("repeats", "repeats", int, None, "runs of each setting; 6 with --ab, and 3 in a sweep", most=1000)
 FRESH = _switch("fresh", "measure again, and do not go on from the same command's earlier runs")
 # These say what to do with a plan, and each is a field of `Command`.
-COMMAND_OPTIONS = (DRY_RUN, REHEARSE, SHOW_SETTINGS, CONFIG, CLUSTER, SET, AB, REPEATS, FRESH)
+COMMAND_OPTIONS = (DRY_RUN, REHEARSE, WRITE_ONLY, SHOW_SETTINGS, CONFIG, CLUSTER, SET, AB, REPEATS, FRESH)
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Command:
     cluster: str | None = None
     dry_run: bool = False
     rehearse: bool = False
+    write_only: bool = False
     show_settings: bool = False
     ab: str | None = None
     repeats: object = None

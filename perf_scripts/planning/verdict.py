@@ -2,21 +2,27 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from launchers.machine import build_faults, detected_options, disk_faults, launch_faults, machine_faults
 from launchers.nsys import nsys_faults
+from launchers.overlay.folder import Overlay
 from launchers.settings import Launch
+from launchers.slurm.checks import job_faults
 from launchers.slurm.cluster import Cluster
+from launchers.slurm.findings import Findings
+from launchers.slurm.mounts import input_paths
 from launchers.slurm.preflight import cluster_faults
-from launchers.slurm.script import input_paths, path_faults, sbatch_script
+from launchers.slurm.script import sbatch_script
 from perf_scripts.planning.config import Merged, merge
 from perf_scripts.planning.parser import SECRETS_TAKEN, Command, all_options
 from perf_scripts.sizing.settings import Sizing
 from recipes.api.recipe import Recipe
 from recipes.checks import faults_of, warnings_of
+from recipes.checks.downloads import download_faults, downloads
 from recipes.checks.installed import compiler_faults, stack_faults, version_of
 from recipes.estimate.devices import vendor_of
 from recipes.estimate.peak import fits
@@ -25,7 +31,7 @@ from recipes.resolving.rehearsal import not_exercised, rehearsal_of
 from recipes.spec.accelerators import NVIDIA
 from recipes.spec.family import Family
 from recipes.spec.faults import Fault, RecipeError, refusal, some
-from recipes.spec.options import accept, flag, make_part, options_of
+from recipes.spec.options import BOOLEAN_WORDS, accept, flag, make_part, options_of
 from recipes.spec.parts import AUTO, CPU
 from recipes.spec.plan import GIVEN, Plan
 from recipes.stored.plans import plan_as_json
@@ -77,7 +83,9 @@ def judge(family: Family, command: Command) -> Verdict:
     faults = merged.faults + value_faults
     launch, cluster = _launch(given, merged, faults)
     if cluster and cluster.host:  # these are paths of the cluster, which nothing here may complete
-        given |= {name: values[name] for name in given if name in family.options and family.options[name].path}
+        paths = ["overlay", *(name for name, option in family.options.items() if option.path)]
+        given |= {name: values[name] for name in paths if name in given}
+        launch = replace(launch, overlay=given.get("overlay"))
     recipe, reason = _recipe(family, merged, given, cluster, faults)
     recipe, doubts = _size_batch(recipe, given, launch, faults)
     with with_variables(launch.variables):  # for the rules about them
@@ -86,13 +94,31 @@ def judge(family: Family, command: Command) -> Verdict:
     refused = values.keys() - given.keys()
     faults += [fault for fault in found if refused.isdisjoint(fault.options)]
     verdict = Verdict(recipe, launch, cluster, faults + list(launch.faults()), warnings_of(recipe) + doubts, reason)
-    if cluster:
-        _plan_for_slurm(verdict, cluster)
-    if command.rehearse:
-        _rehearse(verdict)
-    if not (command.rehearse and verdict.faults):
-        _ask_the_machines(verdict, command.dry_run)
+    with with_variables(launch.variables):  # which may move the Hugging Face cache
+        if cluster:
+            _plan_for_slurm(verdict, cluster)
+        if command.rehearse:
+            _rehearse(verdict)
+        if command.write_only:
+            verdict.faults += _write_only_faults(verdict, command)
+        if command.rehearse and verdict.faults:
+            return verdict
+        if command.dry_run:
+            _look_ahead(verdict)
+        else:
+            _ask_the_machines(verdict, submits=not command.write_only)
     return verdict
+
+
+def _write_only_faults(verdict: Verdict, command: Command) -> Iterator[Fault]:
+    cluster = verdict.cluster
+    if not cluster:
+        yield Fault("usage", "--write-only is for a job on Slurm", "give --launcher slurm, and no --rehearse")
+    elif command.dry_run or cluster.detach:
+        other = "--dry-run" if command.dry_run else "--detach"
+        yield Fault("usage", f"--write-only and {other} contradict each other", "keep one")
+    elif {"'", '"'} & set(cluster.remote_dir or "" if cluster.host else os.path.abspath(verdict.launch.log_dir)):
+        yield Fault("slurm", "sbatch would not read the quote in the run folder's path as typed", "choose another")
 
 
 def recipe_for_any_machine(family: Family, command: Command) -> Recipe:
@@ -161,19 +187,24 @@ def _largest_that_fits(family: Family, given: dict[str, Any], detected: dict[str
 
 
 def _plan_for_slurm(verdict: Verdict, cluster: Cluster) -> None:
-    recipe = verdict.recipe
-    verdict.faults += [*cluster.faults(recipe), *path_faults(recipe, cluster, verdict.launch.log_dir)]
+    recipe, launch = verdict.recipe, verdict.launch
+    verdict.faults += job_faults(recipe, cluster, launch)
     if cluster.vboost and vendor_of(recipe.hardware.gpu) != NVIDIA:
         message = f"--vboost calls nvidia-smi, and this plan is for {recipe.hardware.gpu}"
         verdict.faults.append(Fault("nvidia-only", message, "drop --vboost"))
     if not verdict.faults:
-        verdict.sbatch = sbatch_script(recipe, cluster, verdict.launch.variables)
+        verdict.sbatch = sbatch_script(recipe, cluster, launch)
+        findings = Findings.remembered(cluster, launch)
+        verdict.warnings += findings.warnings(recipe, cluster) if findings else []
     if cluster.host and (secrets := os.getenv(SECRETS_TAKEN, "").split()):
         message = f"{' and '.join(secrets)} would have to be written to a file to reach {cluster.host}"
         verdict.faults.append(Fault("secret", message, "log in to the service there, and drop the flag"))
     if cluster.host and input_paths(recipe):
         message = f"{some(input_paths(recipe))} will be checked to exist on {cluster.host}, but not read"
         verdict.warnings.append(Fault("remote-files", message, "run this with --dry-run there, to check each file"))
+    if cluster.host and (names := [each.name for each in downloads(recipe)]):
+        message = f"the job downloads {some(names)}, unless the cluster's cache has it"
+        verdict.warnings.append(Fault("download", message, "where nodes have no network, launch from the login node"))
 
 
 def _rehearse(verdict: Verdict) -> None:
@@ -183,19 +214,45 @@ def _rehearse(verdict: Verdict) -> None:
         verdict.recipe, verdict.rehearsed, verdict.faults = twin, verdict.recipe, faults_of(twin)
 
 
-def _ask_the_machines(verdict: Verdict, dry_run: bool) -> None:
+def _look_ahead(verdict: Verdict) -> None:
+    """What a dry run can tell of the machines. The plan may be meant for others, so some faults only warn."""
     recipe, cluster = verdict.recipe, verdict.cluster
-    if dry_run:
-        verdict.warnings += [] if cluster else machine_faults(recipe)  # the plan may be meant for another machine
+    if cluster and cluster.host:
         return
-    if not version_of("nemo_run"):
+    elsewhere = [] if cluster else machine_faults(recipe)
+    runs_from_here = bool(shutil.which("sbatch")) if cluster else not elsewhere
+    verdict.warnings += elsewhere
+    (verdict.faults if runs_from_here else verdict.warnings).extend(disk_faults(recipe, verdict.launch.log_dir))
+    if verdict.launch.overlay and not cluster:
+        verdict.faults += _python_faults(verdict)
+    uncached = download_faults(recipe, fetch=False) if cluster and not verdict.faults else []
+    if BOOLEAN_WORDS.get(os.getenv("HF_HUB_OFFLINE", "").lower()):
+        verdict.faults += uncached
+    else:
+        verdict.warnings += [replace(each, fix="none; the launch fetches it before it submits") for each in uncached]
+
+
+def _ask_the_machines(verdict: Verdict, submits: bool) -> None:
+    recipe, cluster, launch = verdict.recipe, verdict.cluster, verdict.launch
+    if submits and not version_of("nemo_run"):
         verdict.faults.append(Fault("nemo-run", "launching needs nemo-run", "pip install '.[submit]' in the checkout"))
-    verdict.faults += [] if cluster and cluster.host else disk_faults(recipe, verdict.launch.log_dir)
+    is_remote = cluster and cluster.host
+    verdict.faults += [] if is_remote else disk_faults(recipe, launch.log_dir)
     verdict.faults += launch_faults(recipe) + nsys_faults(recipe, cluster)
     if cluster is None:
-        verdict.faults += machine_faults(recipe) + stack_faults(recipe) + compiler_faults(recipe) + build_faults(recipe)
-        return
-    if not (cluster.python or cluster.runtime or cluster.host):  # the nodes run this Python
-        verdict.faults += stack_faults(recipe) + build_faults(recipe)
-    if verdict.sbatch:
-        verdict.faults += cluster_faults(recipe, cluster, verdict.sbatch)
+        verdict.faults += machine_faults(recipe) + _python_faults(verdict) + compiler_faults(recipe)
+    elif not (cluster.python or cluster.runtime or cluster.host or launch.overlay):  # the nodes run this Python
+        verdict.faults += _python_faults(verdict)
+    if cluster and verdict.sbatch and (submits or is_remote or shutil.which("sinfo")):
+        verdict.faults += cluster_faults(recipe, cluster, launch, verdict.sbatch)
+    if not (verdict.faults or is_remote):
+        verdict.faults += download_faults(recipe, fetch=True)
+
+
+def _python_faults(verdict: Verdict) -> list[Fault]:
+    """The faults of the Python that workers on this machine run."""
+    recipe, overlay = verdict.recipe, verdict.launch.overlay
+    try:
+        return Overlay.open(overlay).local_faults(recipe) if overlay else stack_faults(recipe) + build_faults(recipe)
+    except RecipeError as error:
+        return list(error.faults)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from launchers.credentials import spells_out_a_secret
 from perf_scripts.planning.config import merge, option_keys, parsed_value
 from perf_scripts.planning.parser import Command
 from perf_scripts.planning.verdict import Verdict, judge
@@ -29,7 +30,8 @@ class Cell:
 
     @property
     def work(self) -> tuple[object, ...]:
-        return self.verdict.recipe.values, self.verdict.launch.variables, self.verdict.cluster
+        launch = self.verdict.launch
+        return self.verdict.recipe.values, launch.variables, launch.overlay, self.verdict.cluster
 
 
 @dataclass
@@ -54,6 +56,9 @@ class Checker:
         self.family, self.command_for, self.model = family, command_for, model
 
     def check(self, combinations: list[dict[str, Any]]) -> Checked:
+        # A cell that is dropped still has its name shown and stored.
+        if any(spells_out_a_secret(str(value)) for settings in combinations for value in settings.values()):
+            raise refusal("secret", "a varied value holds what looks like a secret", "export it in the shell")
         checked = self._check(combinations, {})
         # Left to choose, each cell might take another preset. All take the smallest that any of them chose.
         chosen: dict[str, set[tuple[int, str]]] = {}
@@ -80,6 +85,8 @@ class Checker:
         """Judge one cell, and raise its faults. `also` holds more parsed values, by option."""
         family = self.family_of(settings)
         command = self.command_for(family)
+        if command.write_only:
+            raise refusal("sweep", "a sweep submits its runs itself", "drop --write-only")
         values = command.values | (also or {}) | _values(family, command, settings)
         # A cell is a measurement. Real data or published weights do not make it write checkpoints.
         if not {"save", *SAVE_OPTIONS} & {*values, *merge(family, command).values}:

@@ -84,6 +84,7 @@ def _identity(cells: list[Cell]) -> str:
     for cell in cells:
         cluster = asdict(cell.verdict.cluster) if cell.verdict.cluster else {}
         where = {name: value for name, value in cluster.items() if name not in QUEUEING}
+        where["overlay"] = cell.verdict.launch.overlay
         facts.append(
             [cell.name, plan_as_json(cell.verdict.recipe) | {"origins": None}, cell.verdict.launch.variables, where]
         )

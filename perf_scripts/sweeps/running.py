@@ -8,6 +8,7 @@ from shlex import quote
 from typing import TypeVar
 
 from launchers.forks import Forks
+from launchers.local import local_variables
 from launchers.run_folder import RunFolder
 from launchers.slurm.job import WAITING, Job, submit
 from perf_scripts.planning.verdict import with_variables
@@ -59,7 +60,7 @@ def _here(sweep: SweepFolder, missing: list[Turn]) -> None:
     with closing(Forks(sweep.path / "imports.log")) as forks:
         for place, (cell, repeat) in enumerate(missing, 1):
             folder, could_fork = sweep.new_run(cell, repeat), forks.can_fork
-            with with_variables(cell.verdict.launch.variables):
+            with with_variables(local_variables(cell.verdict.launch)):
                 state = forks.run(folder)["state"]
             if could_fork and not forks.can_fork:
                 print(f"  ranks cannot be forked here, so each run imports NeMo for itself; see {forks.log}")
@@ -74,7 +75,7 @@ def _submitted(sweep: SweepFolder, missing: list[Turn]) -> Iterator[Job]:
         assert cell.verdict.cluster
         folder = sweep.new_run(cell, repeat)
         try:
-            job = submit(folder, cell.verdict.cluster, cell.verdict.launch.variables)
+            job = submit(folder, cell.verdict.cluster, str(cell.verdict.sbatch))
         except RecipeError as error:  # such as a limit on the jobs of one user
             folder.finish("failed", error={"rank": None, "message": error.faults[0].message, "log": str(folder.path)})
             print(f"  {printable(cell.name)} #{repeat}: {error.faults[0].message}", flush=True)

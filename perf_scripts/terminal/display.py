@@ -7,7 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TextIO
 
+from launchers.network import TCP, TCP_ADVICE
 from perf_scripts.planning.verdict import Verdict
+from perf_scripts.terminal.excerpt import excerpt
 from recipes.api.factories import make_recipe
 from recipes.api.recipe import Recipe
 from recipes.estimate import checkpoint_bytes
@@ -20,7 +22,6 @@ from recipes.spec.options import as_typed, options_of
 from recipes.spec.parts import Parallelism
 from recipes.spec.recording import past_warm_up
 
-LOG_TAIL_LINES = 20
 BAR = 40
 
 
@@ -132,6 +133,8 @@ def outcome(result: dict[str, Any], steps: list[dict[str, Any]]) -> str:
         seconds = statistics.median(step["seconds"] for step in past_warm_up(steps) or steps)
         device = "CPU" if live["device"] == "cpu" else live["device"]
         rows += [("step time", f"{seconds:.3f} s, median, on {device}"), ("in effect", _sharding(live))]
+        if network := live.get("network"):
+            rows.append(("network", f"NCCL fell back on TCP; {TCP_ADVICE}" if network == TCP else network))
         if compiled := live.get("compiled_fraction"):
             rows.append(("compiled", f"{compiled:.0%} of the blocks' weights"))
         if waits := [rank["data_wait"] for rank in live.get("by_rank", []) if rank["data_wait"] is not None]:
@@ -149,8 +152,8 @@ def outcome(result: dict[str, Any], steps: list[dict[str, Any]]) -> str:
         rows += [("cause" if error["rank"] is None else f"rank {error['rank']}", error["message"])]
         rows += [("log", error["log"])]
         with contextlib.suppress(OSError):
-            lines = Path(error["log"]).read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:]
-            tail = "\n\nthe end of that log:\n" + "\n".join(f"  | {line[:300]}" for line in lines)
+            lines = excerpt(Path(error["log"]).read_text(errors="replace"), error["message"])
+            tail = "\n\nfrom that log:\n" + "\n".join(f"  | {line[:300]}" for line in lines)
     return f"{title}\n{_rows([*rows, ('run folder', result['run_dir'])])}{tail}"
 
 

@@ -5,22 +5,29 @@ from collections.abc import Callable
 from shlex import quote
 from typing import Any
 
-from launchers.local import run_locally
+from launchers.local import local_variables, run_locally
 from launchers.run_folder import RunFolder
 from launchers.slurm.job import Job, submit
+from launchers.slurm.staging import SCRIPT, stage_for_sbatch
 from perf_scripts.planning.verdict import Verdict, with_variables
 from perf_scripts.terminal import display, preparing
 
 
-def launch(verdict: Verdict, folder: RunFolder, report: dict[str, Any]) -> None:
+def launch(verdict: Verdict, folder: RunFolder, report: dict[str, Any], write_only: bool = False) -> None:
     """Run the folder's plan where the verdict says, and add its result to `report`."""
     report["run_dir"] = str(folder.path)
     if verdict.cluster is None:
         print(f"starting the workers, which first import NeMo; logs are in {folder.log(0).parent}", flush=True)
-        with with_variables(verdict.launch.variables):
+        with with_variables(local_variables(verdict.launch)):
             report |= run_locally(folder, _progress(folder))
+    elif write_only:
+        script = stage_for_sbatch(folder, verdict.cluster, str(verdict.sbatch))
+        report |= {"state": "written", "script": script, "sbatch": (folder.path / SCRIPT).read_text(errors="replace")}
+        where = f", on {verdict.cluster.host}" if verdict.cluster.host else ""
+        print(f"nothing was submitted (--write-only); to submit{where}:\n  sbatch {quote(script)}")
+        return
     else:
-        job, run = submit(folder, verdict.cluster, verdict.launch.variables), quote(str(folder.path))
+        job, run = submit(folder, verdict.cluster, str(verdict.sbatch)), quote(str(folder.path))
         print(f"submitted job {job.id}\n  megarecipes status {run}\n  megarecipes cancel {run}", flush=True)
         if verdict.cluster.detach:
             report |= {"state": "submitted", "job_id": job.id}
@@ -32,6 +39,7 @@ def launch(verdict: Verdict, folder: RunFolder, report: dict[str, Any]) -> None:
 def show_dry_run(verdict: Verdict) -> None:
     if verdict.sbatch:
         print(verdict.sbatch)
+        print("the script runs in a run folder; --write-only writes both, for plain sbatch")
     print("no faults; nothing was submitted (--dry-run)")
 
 
@@ -45,7 +53,8 @@ def follow(job: Job) -> dict[str, Any]:
 
 
 def outcome(result: dict[str, Any], folder: RunFolder) -> str:
-    return preparing.outcome(result, folder) if folder.work() else display.outcome(result, folder.steps())
+    prepares = "out" in (folder.work() or {})
+    return preparing.outcome(result, folder) if prepares else display.outcome(result, folder.steps())
 
 
 def _progress(folder: RunFolder) -> Callable[[dict[str, Any]], None]:

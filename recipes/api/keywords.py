@@ -75,6 +75,7 @@ class DataKeywords(TypedDict, total=False):
     data: str | PathLike[str] | None
     skip_bad: bool | None
     data_check: bool | None
+    loader_processes: int | None
 
 
 class CaptionedKeywords(DataKeywords, total=False):

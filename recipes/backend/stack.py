@@ -32,7 +32,8 @@ def load(cpu: bool) -> None:
     from recipes.backend import fsdp
     from recipes.backend.patches import megatron, nccl, nemo
 
-    patches = [nemo.wrapping_in(fsdp.BlockwiseFSDP), nemo.wait_around_wrapping, nccl.register_or_fail]
+    patches = [nemo.wrapping_in(fsdp.BlockwiseFSDP), nemo.wait_around_wrapping]
+    patches += [nccl.register_or_fail, nccl.allocator_without_a_build]
     patches += [megatron.torch_adam, megatron.gather_before_blocks]
     patches += [megatron.traceable_linears, megatron.traceable_balance_loss]
     if cpu:

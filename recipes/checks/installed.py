@@ -1,16 +1,24 @@
 """Whether the installed packages can train a plan. None of them is imported."""
 
 import os
+import re
 import shutil
 import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from recipes.spec.faults import Fault, either
 from recipes.spec.options import as_typed, flag
 from recipes.spec.parts import TE
 from recipes.spec.plan import Plan
 
+PYTHONS = ("3.11", "3.12")
+OLDEST_TORCH, NEWEST_TORCH = "2.9", "2.14"
 # The backend reaches into these packages, so it runs on no other release series.
 REQUIRED = {"nemo_toolkit": "2.7", "megatron-core": "0.15", "diffusers": "0.36", "transformers": "4.57"}
+TE_SERIES = "2.9"  # the one that this megatron-core declares
+COMPILERS = {"CC": ["gcc", "clang"], "CXX": ["g++"]}
+REPORTED = ("torch", "torchvision", *REQUIRED, "nemo_run", "lightning", TE, "apex")
 
 
 def version_of(package: str) -> str | None:
@@ -22,30 +30,72 @@ def version_of(package: str) -> str | None:
         return None
 
 
-def stack_faults(plan: Plan | None = None) -> list[Fault]:
-    """How the installed packages differ from what training, or this recipe, needs. Imports none of them."""
-    found = {name: version_of(name) for name in REQUIRED}
+def series(version: str | None) -> tuple[int, ...]:
+    """The first two numbers of a version: (2, 9) for 2.9.0a0+nv25.10. Empty for None."""
+    return tuple(map(int, re.findall(r"\d+", version or "")[:2]))
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A Python and its packages, here or at a site."""
+
+    executable: str
+    python: str
+    packages: Mapping[str, str | None]
+
+    @classmethod
+    def here(cls) -> "Stack":
+        python = ".".join(map(str, sys.version_info[:3]))
+        return cls(sys.executable, python, {name: version_of(name) for name in REPORTED})
+
+
+def stack_faults(plan: Plan | None = None, stack: Stack | None = None) -> list[Fault]:
+    """How a stack, or else this one, differs from what training, or this plan, needs."""
+    stack = stack or Stack.here()
+    faults = list(base_faults(stack))
     wrong = [
-        f"{name} {REQUIRED[name]} (found {version or 'none'})"
-        for name, version in found.items()
-        if not f"{version}.".startswith(f"{REQUIRED[name]}.")
+        f"{name} {wanted} (found {stack.packages.get(name) or 'none'})"
+        for name, wanted in REQUIRED.items()
+        if series(stack.packages.get(name)) != series(wanted)
     ]
-    faults = []
-    if wrong or not version_of("torch"):
-        fix = "run scripts/setup in the checkout, or pip install '.[train]' there"
-        faults.append(Fault("stack", f"training needs {', '.join(wrong or ['torch'])} in {sys.executable}", fix))
-    if plan and not version_of("transformer_engine"):
+    if wrong:
+        overlay = f"megarecipes overlay FOLDER --python {stack.executable}, and then --overlay FOLDER"
+        fix = "run scripts/setup in the checkout, or pip install '.[train]' there" if faults else overlay
+        faults.append(Fault("stack", f"training needs {', '.join(wrong)} in {stack.executable}", fix))
+    if plan and series(found := stack.packages.get(TE)) != series(TE_SERIES):
         for name, value in plan.needing(TE).items():
-            message = f"{as_typed(name, value)} needs Transformer Engine, which {sys.executable} does not have"
-            faults.append(Fault("stack", message, f"pip install 'transformer_engine[pytorch]', or drop {flag(name)}"))
+            message = f"{as_typed(name, value)} needs Transformer Engine {TE_SERIES}"
+            fix = f"use an NVIDIA image that has it (docs/sites.md), or drop {flag(name)}"
+            faults.append(Fault("stack", f"{message}, and {stack.executable} has {found or 'none'}", fix))
     return faults
+
+
+def base_faults(stack: Stack) -> Iterator[Fault]:
+    """The faults that no overlay can mend: those of Python, torch and torchvision."""
+    where, torch = stack.executable, stack.packages.get("torch")
+    fix = "choose another Python or image, or run scripts/setup in the checkout"
+    if series(stack.python) not in map(series, PYTHONS):
+        yield Fault("stack", f"training needs Python {either(PYTHONS)}, and {where} is {stack.python}", fix)
+    if not series(OLDEST_TORCH) <= series(torch) <= series(NEWEST_TORCH):
+        message = f"training needs torch {OLDEST_TORCH} to {NEWEST_TORCH}, and {where} has {torch or 'none'}"
+        yield Fault("stack", message, fix)
+    elif not stack.packages.get("torchvision"):
+        yield Fault("stack", f"{where} has no torchvision", f"install the one that was built for torch {torch}")
+
+
+def compiler_of(variable: str) -> str | None:
+    """The path of the compiler that CC or CXX stands for."""
+    return next(filter(None, map(shutil.which, _compiler_names(variable))), None)
+
+
+def _compiler_names(variable: str) -> list[str]:
+    return [os.environ[variable]] if variable in os.environ else COMPILERS[variable]
 
 
 def compiler_faults(plan: Plan) -> list[Fault]:
     """torch builds a CPU's kernels with a C++ compiler, and Triton builds a GPU's launchers with a C compiler."""
-    variable, usual = ("CXX", ["g++"]) if plan.hardware.is_cpu else ("CC", ["gcc", "clang"])
-    names = [os.environ[variable]] if variable in os.environ else usual
-    if not plan.kernels.compile or any(map(shutil.which, names)):
+    variable = "CXX" if plan.hardware.is_cpu else "CC"
+    if not plan.kernels.compile or compiler_of(variable):
         return []
-    message = f"--compile needs a compiler, and there is no {either(names)} on PATH"
-    return [Fault("compiler", message, f"install {usual[0]}, or name one in {variable}; or --no-compile")]
+    message = f"--compile needs a compiler, and there is no {either(_compiler_names(variable))} on PATH"
+    return [Fault("compiler", message, f"install {COMPILERS[variable][0]}, or name one in {variable}; or --no-compile")]

@@ -11,6 +11,7 @@ from recipes.spec.options import as_typed, flag
 from recipes.spec.plan import Plan
 from recipes.spec.saving import SAVE_OPTIONS
 from recipes.stored.checkpoints import required_checkpoint
+from recipes.stored.hub import NotCachedError, Repository
 from recipes.stored.published import Source, differences, own_config
 from recipes.stored.weights import WeightsError
 
@@ -39,17 +40,19 @@ def init_from(plan: Plan) -> Findings:
     if not published:
         yield f"neither transformers nor diffusers has {plan.model}", "drop --init-from"
         return
-    source = Source(name, published)
+    source = Source(Repository(name), published)
     try:
         if found := differences(published, source.config):
             yield f"--init-from {name} is not {plan.model}: {some(found)}", "choose the --model that it is"
-        elif source.is_local:
+        elif source.repository.is_local:
             tensors = [details for _, details in source.tensors().values()]
             count, wanted = sum(prod(t.shape) for t in tensors), plan.architecture.parameters + published.spare
             if count < wanted or (count > wanted and own_config(published, source.config) is source.config):
                 problem = "lacks tensors" if count < wanted else "has unexpected tensors"
                 message = f"--init-from {name} {problem}: it has {count:,} parameters, and {plan.model} {wanted:,}"
                 yield message, "save the whole model again, with any adapters merged"
+    except NotCachedError as error:
+        yield str(error), f"run `hf download {name}` where there is a network, into that cache; or name a folder"
     except WeightsError as error:
         yield str(error), "name a folder that save_pretrained wrote, or a Hugging Face id"
 

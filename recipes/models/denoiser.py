@@ -35,6 +35,11 @@ class Denoiser(Architecture):
         return {}
 
 
+def encoder_stem(subfolder: str) -> str:
+    """What the library of a pipeline's part calls its files of weights."""
+    return "diffusion_pytorch_model" if subfolder == "vae" else "model"
+
+
 def count_diffusers_attention(
     work: Work, tokens: float, h: int, sources: float, keys: int, size: int, on_data: bool = False, norms: bool = False
 ) -> None:

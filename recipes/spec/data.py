@@ -17,6 +17,9 @@ class Data:
     data_check: bool = option(
         True, "read every sample before launch; without it, a bad one stops the run when it is due"
     )
+    loader_processes: int | None = option(
+        None, "processes that load each rank's batches; 4 on GPUs and none on CPU ranks when unset", least=0, most=256
+    )
 
     @property
     def location(self) -> Path:

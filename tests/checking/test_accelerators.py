@@ -86,7 +86,7 @@ def test_a_profiled_rank_starts_again_under_the_golden_nsys_command(tool, tmp_pa
     folder = RunFolder.create(recipe, tmp_path / "100%")
     variables = os.environ | {"RANK": "5", "TORCHELASTIC_RUN_ID": "1", "PYTHONPATH": str(ROOT)}
     assert run(sys.executable, "-m", "launchers.worker", ".", cwd=folder.path, env=variables).status == 0
-    command = folder.log(5).read_text().replace(sys.executable, "python")
+    command = folder.log(5).read_text().splitlines(True)[-1].replace(sys.executable, "python")
     plain = command.replace(str(tmp_path), "RUNS").replace(folder.path.name, "RUN")
     assert plain == (ROOT / "tests/fixtures/nsys.txt").read_text()
     assert [rank for rank in range(8) if recipe.records.profiles(rank)] == [0, 4, 5]

@@ -71,7 +71,7 @@ def test_without_the_stack_checking_works_and_training_says_what_to_install():
     python, *rest = script("flux", "--json")
     assert run(python, "-S", *rest, "--dry-run").status == 0
     outcome = run(python, "-S", *rest)
-    assert (outcome.status, outcome.rules) == (2, ["nemo-run", "stack"])
+    assert (outcome.status, outcome.rules) == (2, ["nemo-run", "stack", "stack"])
     doctor = run(python, "-S", "-m", "perf_scripts", "doctor", cwd=ROOT)
     assert doctor.status == 2 and "megatron-core 0.15 (found none)" in doctor.stderr
 

@@ -95,7 +95,7 @@ def test_a_damaged_checkpoint_is_named(tmp_path, damage, said):
         ({"config.json": "[]"}, "not a JSON object"),
         ({"config.json": "{}", "pytorch_model.bin": "pickle"}, "pickled weights"),
         ({"config.json": "{}", "model.safetensors": "version https://git-lfs"}, "git-lfs"),
-        ({"config.json": "{}", "model.safetensors.index.json": '{"weight_map": {"a": "one"}}'}, "lacks one"),
+        ({"config.json": "{}", "model.safetensors.index.json": '{"weight_map": {"a": "one"}}'}, "has no one"),
         ({"config.json": '\ufeff{"model_type": "mistral"}'}, "model_type is mistral, not llama"),
         ({"config.json": '{"rope_scaling": {"rope_type": "yarn"}}'}, "rope_scaling is yarn"),
         ({"config.json": '{"quantization_config": {"bits": 4}}'}, "quantized"),

@@ -7,7 +7,7 @@ import pytest
 from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster, minutes
 from recipes.spec.options import as_typed, options_of
-from tests.helpers import ROOT, call, dry_run
+from tests.helpers import OVERLAY, ROOT, call, dry_run
 
 BARE = "--python /opt/venv/bin/python"
 SITES = {
@@ -83,10 +83,12 @@ IN_THE_SCRIPT = [
     if option.name not in {"launcher", *THROUGH_SSH, *AROUND_THE_SCRIPT}
 ]
 NEEDED_FLAGS = {"container": "-i image", "mounts": "-i image", "requeues": "--save", "save_seconds": "--save"}
+NEEDED_FLAGS["overlay"] = "-i image"
 
 
 def other_value(option):
     by_name = {"env": "A=1", "time_limit": "5", "container": "apptainer", "gpu_request": "none"}
+    by_name["overlay"] = OVERLAY
     return by_name.get(option.name) or {bool: True, int: 1}.get(option.kind, "other")
 
 

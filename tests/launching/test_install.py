@@ -51,10 +51,8 @@ def test_a_wheel_and_a_git_url_install_the_same_command_and_it_trains(tmp_path, 
     home = tmp_path / "venv"
     assert installed(as_git_url(source), tmp_path / "other") == installed(as_wheel(source), home)
     shutil.rmtree(source)
-    torchrun = home / "bin/torchrun"
-    torchrun.write_text(f"#!{home}/bin/python\nfrom torch.distributed.run import main\nmain()\n")
-    torchrun.chmod(0o755)
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"PATH": os.defpath}
+    assert not shutil.which("torchrun", path=f"{home}/bin:{os.defpath}") and list(home.rglob("overlay/pins.txt"))
     where = succeed(home / "bin/python", "-c", "import recipes; print(recipes.__file__)", cwd=home, env=variables)
     assert where.stdout.startswith(str(home))
     flags = ["flux", "--fsdp-double-buffer", "--max-steps", 2, "--json"]

@@ -19,8 +19,11 @@ def hold_worker(cluster, folder, steps):
     metrics = folder / "metrics.jsonl"
     wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") > steps)
     processes = psutil.Process(cluster.pid).children(recursive=True)
-    (worker,) = (each for each in processes if each.name().startswith("python") and each.cwd() == str(folder))
+    worker, *loaders = (
+        each for each in processes if each.name().startswith(("python", "pt_")) and each.cwd() == str(folder)
+    )
     worker.suspend()
+    assert [each.ppid() for each in loaders] == [worker.pid] * 2
 
 
 def start_again(cluster, job):
@@ -37,7 +40,7 @@ def submit(cluster, text, *flags):
 
 
 def test_a_job_requeues_at_its_time_limit_and_on_preemption_and_finishes(cluster, text):
-    job, folder = submit(cluster, text)
+    job, folder = submit(cluster, text, "--loader-processes", 2)
     hold_worker(cluster, folder, 0)
     cluster.run("scontrol", "update", f"jobid={job['job_id']}", "timelimit=4")  # now within its five minutes' notice
     start_again(cluster, job)
@@ -54,12 +57,13 @@ def test_a_job_requeues_at_its_time_limit_and_on_preemption_and_finishes(cluster
     unbroken = trained(recipe_of("llm", data=text, max_steps=STEPS, num_gpus=1))
     assert outcome.json["losses"] == pytest.approx(unbroken.losses, rel=1e-5)
     assert (folder / "logs/slurm.log").read_text().count("megarecipes: start") == 3
+    assert "Traceback" not in (folder / "logs/rank-0.log").read_text()
 
 
 def test_requeues_are_bounded(cluster):
-    """A stand-in for the workers asks for a requeue at once, on every start."""
+    """A stand-in for the workers fails after a notice, on every start."""
     worker = cluster.home / "cut-short-at-once"
-    worker.write_text("#!/bin/sh\ntouch cut-short\n")
+    worker.write_text("#!/bin/sh\ntouch cut-short\nexit 1\n")
     worker.chmod(0o755)
     job = cluster.megarecipes("llm", "--gpu", "cpu", "--save", "--requeues", 1, "--python", worker, "--detach").json
     log = Path(job["run_dir"], "logs/slurm.log")

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster
 from recipes.checks import faults_of
 from recipes.spec.options import options_of
@@ -67,15 +68,9 @@ def built(recipe):
     model, optimizer = make_model(recipe), make_optimizer(recipe)
     extras = [*make_callbacks(recipe, Path()), *make_loggers(recipe, Path())]
     objects = [make_strategy(recipe), make_precision(recipe), optimizer.config, optimizer.lr_scheduler, *extras]
-    found = [
-        vars(each)
-        for each in (
-            *objects,
-            RecipeData(recipe, model.samples, model.noise, model.sequence_length).data_sampler,
-            model.config,
-        )
-    ]
-    found += [sbatch_script(recipe, Cluster()), collate([model.samples()[0]])]
+    data = RecipeData(recipe, model.samples, model.noise, model.sequence_length)
+    found = [vars(each) for each in (*objects, data.data_sampler, model.config)]
+    found += [data.processes, sbatch_script(recipe, Cluster(), Launch()), collate([model.samples()[0]])]
     layout = recipe.parallelism
     if layout.replica_size * layout.expert_replica_size == 1 and not recipe.needing("transformer_engine"):
         with torch.device("meta"):

@@ -128,6 +128,37 @@ def test_can_register_symmetrically():
 
 
 @in_ranks()
+def test_allocator_without_a_build():
+    from pathlib import Path
+
+    import torch
+    from megatron.core import nccl_allocator
+    from torch.utils import cpp_extension
+
+    from recipes.backend.patches.cpu.megatron import unregistered_user_buffers
+    from recipes.backend.patches.nccl import allocator_without_a_build
+
+    def options_of_a_build():
+        nccl_allocator._allocator = None
+        nccl_allocator.init()
+        return build.call_args.kwargs["build_directory"], *build.call_args.kwargs["extra_ldflags"]
+
+    unregistered_user_buffers.undo()
+    assert hasattr(torch.distributed.ProcessGroupNCCL, "mem_allocator")
+    with mock.patch("torch.distributed.group") as groups, mock.patch.object(cpp_extension, "load_inline") as build:
+        backend = groups.WORLD._get_backend()
+        nccl_allocator.init()
+        assert nccl_allocator._allocator is backend.mem_allocator and not build.called
+        type(backend).mem_allocator = mock.PropertyMock(side_effect=RuntimeError)
+        folder, library = options_of_a_build()
+        assert "site-packages" not in folder and Path(library).name.startswith("libnccl.so.2")
+        allocator_without_a_build.undo()
+        with mock.patch("os.makedirs"):
+            folder, library = options_of_a_build()
+        assert "site-packages" in folder and library == "-lnccl"
+
+
+@in_ranks()
 def test_register_or_fail():
     """NCCL cannot run here. This group refuses to register, as NCCL's does, until it has run a collective."""
     from megatron.core import nccl_allocator

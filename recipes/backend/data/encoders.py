@@ -1,18 +1,21 @@
 """The frozen VAE and text encoders of a diffusion model: published ones, or small seeded ones of the same classes."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKL, AutoencoderKLWan
 from torch import Tensor, nn
-from transformers import AutoTokenizer, CLIPTextConfig
+from transformers import CLIPTextConfig
 
-from recipes.backend.data.tokenizers import byte_tokenizer
+from recipes.backend.data.tokenizers import byte_tokenizer, published_tokenizer
 from recipes.backend.device import sent
 from recipes.backend.seeds import seed_for, seeded
 from recipes.files.text import DataError
+from recipes.models.denoiser import encoder_stem
+from recipes.stored.hub import Repository
+from recipes.stored.weights import WeightsError
 
 CLIP_TOKENS = 77
 
@@ -29,11 +32,14 @@ class Pipeline:
             with seeded(seed_for("encoder", subfolder)):
                 model = small().to(dtype or self.dtype)
         else:
-            model = self._load(cls, subfolder, torch_dtype=dtype or self.dtype, use_safetensors=True)
+            with self._loading(subfolder):
+                folder = Repository(self.source).model(subfolder, encoder_stem(subfolder))
+                model = cls.from_pretrained(folder, torch_dtype=dtype or self.dtype, use_safetensors=True)
         return model.requires_grad_(False).eval().cuda()
 
     def tokenizer(self, subfolder: str) -> Any:
-        return byte_tokenizer(closed=True) if self.source is None else self._load(AutoTokenizer, subfolder)
+        with self._loading(subfolder):
+            return byte_tokenizer(closed=True) if self.source is None else published_tokenizer(self.source, subfolder)
 
     def image_vae(self, channels: int) -> AutoencoderKL:
         def small() -> AutoencoderKL:
@@ -75,13 +81,12 @@ class Pipeline:
         )
         return self.model(subfolder, cls, lambda: cls(config))
 
-    def _load(self, cls: Any, subfolder: str, **options: Any) -> Any:
-        assert self.source
+    @contextmanager
+    def _loading(self, subfolder: str) -> Iterator[None]:
         try:
-            return cls.from_pretrained(self.source, subfolder=subfolder, **options)
-        except OSError as error:
-            hint = "" if os.path.isdir(self.source) else "; a gated model needs its licence accepted and HF_TOKEN set"
-            raise DataError(f"cannot load {subfolder} from --encoders {self.source}{hint}: {error}") from error
+            yield
+        except (OSError, WeightsError) as error:
+            raise DataError(f"cannot load {subfolder} from --encoders {self.source}: {error}") from error
 
 
 def tokenize(tokenizer: Any, captions: Sequence[str], length: int) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from recipes.backend.data.order import index_at
 from recipes.backend.data.prefetch import prefetched
+from recipes.backend.data.signals import heed_only_the_parent, sigterm_blocked
 from recipes.backend.seeds import seed_for
 from recipes.spec.plan import Plan
 
@@ -78,7 +79,8 @@ class RecipeData(pl.LightningDataModule):
         self.position = 0
         self.waited_seconds = 0.0  # by the training thread, so far
         self.batches_ahead = 2
-        self.processes = 0 if plan.hardware.is_cpu else 4  # CPU ranks have no core to spare
+        usual = 0 if plan.hardware.is_cpu else 4  # CPU ranks have no core to spare
+        self.processes = usual if plan.data.loader_processes is None else plan.data.loader_processes
 
     def state_dict(self) -> dict[str, int]:
         return {"position": self.position}
@@ -102,10 +104,13 @@ class RecipeData(pl.LightningDataModule):
             collate_fn=collate,
             num_workers=self.processes,
             multiprocessing_context="fork" if self.processes else None,  # open shards cannot be pickled
+            worker_init_fn=heed_only_the_parent,
             pin_memory=not self.plan.hardware.is_cpu,
             generator=torch.Generator(),  # or it would draw from the global one
         )
-        with closing(prefetched(iter(loader), self.batches_ahead, f"--data {self.plan.data.path}")) as batches:
+        with sigterm_blocked():
+            loaded = iter(loader)
+        with closing(prefetched(loaded, self.batches_ahead, f"--data {self.plan.data.path}")) as batches:
             while True:
                 started = time.perf_counter()
                 batch = next(batches)

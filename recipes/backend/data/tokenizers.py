@@ -11,6 +11,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from recipes.datasets.documents import Document
 from recipes.files.text import DataError
 from recipes.models.transformer import Language, LanguagePlan
+from recipes.stored.hub import Repository
+from recipes.stored.weights import WeightsError
 
 END, PAD = "<|end|>", "<|pad|>"
 
@@ -27,6 +29,10 @@ def byte_tokenizer(special: Sequence[str] = (), closed: bool = False) -> PreTrai
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD, eos_token=END)
 
 
+def published_tokenizer(source: str, subfolder: str = "") -> PreTrainedTokenizerFast:
+    return AutoTokenizer.from_pretrained(Repository(source).tokenizer(subfolder))
+
+
 class Vocabulary:
     """A family's tokenizer; one of bytes if `source` is None."""
 
@@ -34,9 +40,9 @@ class Vocabulary:
         self.chat = model.chat
         special = list(dict.fromkeys(re.findall(r"<\|\w+\|>", repr(astuple(model.chat)))))
         try:
-            self.tokenizer = byte_tokenizer(special) if source is None else AutoTokenizer.from_pretrained(source)
-        except (OSError, ValueError) as error:
-            raise DataError(f"cannot load --tokenizer {source} (a gated one needs HF_TOKEN): {error}") from error
+            self.tokenizer = byte_tokenizer(special) if source is None else published_tokenizer(source)
+        except (OSError, ValueError, WeightsError) as error:
+            raise DataError(f"cannot load --tokenizer {source}: {error}") from error
         if len(self.tokenizer) > model.vocabulary:
             raise DataError(f"--tokenizer {source} has {len(self.tokenizer)} tokens, and the model {model.vocabulary}")
 

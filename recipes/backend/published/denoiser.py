@@ -1,6 +1,5 @@
 """What diffusers' models share."""
 
-import os
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,6 +13,7 @@ from recipes.backend.published.base import PublishedModel, Request
 from recipes.backend.published.links import Link, Links
 from recipes.backend.weights.files import write_tensors
 from recipes.models.denoiser import DenoiserPlan
+from recipes.stored.hub import Repository
 
 
 class PublishedDenoiser(PublishedModel):
@@ -50,9 +50,8 @@ class PublishedDenoiser(PublishedModel):
     def scheduler(self, default: SchedulerMixin) -> SchedulerMixin:
         """The scheduler of the pipeline that the encoders come from, or `default` if that has none."""
         source = self.plan.data.encoders
-        if not source or (os.path.isdir(source) and not os.path.isdir(os.path.join(source, "scheduler"))):
-            return default
-        return default.from_pretrained(source, subfolder="scheduler")
+        config = Repository(source).file("scheduler", default.config_name) if source else None
+        return default.from_pretrained(config.parent) if config else default
 
     def sample(self, export: Path, request: Request) -> Any:
         network, data = self.network.from_pretrained(export, torch_dtype=self.dtype).cuda(), self.plan.data

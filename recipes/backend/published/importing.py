@@ -12,6 +12,7 @@ from recipes.backend.published.links import Link
 from recipes.backend.weights.tiles import Tile
 from recipes.spec.faults import some
 from recipes.spec.plan import Plan
+from recipes.stored.hub import Repository
 from recipes.stored.published import Source, differences
 from recipes.stored.weights import WeightsError
 
@@ -21,7 +22,7 @@ FLOATS = ("F32", "BF16", "F16", "F64")
 class PublishedTiles:
     def __init__(self, plan: Plan) -> None:
         published, name = published_of(plan), str(plan.saving.init_from)
-        source = Source(name, published)
+        source = Source(Repository(name), published)
         self.config, self.model = source.config, published_model(plan, source.config)
         if found := differences(published, self.model.full_config()):
             raise WeightsError(f"--init-from {name} is not {plan.model}: {some(found)}")

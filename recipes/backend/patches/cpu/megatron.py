@@ -1,5 +1,6 @@
 """The places where Megatron assumes a GPU without going through `torch.cuda`."""
 
+import logging
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,7 +16,8 @@ from recipes.backend.patches import Changes, Patch
 
 @Patch
 def cpu_random_state() -> Changes:
-    """The RNG tracker sets the state of a CUDA generator directly."""
+    """The RNG tracker sets the state of a CUDA generator directly. It warns at each use of the CPU's, its own here."""
+    yield logging.getLogger(random.__name__), "disabled", True
     yield random, "_set_cuda_rng_state", lambda state, *args, **kwargs: torch.set_rng_state(state)
 
 

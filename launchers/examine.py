@@ -1,0 +1,91 @@
+"""One rank of the job that `megarecipes doctor` submits. It needs no package, and tries those that it finds.
+
+Its report is written again after each step, so that a step that hangs or crashes leaves the others' results.
+"""
+
+import ctypes.util
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+from typing import Any
+
+from launchers import network
+from launchers.rank import log_to, run_as_rank
+from launchers.run_folder import RunFolder
+from recipes.checks.installed import COMPILERS, Stack, compiler_of, stack_faults
+from recipes.files.atomic import write_json
+from recipes.spec.parts import TE
+
+REPORTS = "logs/rank-{}.site.json"
+IMPORTS = {
+    "NeMo": "from launchers import RunFolder; from pathlib import Path; from recipes.backend.loading import "
+    "import_training; import_training(RunFolder(Path()).recipe())",
+    TE: "import transformer_engine.pytorch",
+}
+
+
+def main(folder: RunFolder, rank: int) -> int:
+    log_to(folder.log(rank))
+    hardware, stack, errors = folder.recipe().hardware, Stack.here(), dict[str, str]()
+    report: dict[str, Any] = {
+        "node": os.getenv("SLURMD_NODENAME") or platform.node(),
+        "stack": asdict(stack),
+        "machine": platform.machine(),
+        "programs": [*filter(compiler_of, COMPILERS), *filter(shutil.which, ["nsys"])],
+        "infiniband": bool(ctypes.util.find_library("ibverbs")),
+        "paths": {path: _access(path) for path in [os.curdir, *(folder.work() or {})["paths"]]},
+        "import_errors": errors,
+    }
+
+    def save(**more: Any) -> None:
+        report.update(more)
+        write_json(folder.path / REPORTS.format(rank), report)
+
+    save()
+    network.log_the_choice()
+    try:
+        from recipes.backend import probe
+    except Exception as error:
+        errors["torch"] = f"{type(error).__name__}: {error}"[:300]
+        save()
+        folder.finish("succeeded")
+        return 0
+    save(**probe.devices(hardware.is_cpu))
+    try:
+        save(**probe.all_reduce(hardware.is_cpu), network=network.chosen_network(folder.log(rank)))
+    except Exception as error:
+        save(all_reduce_error=f"{type(error).__name__}: {error}"[:300])
+    if rank == 0 and not stack_faults(None, stack):
+        errors |= _import_error("NeMo")
+    if rank == 0 and stack.packages[TE] and not hardware.is_cpu:
+        errors |= _import_error(TE)
+    save(finished=True)
+    if rank == 0:
+        folder.finish("succeeded")
+    return 0
+
+
+def _import_error(name: str) -> dict[str, str]:
+    trial = subprocess.run([sys.executable, "-c", IMPORTS[name]], capture_output=True, text=True, errors="replace")
+    print(trial.stderr)
+    said = [f"it exited with {trial.returncode}", *trial.stderr.strip().splitlines()]
+    return {name: said[-1][:300]} if trial.returncode else {}
+
+
+def _access(path: str) -> str:
+    """Whether a path is "missing", "readable" or "writable". Only a trial sees through network file systems."""
+    if not any(os.access(each, os.R_OK) for each in (path, f"{path}.bin")):
+        return "missing"
+    try:
+        with tempfile.TemporaryFile(dir=path if os.path.isdir(path) else os.path.dirname(path)):
+            return "writable"
+    except OSError:
+        return "readable"
+
+
+if __name__ == "__main__":
+    run_as_rank(main)
