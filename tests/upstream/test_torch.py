@@ -2,6 +2,7 @@ from inspect import getsource, signature
 
 import pytest
 
+from tests.helpers import SITE_PYTHON
 from tests.upstream.helpers import in_ranks
 
 
@@ -56,3 +57,18 @@ def test_independent_sizes():
     double = torch.compile(lambda x: x * 2, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
     double(torch.ones(4, 4)), double(torch.ones(4, 5))
     assert len(graphs) == 2
+
+
+def in_the_oldest_torch(file):
+    (path,) = SITE_PYTHON.parents[1].glob(f"lib/*/site-packages/torch/{file}")
+    return path.read_text()
+
+
+def test_grouped_mm():
+    assert "def grouped_mm" not in in_the_oldest_torch("nn/functional.py")
+    assert "def _grouped_mm" in in_the_oldest_torch("_C/_VariableFunctions.pyi")
+
+
+def test_allow_graphs():
+    assert "recompile_limit" not in in_the_oldest_torch("compiler/config.py")
+    assert "recompile_limit = 8" in in_the_oldest_torch("_dynamo/config.py")

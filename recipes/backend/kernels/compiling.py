@@ -13,7 +13,7 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
-from recipes.backend.patches.torch import independent_sizes
+from recipes.backend.patches.torch import allow_graphs, independent_sizes
 from recipes.backend.towers import Tower
 from recipes.files.atomic import write_bytes
 from recipes.spec.plan import Plan
@@ -54,7 +54,7 @@ class Compiled:
 
 def compile_blocks(tower: Tower, dynamic: bool) -> None:
     """`dynamic` is for a tower whose number of tokens changes from one batch to the next."""
-    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, MOST_GRAPHS)
+    allow_graphs(MOST_GRAPHS)
     for block in tower.blocks:
         block.forward = tower.compiled[block] = Compiled(block, dynamic)
 

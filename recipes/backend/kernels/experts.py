@@ -12,6 +12,8 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor, nn
 from torch.nn import functional
 
+from recipes.backend.patches.torch import grouped_mm
+
 
 class GroupedExperts(MegatronModule):
     """This rank's SwiGLU experts. Each of the two weights holds the rows of one expert after another."""
@@ -65,7 +67,7 @@ class _Grouped(nn.Module):
     def forward(self, tokens: Tensor, ends: Tensor) -> Tensor:
         if len(ends) == 1:
             return functional.linear(tokens, self.weight)
-        return functional.grouped_mm(tokens, self.weight.unflatten(0, (len(ends), -1)).transpose(1, 2), offs=ends)
+        return grouped_mm(tokens, self.weight.unflatten(0, (len(ends), -1)).transpose(1, 2), ends)
 
 
 class LocalMixture(MoELayer):

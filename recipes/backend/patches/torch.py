@@ -27,6 +27,16 @@ def flash_attention_of_last(query: Tensor, key: Tensor, value: Tensor, scale: fl
     return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, is_causal=True, scale=scale)[0]
 
 
+def grouped_mm(tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Each run of tokens times its own matrix. torch 2.9 has no public name for it."""
+    return torch._grouped_mm(tokens, weights, offs=ends)
+
+
+def allow_graphs(count: int) -> None:
+    """Let one function have at least so many compiled graphs. torch 2.9 has no public setting for it."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+
+
 class ManyTensors:
     """Kernels that each work on a whole list of tensors. Their names start with an underscore."""
 
