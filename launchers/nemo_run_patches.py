@@ -13,6 +13,7 @@ from typing import Any
 
 import nemo_run as run
 from nemo_run.core.execution.slurm import SlurmBatchRequest
+from nemo_run.run import job as jobs
 from nemo_run.run.torchx_backend.schedulers import api, local, slurm
 from torchx.specs import AppState
 
@@ -41,11 +42,15 @@ def state_of(job: Any, experiment: run.Experiment) -> AppState:
 class ScriptExecutor(run.SlurmExecutor):
     """Submits its own batch script from `run_dir`, once `install` has been called for its class.
 
-    nemo-run has no setting for the script, knows its executors by their exact class, and tells them no job's id.
+    nemo-run has no setting for the script, knows its executors by their exact class, and tells them no task or job.
     """
 
     script: str
     run_dir: str  # as the cluster sees it
+
+    @abstractmethod
+    def take(self, task: run.Script | run.Partial) -> None:
+        """Called with the task that it is to run, before its script is read."""
 
     @abstractmethod
     def submitted(self, job_id: str) -> None:
@@ -58,6 +63,13 @@ class ScriptExecutor(run.SlurmExecutor):
             setattr(run.Experiment, ability, (*getattr(run.Experiment, ability), cls))
         api.EXECUTOR_MAPPING[cls] = api.EXECUTOR_MAPPING[run.SlurmExecutor]
         slurm.SlurmBatchRequest, slurm.SlurmTunnelScheduler.schedule = _Request, _schedule
+        jobs.package = _package
+
+
+def _package(name: str, task: Any, executor: Any, package: Any = jobs.package, **options: Any) -> Any:
+    if isinstance(executor, ScriptExecutor):
+        executor.take(task)
+    return package(name, task, executor=executor, **options)
 
 
 class _Request(SlurmBatchRequest):

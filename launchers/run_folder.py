@@ -11,7 +11,7 @@ from typing import Any
 
 from launchers.machine import launch_faults
 from recipes.api.recipe import Recipe
-from recipes.files.atomic import write_json
+from recipes.files.atomic import write_bytes, write_json
 from recipes.files.paths import absolute
 from recipes.spec.faults import RecipeError, refusal
 from recipes.stored.checkpoints import last_checkpoint
@@ -19,6 +19,7 @@ from recipes.stored.plans import plan_as_json, read_plan
 
 VERSION = 1  # of every file here but the plan, which has its own
 CUT_SHORT = "cut-short"  # an empty file: a signal made the run save and stop before its end
+SUCCEEDED = "succeeded"  # an empty file: a user's own task has ended well on every rank
 START = "megarecipes: start"  # opens each start's part of a log
 # These come after their cause, whatever the nodes' clocks say.
 LOST_PEER = re.compile(r"Connection (closed|reset) by|remote process exited|^Dist(Backend|Network|Store)Error")
@@ -50,6 +51,9 @@ class RunFolder:
             folder.path.mkdir(parents=True)
             folder.log(0).parent.mkdir()
             folder._write("plan.json", plan_as_json(recipe))
+            if recipe.custom.customize:
+                recipe.custom.copy_in(folder.path).parent.mkdir()
+                write_bytes(recipe.custom.copy_in(folder.path), recipe.custom.file.read_bytes())
             if work:
                 folder._write("work.json", work)
         except OSError as error:
@@ -67,6 +71,11 @@ class RunFolder:
 
     def recipe(self) -> Recipe:
         return Recipe.of(read_plan(self.path / "plan.json"))
+
+    def has_ended(self) -> bool:
+        """Whether its last step has been saved."""
+        checkpoint = last_checkpoint(self.path)
+        return checkpoint is not None and checkpoint.is_final
 
     def work(self) -> dict[str, Any] | None:
         return self._read(self.path / "work.json")
@@ -89,7 +98,9 @@ class RunFolder:
         The state is "unfinished" until it has ended.
         """
         stored = self._read(self.path / "result.json")
-        if stored is None:
+        if stored is None and (self.path / SUCCEEDED).exists():
+            stored = self._result("succeeded")
+        elif stored is None:
             errors = self.errors()
             stored = self._result("failed" if errors else "unfinished", error=errors[0] if errors else None)
         return {"run_dir": str(self.path), "checkpoint": None, **stored}

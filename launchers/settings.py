@@ -17,6 +17,12 @@ class Launch:
     env: tuple[str, ...] = option((), "NAME=VALUE for the workers; may be repeated")
     nemo_home: str | None = option(None, "the workers' NEMO_HOME", path=True, aliases=("-nh", "--nemo_home"))
     overlay: str | None = option(None, "a folder made by `megarecipes overlay`, for the workers' Python", path=True)
+    skip_import_checkpoint: bool = option(
+        False, "fetch no published model, and refuse one that is not cached", aliases=("--skip_import_checkpoint",)
+    )
+    skip_dataset_download: bool = option(
+        False, "always holds, since no data is ever downloaded", aliases=("--skip_dataset_download",), negatable=False
+    )
 
     @property
     def variables(self) -> dict[str, str]:

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
 # A variable that names a process on the workers' machine. They stop when it is gone.
 LAUNCHER_PID = "MEGARECIPES_LAUNCHER_PID"
-# A variable that a batch script sets if it can requeue a job that has saved and stopped.
-SAVES_ON_SIGNAL = "MEGARECIPES_SAVES_ON_SIGNAL"
 # A variable that names the Python of local workers, where that is not the launcher's.
 PYTHON = "MEGARECIPES_PYTHON"
 STOP_SECONDS = 10  # that a worker has after SIGTERM, to flush its metrics

@@ -16,11 +16,11 @@ from launchers.machine import build_faults
 from launchers.nsys import nsys_command, nsys_faults
 from launchers.rank import log_to, run_as_rank
 from launchers.run_folder import CUT_SHORT, RunFolder
-from launchers.task import LAUNCHER_PID, SAVES_ON_SIGNAL, STOP_SECONDS
+from launchers.task import LAUNCHER_PID, STOP_SECONDS
 from recipes.api.recipe import Recipe
 from recipes.backend.loading import import_training
 from recipes.checks.installed import stack_faults
-from recipes.stored.checkpoints import last_checkpoint, stop_requested
+from recipes.stored.checkpoints import stop_on_notice, stop_requested
 from recipes.stored.weights import WeightsError
 
 TERMINATED = 128 + signal.SIGTERM
@@ -33,10 +33,8 @@ def main(folder: RunFolder, rank: int) -> int:
     threading.Thread(target=_exit_when_orphaned, daemon=True).start()
     try:
         recipe = folder.recipe()
-        if recipe.saving.save and os.getenv(SAVES_ON_SIGNAL):
-            # Slurm sends the first near the time limit, and the second on preemption.
-            for number in (signal.SIGUSR1, signal.SIGTERM):
-                signal.signal(number, lambda *_: stop_requested.set())
+        if recipe.saving.save:
+            stop_on_notice()
         if rank == 0:
             folder.save_environment(environment.describe())
         if faults := stack_faults(recipe) + build_faults(recipe) + nsys_faults(recipe):
@@ -52,7 +50,7 @@ def main(folder: RunFolder, rank: int) -> int:
         effective = _work(folder, recipe, folder.add_step if rank == 0 else lambda metrics: None)
         if effective:
             effective["network"] = network.chosen_network(folder.log(0)) if reads_network else None
-        if rank == 0 and stop_requested.is_set() and not _has_ended(folder):
+        if rank == 0 and stop_requested.is_set() and not folder.has_ended():
             (folder.path / CUT_SHORT).touch()
         elif rank == 0:
             folder.finish("succeeded", effective=effective)
@@ -71,16 +69,11 @@ def main(folder: RunFolder, rank: int) -> int:
 def _work(folder: RunFolder, recipe: Recipe, record_step: Callable[[dict[str, Any]], None]) -> Any:
     if work := folder.work():
         return pkgutil.resolve_name(work.pop("function"))(recipe, record_step, **work)
-    if _has_ended(folder):  # it lost a node after its last save, and was requeued
+    if folder.has_ended():  # it lost a node after its last save, and was requeued
         return None
     from recipes.backend.train import train
 
     return train(recipe, folder.path, record_step)
-
-
-def _has_ended(folder: RunFolder) -> bool:
-    checkpoint = last_checkpoint(folder.path)
-    return checkpoint is not None and checkpoint.is_final
 
 
 def _terminate(*args: Any) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 
 import av
 import numpy
@@ -13,7 +14,7 @@ from hypothesis import settings
 from PIL import Image
 
 from launchers import machine
-from tests.helpers import SITE_PYTHON, call
+from tests.helpers import ROOT, SITE_PYTHON, call, run
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -58,6 +59,16 @@ def overlay(tmp_path_factory):
     assert outcome.status == 0, outcome.stderr
     yield folder
     shutil.rmtree(folder)  # 2 GB
+
+
+@pytest.fixture(scope="session")
+def added_family(tmp_path_factory):
+    """A folder for Python's path, in which the example of a family is installed."""
+    home = tmp_path_factory.mktemp("family")
+    source = shutil.copytree(ROOT / "examples" / "family", home / "source")
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--target", home / "packages"]
+    assert run(sys.executable, "-m", "pip", "install", *options, source).status == 0
+    return home / "packages"
 
 
 @pytest.fixture(scope="session")

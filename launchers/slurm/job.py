@@ -45,7 +45,7 @@ FIRST_ENDING = re.compile(
 
 
 def slurm_executor(folder: RunFolder, env: Mapping[str, str] | None = None, **settings: Any) -> "run.SlurmExecutor":
-    """An executor for `worker_task(folder)`. Keywords are the Slurm flags and `overlay`, with underscores."""
+    """An executor for `worker_task(folder)` or a task of your own. Keywords are the Slurm flags and `overlay`."""
     from launchers.slurm.executor import make_executor
 
     known = {each.name: each for each in (*options_of(Cluster), *options_of(Launch))}
@@ -59,7 +59,7 @@ def slurm_executor(folder: RunFolder, env: Mapping[str, str] | None = None, **se
     faults = cluster_faults(recipe, cluster, launch, script)
     if faults := faults or ([] if cluster.host else download_faults(recipe, fetch=True)):
         raise RecipeError(faults)
-    return make_executor(folder, cluster, script)
+    return make_executor(folder, cluster, script, launch)
 
 
 def submit(folder: RunFolder, cluster: Cluster, script: str) -> "Job":

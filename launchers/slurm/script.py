@@ -5,22 +5,24 @@ importing torch.
 """
 
 import math
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from shlex import quote
 
 from launchers.environment import worker_variables
 from launchers.overlay.folder import Overlay
-from launchers.run_folder import CUT_SHORT, START
+from launchers.run_folder import CUT_SHORT, START, SUCCEEDED
 from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster
 from launchers.slurm.mounts import hub_cache, mounts
-from launchers.task import SAVES_ON_SIGNAL
 from recipes.api.recipe import Recipe
 from recipes.estimate.devices import devices
+from recipes.stored.checkpoints import SAVES_ON_SIGNAL
 
 LOG = "logs/slurm.log"
 CODE = "code"
+WORKER, OWN_TASK = "launchers.worker", "launchers.own_task"
 JOB_ID = "job-id"
 
 RENDEZVOUS = r"""first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
@@ -95,14 +97,19 @@ def python_of(cluster: Cluster, launch: Launch) -> str:
     return overlay.python_here if overlay else sys.executable
 
 
-def sbatch_script(recipe: Recipe, cluster: Cluster, launch: Launch, program: str = "launchers.worker") -> str:
-    """The script that runs a module on each rank."""
+def sbatch_script(
+    recipe: Recipe, cluster: Cluster, launch: Launch, program: str = WORKER, task: Sequence[str] = ()
+) -> str:
+    """The script that runs a module on each rank. `task` is a user's own command, for the module that runs such."""
     header = [
         f"#SBATCH --{key}" + ("" if value is True else f"={quote(str(value))}")
         for key, value in directives(recipe, cluster).items()
     ]
     boost = 'srun --ntasks="$SLURM_NNODES" --ntasks-per-node=1 sudo nvidia-smi boost-slider --vboost 1'
-    command = [*_variables(recipe, cluster, launch), f"{quote(python_of(cluster, launch))} -m {program} ."]
+    command = [
+        *_variables(recipe, cluster, launch),
+        f"{quote(python_of(cluster, launch))} -m {shlex.join([program, '.', *task])}",
+    ]
     steps = [
         "\n".join(["#!/bin/bash", *header]),
         "set -e\nrun_dir=$PWD",
@@ -112,6 +119,7 @@ def sbatch_script(recipe: Recipe, cluster: Cluster, launch: Launch, program: str
         cluster.vboost and boost,
         " \\\n    ".join(["srun", *_srun(recipe, cluster, launch), *command])
         + (OR_STOPPED if recipe.saving.save else ""),
+        task and f'[ -e "$run_dir/{CUT_SHORT}" ] || touch "$run_dir/{SUCCEEDED}"',
         recipe.saving.save and AFTER_SAVING_RUN.format(starts=cluster.most_requeues + 1),
     ]
     return "\n\n".join(str(step) for step in steps if step) + "\n"

@@ -3,7 +3,7 @@
 import os
 from dataclasses import asdict
 
-from launchers.code import copy_code
+from launchers.code import copy_added_family, copy_code
 from launchers.run_folder import RunFolder
 from launchers.slurm.cluster import Cluster
 from launchers.slurm.login import complaint
@@ -25,6 +25,7 @@ def place_of(folder: RunFolder, cluster: Cluster) -> str:
 def stage(folder: RunFolder, cluster: Cluster, script: str, run_dir: str) -> None:
     write_bytes(folder.path / SCRIPT, os.fsencode(script))
     copy_code(("recipes", "launchers"), folder.path / CODE)
+    copy_added_family(folder.recipe().family, folder.path / CODE)
     if cluster.host and (copied := cluster.login.push(folder.path, run_dir)).returncode:
         raise refusal("ssh", f"cannot copy the run to {cluster.host}: {complaint(copied)}", "give another --remote-dir")
 

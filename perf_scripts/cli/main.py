@@ -16,7 +16,7 @@ from perf_scripts import commands
 from perf_scripts.cli.train import train
 from perf_scripts.planning.parser import SECRETS_TAKEN, take_secrets
 from perf_scripts.planning.verdict import with_variables
-from recipes.spec.family import family_names, find_family
+from recipes.spec.family import added_families, built_in_names, family_names, find_family
 from recipes.spec.faults import RecipeError, did_you_mean, refusal, shown
 
 EXIT_STATUS = {"failed": 1, "cancelled": 1, "regressed": 1, "refused": 2, "interrupted": 130}  # 0 for every other state
@@ -66,8 +66,8 @@ def main(typed: list[str]) -> int:
 
 
 def _run(arguments: list[str], report: dict[str, Any]) -> None:
-    name, known = arguments[0], [*family_names(), *COMMANDS]
-    if name not in known:
+    name = arguments[0]
+    if name not in (*built_in_names(), *COMMANDS) and name not in (known := [*family_names(), *COMMANDS]):
         raise refusal(
             "usage", f"there is no command {shown(name)}", did_you_mean(name, known, "see megarecipes --help")
         )
@@ -82,7 +82,8 @@ def _command(name: str) -> ModuleType:
 
 
 def _usage() -> str:
-    summaries = {name: find_family(name).summary for name in family_names()}
+    summaries = {name: find_family(name).summary for name in built_in_names()}
+    summaries |= {name: f"the family of {entry.value}" for name, entry in added_families().items()}
     summaries |= {name: str(_command(name).__doc__) for name in COMMANDS}
     lines = "\n".join(f"  {name:<11}{summary}" for name, summary in summaries.items())
     return f"usage: megarecipes COMMAND [flags]\n\n{lines}\n\nmegarecipes COMMAND --help lists a command's flags."

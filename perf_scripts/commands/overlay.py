@@ -15,7 +15,7 @@ from launchers.slurm.cluster import Cluster
 from perf_scripts.planning.config import merge
 from perf_scripts.planning.parser import CLUSTER, Parser
 from recipes.files.paths import absolute
-from recipes.spec.family import family_names, find_family
+from recipes.spec.family import built_in_names, find_family
 from recipes.spec.faults import RecipeError, plural, refusal
 from recipes.spec.options import accept, flag, make_part, option, options_of
 
@@ -60,7 +60,7 @@ def _parse(arguments: list[str]) -> tuple[Path, Cluster, Path | None, bool]:
     parser.add_argument("folder", metavar="FOLDER", help="where the overlay goes; one that is there is replaced")
     command = parser.command(arguments)
     folder = Path(os.path.realpath(absolute(parser.parse_known_args(arguments)[0].folder)))
-    merged = merge(find_family(family_names()[0]), command)  # a profile's other keys are for training
+    merged = merge(find_family(built_in_names()[0]), command)  # a profile's other keys are for training
     given, faults = accept(parser.options, {k: v for k, v in merged.values.items() if k in parser.options}, "overlay")
     if merged.faults + faults:
         raise RecipeError(merged.faults + faults)

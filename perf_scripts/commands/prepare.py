@@ -105,6 +105,7 @@ def _parse(family: Family, arguments: list[str]) -> tuple[Command, Output]:
     precision = replace(family.options["precision"], help="the training's; the text encoders run in bf16 unless fp32")
     groups: dict[str, Sequence[Option]] = {
         "run": [model_option("the preset that will train on the cache"), CONFIG, CLUSTER, DRY_RUN, WRITE_ONLY],
+        "custom": [family.options["arch"]],
         "cache": options_of(Output),
         "data": [
             *(each for each in options_of(family.parts["data"]) if each.name not in FOR_TRAINING),

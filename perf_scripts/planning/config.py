@@ -12,7 +12,7 @@ from recipes.files.paths import absolute
 from recipes.resolving.defaults import resolve
 from recipes.spec.family import Family
 from recipes.spec.faults import Fault, RecipeError, did_you_mean, refusal, shown
-from recipes.spec.options import Option, options_of
+from recipes.spec.options import Option, assignments, options_of
 from recipes.spec.plan import GIVEN, Plan
 from recipes.spec.yaml import plain_key, read_yaml, user_folder
 from recipes.stored.checkpoints import last_checkpoint
@@ -63,6 +63,8 @@ def _resume(family: Family, merged: Merged, run: Path) -> None:
     values = _from_plan(family, saved, run) | {"global_batch_size": saved.batch.global_batch_size, "stop_after": None}
     if "num_gpus" in merged.values:
         values["gpus_per_node"] = None
+    if saved.custom.customize and (copy := saved.custom.copy_in(run)).exists():
+        values["customize"] = f"{copy}:{saved.custom.function}"
     for name, value in values.items():
         if name not in merged.values and value is not None:
             merged.add({name: value}, f"{GIVEN} in the resumed plan")
@@ -116,7 +118,10 @@ def _settings(
     for key, value in pairs:
         option = keys.get(plain_key(key))
         name = option.name if option else plain_key(key)
-        if name in values:
+        section, dot, path = name.partition(".")
+        if section in ("architecture", "arch") and (dot or isinstance(value, dict)):
+            values["arch"] = [*values.get("arch", ()), *assignments({path: value} if dot else value)]
+        elif name in values:
             faults.append(Fault("repeated", f"{source} gives {name} twice", "keep one"))
         elif option:
             values[name] = parsed_value(option, value)
@@ -142,6 +147,7 @@ def _from_plan(family: Family, saved: Plan, path: Path) -> dict[str, Any]:
         raise refusal("config", f"{path} is a plan for {saved.family}", f"run megarecipes {saved.family}")
     preset, settings = family.preset(saved.model), saved.settings
     values = {name: value for name, value in settings.items() if saved.was_given(name) or name == "gpu"}
+    values |= {"arch": saved.custom.arch} if saved.custom.arch else {}
     for _ in all_options(family):  # pinning one value can move another
         again = resolve(family, preset, values)
         moved = [

@@ -23,10 +23,12 @@ from perf_scripts.sizing.settings import Sizing
 from recipes.api.recipe import Recipe
 from recipes.checks import faults_of, warnings_of
 from recipes.checks.downloads import download_faults, downloads
+from recipes.checks.hardware import MOST_CPU_PARAMETERS
 from recipes.checks.installed import compiler_faults, stack_faults, version_of
 from recipes.estimate.devices import vendor_of
 from recipes.estimate.peak import fits
 from recipes.resolving.defaults import resolve
+from recipes.resolving.presets import preset_for
 from recipes.resolving.rehearsal import not_exercised, rehearsal_of
 from recipes.spec.accelerators import NVIDIA
 from recipes.spec.family import Family
@@ -168,6 +170,12 @@ def _recipe(
             plan, reason = resolve(family, family.preset(merged.values["model"]), given, detected), None
         except RecipeError as error:
             raise RecipeError([*error.faults, *faults]) from None
+    elif published := preset_for(family, given) if not (cluster and cluster.host) else None:
+        preset, dimensions = published
+        plan, reason = resolve(family, preset, given, detected | dimensions), "--init-from has its architecture"
+        if not (cluster or detected or "gpu" in given) and plan.architecture.parameters <= MOST_CPU_PARAMETERS:
+            plan = resolve(family, preset, given, {"gpu": CPU, "num_gpus": 2} | dimensions)
+        reason += ", with other sizes" if dimensions else ""
     elif cluster and given.get("gpu") != CPU:
         plan, reason = resolve(family, family.presets[0], given), "it is the family's first"
     else:
@@ -225,8 +233,12 @@ def _look_ahead(verdict: Verdict) -> None:
     (verdict.faults if runs_from_here else verdict.warnings).extend(disk_faults(recipe, verdict.launch.log_dir))
     if verdict.launch.overlay and not cluster:
         verdict.faults += _python_faults(verdict)
-    uncached = download_faults(recipe, fetch=False) if cluster and not verdict.faults else []
-    if BOOLEAN_WORDS.get(os.getenv("HF_HUB_OFFLINE", "").lower()):
+    uncached = (
+        download_faults(recipe, fetch=False)
+        if (cluster or verdict.launch.skip_import_checkpoint) and not verdict.faults
+        else []
+    )
+    if verdict.launch.skip_import_checkpoint or BOOLEAN_WORDS.get(os.getenv("HF_HUB_OFFLINE", "").lower()):
         verdict.faults += uncached
     else:
         verdict.warnings += [replace(each, fix="none; the launch fetches it before it submits") for each in uncached]
@@ -246,7 +258,7 @@ def _ask_the_machines(verdict: Verdict, submits: bool) -> None:
     if cluster and verdict.sbatch and (submits or is_remote or shutil.which("sinfo")):
         verdict.faults += cluster_faults(recipe, cluster, launch, verdict.sbatch)
     if not (verdict.faults or is_remote):
-        verdict.faults += download_faults(recipe, fetch=True)
+        verdict.faults += download_faults(recipe, fetch=not launch.skip_import_checkpoint)
 
 
 def _python_faults(verdict: Verdict) -> list[Fault]:

@@ -56,11 +56,11 @@ def _layouts(base: Recipe) -> Iterator[Parallelism]:
     def sizes(name: str, count: int, most: int) -> list[int]:
         if base.was_given(name):
             return [getattr(given, name)]
-        return [1] if name in model.unsupported else _divisors(count, most)
+        return [1] if name in model.ruled_out else _divisors(count, most)
 
     for tp in sizes("tp", gcd(gpus, *model.split_dimensions().values()), base.hardware.gpus_per_node):
         split = given.sequence_parallel if base.was_given("sequence_parallel") else tp > 1
-        split = split and "sequence_parallel" not in model.unsupported
+        split = split and "sequence_parallel" not in model.ruled_out
         for pp in sizes("pp", gcd(gpus // tp, model.pipeline_layers), gpus):
             # Beside no interleaving, the finest that is worth its extra transfers.
             chunks = sizes("vp", model.pipeline_layers // pp or 1, MOST_VP if pp > 1 else 1)
@@ -106,7 +106,7 @@ def _fitted(draft: Recipe) -> Recipe | None:
 
 
 def _settings(draft: Recipe) -> dict[str, Any]:
-    names = [name for name in REPLICA_AXES if name not in draft.architecture.unsupported]
+    names = [name for name in REPLICA_AXES if name not in draft.architecture.ruled_out]
     if "pp" in names:
         names.append("vp")
     if draft.architecture.expert_dimensions():

@@ -58,4 +58,6 @@ def _hold_implied(checker: Checker, off: Cell, on: Cell) -> None:
     held = {name: value for name, (_, value) in changes.items() if after.implied_by(name)}
     with contextlib.suppress(RecipeError):  # then they cannot be had without the flag, and the overview lists them
         if held:
-            off.verdict = checker.verdict(off.settings, held | {"model": after.model})
+            off.verdict = checker.verdict(
+                off.settings, held | ({} if after.saving.init_from else {"model": after.model})
+            )

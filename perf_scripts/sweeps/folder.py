@@ -89,6 +89,8 @@ def _identity(cells: list[Cell]) -> str:
             [cell.name, plan_as_json(cell.verdict.recipe) | {"origins": None}, cell.verdict.launch.variables, where]
         )
     digest = hashlib.sha256(json.dumps([VERSION, facts, here["packages"], here["variables"]]).encode())
+    for custom in (cell.verdict.recipe.custom for cell in cells):
+        digest.update(custom.file.read_bytes() if custom.customize else b"")
     for package in (recipes, launchers):
         for source in sorted(Path(package.__path__[0]).rglob("*.py")):
             digest.update(source.read_bytes())

@@ -15,6 +15,7 @@ from recipes.api.recipe import Recipe
 from recipes.estimate import checkpoint_bytes
 from recipes.estimate.devices import GB, size
 from recipes.estimate.state import pooled_fraction
+from recipes.resolving.dimensions import changes
 from recipes.resolving.rehearsal import not_exercised
 from recipes.spec.family import Family, find_family
 from recipes.spec.faults import plural, some, table
@@ -88,6 +89,11 @@ def plan(verdict: Verdict) -> str:
         ("work", f"{estimate.flops_per_step:.3g} FLOPs a step"),
         *_memory(recipe),
     ]
+    asked = verdict.rehearsed or recipe
+    if changed := changes(find_family(asked.family).preset(asked.model).architecture, asked.architecture):
+        rows.insert(1, ("architecture", f"that of {asked.model}, with {' '.join(changed)}"))
+    if recipe.custom.customize:
+        rows.append(("customized", f"by {recipe.custom.customize}; the checks and the estimate do not know its effect"))
     for name, value in recipe.settings.items():
         if reason := recipe.implied_by(name):
             rows.append(("implied", f"{as_typed(name, value)}, by {reason}"))

@@ -3,17 +3,20 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self, Unpack
 
+from recipes.api.keywords import AllKeywords
+from recipes.api.partial import as_partial, plan_of
+from recipes.backend.built import Build
 from recipes.checks import faults_of
 from recipes.estimate import Estimate, estimate
+from recipes.resolving.requests import replanned
 from recipes.spec.faults import RecipeError
 from recipes.spec.plan import A, D, Plan
 
 if TYPE_CHECKING:
+    import nemo_run as run
     from nemo.lightning import MegatronStrategy
-
-    from recipes.backend.build import Build
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,19 @@ class Recipe(Plan[A, D]):
         """Parameters, FLOPs a step, and bytes on the fullest device."""
         return estimate(self)
 
+    def replace(self, model: str | None = None, **options: Unpack[AllKeywords]) -> Self:
+        """The recipe that its factory would have given with these options too. None unsets one."""
+        return replanned(self, {"model": model, **options} if model else options)
+
+    def partial(self, folder: str | os.PathLike[str] = ".") -> "run.Partial":
+        """A `run.Partial` that trains this recipe, with NeMo's names for its settings. Checkpoints go to `folder`."""
+        return as_partial(self, folder)
+
+    @staticmethod
+    def from_partial(partial: "run.Partial") -> "Recipe":
+        """The recipe that a partial now stands for, so that it can be checked before it is submitted."""
+        return Recipe.of(plan_of(partial))
+
     def strategy(self) -> "MegatronStrategy":
         """Check the recipe, and return its configured `nemo.lightning.MegatronStrategy`."""
         self._load_stack()
@@ -40,7 +56,7 @@ class Recipe(Plan[A, D]):
 
         return make_strategy(self)
 
-    def build(self, folder: str | os.PathLike[str] = ".") -> "Build":
+    def build(self, folder: str | os.PathLike[str] = ".") -> Build:
         """Check the recipe, and return its model, data, trainer and optimizer. Checkpoints and logs go to `folder`."""
         self._load_stack()
         from recipes.backend.build import build

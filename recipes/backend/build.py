@@ -1,31 +1,26 @@
 """From a recipe to the objects that train it."""
 
+import sys
 from pathlib import Path
-from typing import NamedTuple
+from types import ModuleType
 
 from nemo import lightning as nl
 
 from recipes.backend import stack
+from recipes.backend.built import Build
 from recipes.backend.callbacks.checkpointer import Checkpointer
 from recipes.backend.callbacks.optional import make_callbacks, make_loggers
 from recipes.backend.data.module import RecipeData
-from recipes.backend.models.base import RecipeModel, make_model
+from recipes.backend.models.base import make_model
+from recipes.backend.patches.lightning import keep_signal_handlers
 from recipes.backend.strategy import make_optimizer, make_precision, make_strategy
 from recipes.checks.installed import compiler_faults
-from recipes.spec.faults import RecipeError
+from recipes.spec.custom import Custom
+from recipes.spec.faults import RecipeError, refusal
 from recipes.spec.plan import Plan
+from recipes.stored.checkpoints import stop_on_notice
 
-
-class Build(NamedTuple):
-    """The objects that train a recipe.
-
-    `trainer.fit(model, data)` trains; the optimizer is connected to the model already.
-    """
-
-    model: RecipeModel
-    data: RecipeData
-    trainer: nl.Trainer
-    optimizer: nl.MegatronOptimizerModule
+MODULE = "megarecipes_customization"
 
 
 def build(plan: Plan, folder: Path = Path()) -> Build:
@@ -53,4 +48,20 @@ def build(plan: Plan, folder: Path = Path()) -> Build:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    return Build(model, RecipeData(plan, model.samples, model.noise, model.sequence_length), trainer, optimizer)
+    built = Build(model, RecipeData(plan, model.samples, model.noise, model.sequence_length), trainer, optimizer)
+    if plan.saving.save and stop_on_notice():
+        keep_signal_handlers(trainer)
+    if plan.custom.customize:
+        _customize(plan.custom, folder, built)
+    return built
+
+
+def _customize(custom: Custom, folder: Path, built: Build) -> None:
+    file = custom.copy_in(folder) if custom.copy_in(folder).exists() else custom.file
+    module = sys.modules[MODULE] = ModuleType(MODULE)  # dataclasses and pickle look a class's module up
+    module.__file__ = str(file)
+    exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    returned = getattr(module, custom.function)(built)
+    if returned is not None and returned is not built:
+        message = f"{custom.function} returned something, which would not be used"
+        raise refusal("customize", message, "change the build through its hooks, and return nothing")

@@ -5,14 +5,14 @@ from importlib import import_module
 
 from recipes.backend import stack
 from recipes.resolving.defaults import resolve
-from recipes.spec.family import family_names, find_family
+from recipes.spec.family import built_in_names, find_family
 from recipes.spec.parts import CPU
 from recipes.spec.plan import Plan
 
 
 def import_families() -> None:
     """Import all that CPU ranks of any family would, to learn whether this Python can."""
-    for family in map(find_family, family_names()):
+    for family in map(find_family, built_in_names()):
         for twin in (preset for preset in family.presets if preset.is_twin):
             import_training(resolve(family, twin, {"gpu": CPU}))
 

@@ -6,7 +6,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from nemo import lightning as nl
-from nemo.lightning.pytorch.optim import CosineAnnealingScheduler
+from nemo.lightning.pytorch.optim import CosineAnnealingScheduler, WarmupAnnealingScheduler
 
 from recipes.backend.kernels.adam import FusedAdam
 from recipes.backend.patches.nccl import can_register_symmetrically
@@ -82,19 +82,22 @@ def make_precision(plan: Plan) -> nl.MegatronMixedPrecision:
     )
 
 
-def make_optimizer(plan: Plan) -> nl.MegatronOptimizerModule:
+def make_optimizer(plan: Plan) -> FusedAdam:
     settings = plan.optimizer
     config = OptimizerConfig(
         optimizer="adam",
         lr=settings.lr,
         weight_decay=settings.weight_decay,
+        adam_beta1=settings.adam_beta1,
+        adam_beta2=settings.adam_beta2,
+        adam_eps=settings.adam_eps,
         clip_grad=settings.clip_grad,
         use_distributed_optimizer=plan.sharding.distributed_optimizer,
     )
-    schedule = CosineAnnealingScheduler(
-        max_steps=plan.training.max_steps,
-        warmup_steps=settings.warmup_steps,
-        constant_steps=0,
-        min_lr=settings.lr if settings.min_lr is None else settings.min_lr,
-    )
+    floor = settings.min_lr or 0.0
+    if settings.lr_schedule in (None, "constant") and settings.min_lr is None:
+        floor = settings.lr
+    course = {"max_steps": plan.training.max_steps, "warmup_steps": settings.warmup_steps, "min_lr": floor}
+    is_linear = settings.lr_schedule == "linear"
+    schedule = WarmupAnnealingScheduler(**course) if is_linear else CosineAnnealingScheduler(**course, constant_steps=0)
     return FusedAdam(config=config, lr_scheduler=schedule)

@@ -4,6 +4,7 @@ from recipes.checks import (  # noqa: F401
     batch,
     captioned,
     communication,
+    custom,
     environment,
     hardware,
     kernels,

@@ -88,7 +88,7 @@ def _obstacle(plan: Plan) -> str:
     share, layout = plan.batch.per_device_batch_size or 0, plan.parallelism
     if _adds_up(plan):
         return f"needs --cp {layout.cp}, which this plan cannot run with"
-    if share < 1 and (reason := plan.architecture.unsupported.get("cp")):
+    if share < 1 and (reason := plan.architecture.ruled_out.get("cp")):
         return f"needs a split sequence, which {plan.model} cannot have: {reason}"
     samples = f"{share:g} x {layout.replica_size} (devices) = {share * layout.replica_size:g} samples"
     rounds = f" x {layout.pp} (pipeline stages, under --vp)" if layout.vp > 1 else ""

@@ -63,7 +63,7 @@ def cpu_ranks(plan: Plan) -> Findings:
     if plan.architecture.parameters > MOST_CPU_PARAMETERS:
         yield (
             f"{plan.model} has {plan.architecture.parameters:,} parameters, too many for --gpu cpu",
-            f"--model {preset.twin}, or drop --gpu cpu and add --rehearse",
+            f"--model {preset.twin}, or drop --gpu cpu and add --rehearse" if preset.twin else "--gpu h100",
         )
     elif plan.hardware.num_gpus > MOST_CPU_RANKS:
         yield (

@@ -11,7 +11,7 @@ from recipes.spec.plan import Plan
 @rule
 def unsupported_layout(plan: Plan) -> Findings:
     """The model can run with each kind of parallelism that is asked for."""
-    reasons = dict(plan.architecture.unsupported)
+    reasons = dict(plan.architecture.ruled_out)
     if not plan.architecture.expert_dimensions():
         reasons |= dict.fromkeys(("ep", "etp"), "it has no experts")
     for name, reason in reasons.items():
@@ -33,7 +33,7 @@ def tensor_parallel(plan: Plan) -> Findings:
 def sequence_parallel(plan: Plan) -> Findings:
     """Sequence parallelism needs TP. Experts under TP need sequence parallelism."""
     layout = plan.parallelism
-    if layout.sequence_parallel and layout.tp == 1 and "sequence_parallel" not in plan.architecture.unsupported:
+    if layout.sequence_parallel and layout.tp == 1 and "sequence_parallel" not in plan.architecture.ruled_out:
         yield "--sequence-parallel splits across tensor parallel ranks, and --tp is 1", "--no-sequence-parallel", "tp"
     if not layout.sequence_parallel and layout.tp > 1 and plan.architecture.expert_dimensions():
         yield f"experts under --tp {layout.tp} need sequence parallelism", "--sequence-parallel", "tp"

@@ -18,6 +18,9 @@ def record_details(plan: Plan) -> Findings:
     }.items():
         if settings[name] and not settings[record]:
             yield f"{flag(name)} has no effect without {flag(record)}", flag(record), record
+    for name in filter(settings.get, ("profile_start", "profile_stop")):
+        if plan.was_given("profile_steps"):
+            yield f"{flag(name)} and --profile-steps both choose the steps", f"drop {flag(name)}"
     profilers = {
         "profile_steps": ("torch_profile", "nsys"),
         "profile_ranks": ("torch_profile", "nsys", "memory_profile"),

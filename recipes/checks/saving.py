@@ -1,5 +1,6 @@
 """Rules for published weights, checkpoints and resuming."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import asdict
 from math import prod
@@ -8,15 +9,16 @@ from typing import Any
 from recipes.checks.registry import findings_of, rule, rule_for, warning
 from recipes.spec.faults import Findings, RecipeError, some
 from recipes.spec.options import as_typed, flag
-from recipes.spec.plan import Plan
+from recipes.spec.plan import DETECTED, Plan
 from recipes.spec.saving import SAVE_OPTIONS
 from recipes.stored.checkpoints import required_checkpoint
+from recipes.stored.configs import differences, own_config, unknown_keys
 from recipes.stored.hub import NotCachedError, Repository
-from recipes.stored.published import Source, differences, own_config
+from recipes.stored.published import Source
 from recipes.stored.weights import WeightsError
 
 MODEL_OPTIONS = ("finetune", "freeze", "lora_rank", "lora_alpha", "init_from")
-SCHEDULE_OPTIONS = ("max_steps", "lr", "min_lr", "warmup_steps")
+SCHEDULE_OPTIONS = ("max_steps", "lr", "lr_schedule", "min_lr", "warmup_steps", "adam_beta1", "adam_beta2", "adam_eps")
 COURSE_OPTIONS = ("seed", "data", "global_batch_size", "precision", "grad_precision", *SCHEDULE_OPTIONS)
 
 
@@ -38,12 +40,15 @@ def init_from(plan: Plan) -> Findings:
     if not name or plan.saving.resume:
         return
     if not published:
-        yield f"neither transformers nor diffusers has {plan.model}", "drop --init-from"
+        yield (
+            f"neither transformers nor diffusers has {plan.model}" + (" with this --arch" if plan.custom.arch else ""),
+            "drop --init-from",
+        )
         return
     source = Source(Repository(name), published)
     try:
         if found := differences(published, source.config):
-            yield f"--init-from {name} is not {plan.model}: {some(found)}", "choose the --model that it is"
+            yield f"--init-from {name} is not {plan.model}: {some(found)}", _remedy(plan)
         elif source.repository.is_local:
             tensors = [details for _, details in source.tensors().values()]
             count, wanted = sum(prod(t.shape) for t in tensors), plan.architecture.parameters + published.spare
@@ -55,6 +60,22 @@ def init_from(plan: Plan) -> Findings:
         yield str(error), f"run `hf download {name}` where there is a network, into that cache; or name a folder"
     except WeightsError as error:
         yield str(error), "name a folder that save_pretrained wrote, or a Hugging Face id"
+
+
+def _remedy(plan: Plan) -> str:
+    if plan.origin("arch") == DETECTED:
+        return "choose a model without those settings"
+    return "drop --model and --arch, so that the sizes follow the config; other settings cannot be followed"
+
+
+@warning
+def config_keys(plan: Plan) -> Findings:
+    """A published config has only keys that its library knows. Any other is passed over, there and here."""
+    name, published = plan.saving.init_from, plan.architecture.published()
+    if name and published and not plan.saving.resume:
+        with contextlib.suppress(WeightsError):  # the rule has said so
+            if keys := unknown_keys(published, Source(Repository(name, fetches=False), published).config):
+                yield f"the config of {name} has keys that are not used: {some(keys)}", "none, unless they matter"
 
 
 def _saved(plan: Plan) -> tuple[int, Plan] | None:

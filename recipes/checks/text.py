@@ -3,7 +3,7 @@
 import os
 from math import prod
 
-from recipes.checks.registry import findings_of, nearest_multiples, rule_for
+from recipes.checks.registry import findings_of, nearest_multiples, rule_for, warning
 from recipes.checks.samples import has_samples
 from recipes.datasets.indexed import read_token_file, token_prefix
 from recipes.datasets.survey import checked, refuse
@@ -72,6 +72,21 @@ def tokenizer(plan: LanguagePlan) -> Findings:
             f"--tokenizer {data.tokenizer} is neither a folder nor a Hugging Face id",
             "name the folder that holds tokenizer.json",
         )
+
+
+@warning
+def chat_markup(plan: Plan) -> Findings:
+    """A model of another vocabulary than its preset's may lack the tokens of the preset's chat markup."""
+    model = plan.architecture
+    if (
+        isinstance(model, Language)
+        and has_samples(plan.data)
+        and any("vocabulary=" in each for each in plan.custom.arch)
+    ):
+        message = (
+            f"chats in --data are marked up as for {plan.model}, with {model.chat.end_of_turn.strip()} after a turn"
+        )
+        yield message, "if the tokenizer lacks that token, give plain text in the model's own markup"
 
 
 @rule_for(Text, reads_files=True)

@@ -12,6 +12,8 @@ def schedule(plan: Plan) -> Findings:
     optimizer, steps = plan.optimizer, plan.training.max_steps
     if optimizer.min_lr is not None and optimizer.min_lr > optimizer.lr:
         yield f"--min-lr {optimizer.min_lr:g} is above --lr {optimizer.lr:g}", f"--min-lr {optimizer.lr / 10:g}", "lr"
+    if optimizer.min_lr is not None and optimizer.lr_schedule == "constant":
+        yield "--min-lr has no effect on a constant rate", "--lr-schedule cosine"
     if optimizer.warmup_steps >= steps:
         yield (
             f"--warmup-steps {optimizer.warmup_steps} outlasts --max-steps {steps}",

@@ -1,13 +1,13 @@
 """NeMo's DiT with cross-attention, for images or clips."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import ClassVar
 
 from recipes.models.denoiser import TIME_FEATURES, TOWER
 from recipes.models.video import PATCH_VALUES, VideoTransformer
-from recipes.spec.architecture import Weights, linear
+from recipes.spec.architecture import Weights, indivisible, linear
 from recipes.spec.data import CaptionedClips
 from recipes.spec.work import Work
 
@@ -20,6 +20,11 @@ class Dit(VideoTransformer):
         "pp": "every stage would copy its timestep embedder, and the distributed optimizer cannot tie the copies",
         "sequence_parallel": "NeMo's DiT would gather the timestep embedding as if it were part of the sequence",
     }
+
+    def flaws(self) -> Iterator[str]:
+        yield from indivisible("heads x head_size", self.hidden, "for its table of positions", 16)
+        if self.hidden < TIME_FEATURES:
+            yield f"heads x head_size must be at least {TIME_FEATURES}, the size of the frame rate's embedding"
 
     def weights(self) -> tuple[Weights, ...]:
         h, text = self.hidden, self.text_size

@@ -1,8 +1,8 @@
 """FLUX.1: a flow-matching transformer for images, with joint image-text blocks and then single-stream blocks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 from recipes.models.denoiser import TIME_FEATURES, Denoiser
 from recipes.spec.architecture import Published, Weights, linear
@@ -12,6 +12,14 @@ from recipes.spec.work import Work
 HEAD_SIZE = 128  # fixed by the axes of NeMo's rotary embedding, 16 + 56 + 56
 LATENT_CHANNELS = 16
 PATCH_VALUES = LATENT_CHANNELS * 2 * 2
+PUBLISHED_NAMES = {
+    "joint_blocks": "num_layers",
+    "single_blocks": "num_single_layers",
+    "heads": "num_attention_heads",
+    "t5_size": "joint_attention_dim",
+    "clip_size": "pooled_projection_dim",
+    "guidance": "guidance_embeds",
+}
 
 
 @dataclass(frozen=True)
@@ -99,17 +107,17 @@ class Flux(Denoiser):
     def published(self) -> Published:
         config = {
             "_class_name": "FluxTransformer2DModel",
-            "num_layers": self.joint_blocks,
-            "num_single_layers": self.single_blocks,
-            "num_attention_heads": self.heads,
+            **{key: getattr(self, name) for name, key in PUBLISHED_NAMES.items()},
             "attention_head_dim": HEAD_SIZE,
             "axes_dims_rope": [16, 56, 56],
             "in_channels": PATCH_VALUES,
-            "joint_attention_dim": self.t5_size,
-            "pooled_projection_dim": self.clip_size,
-            "guidance_embeds": self.guidance,
         }
-        return Published("recipes.backend.published.flux", config, "transformer")
+        return Published(
+            "recipes.backend.published.flux", config, "transformer", derived={"out_channels": PATCH_VALUES}
+        )
+
+    def following(self, config: Mapping[str, Any]) -> Self:
+        return replace(self, **{name: config[key] for name, key in PUBLISHED_NAMES.items()})
 
     def split_dimensions(self) -> dict[str, int]:
         return {"attention heads": self.heads}

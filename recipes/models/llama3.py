@@ -1,9 +1,10 @@
 """Llama 3: a dense decoder with grouped-query attention."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
-from recipes.models.transformer import Chat, Language, Stack
+from recipes.models.transformer import FREE_KEYS, Chat, Language, Stack
 from recipes.spec.architecture import Published
 
 VOCABULARY = 128_256
@@ -24,17 +25,26 @@ class Llama3(Language):
     init_std = 0.01
     rope_base: ClassVar[int] = 500_000
 
-    def published(self) -> Published:
-        return Published("recipes.backend.published.llama3", self.published_llama())
+    def published(self) -> Published | None:
+        text = self.text
+        if not text.gated or text.layer_norm or (text.qkv_bias and not text.bias):
+            return None
+        return Published(
+            "recipes.backend.published.llama3", self.published_llama(), free=FREE_KEYS | {"pretraining_tp"}
+        )
 
     def published_llama(self) -> dict[str, Any]:
-        biases = {"attention_bias": False, "mlp_bias": False}
-        return self.published_decoder(model_type="llama", rms_norm_eps=1e-5, head_dim=self.text.head_size, **biases)
+        biases = {"attention_bias": self.text.bias, "mlp_bias": self.text.bias}
+        return self.published_decoder(model_type="llama", head_dim=self.text.head_size, **biases)
+
+    def following(self, config: Mapping[str, Any]) -> Self:
+        found = self.following_decoder(config)
+        return replace(found, text=replace(found.text, bias=config["attention_bias"] and config["mlp_bias"]))
 
 
 @dataclass(frozen=True)
 class SmolLM2(Llama3):
+    tied: bool = field(default=True, kw_only=True)
+
     chat: ClassVar = Chat("", "<|im_start|>{role}\n", "<|im_end|>\n")
-    unsupported: ClassVar = {"pp": "its embeddings are tied, and the first and last stage would each keep a copy"}
-    tied = True
     rope_base = 100_000

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from recipes.models.transformer import PATCH, Chat, Language, Stack, held_tokens, two_layers
-from recipes.spec.architecture import Published, Weights
+from recipes.models.transformer import FREE_KEYS, PATCH, Chat, Language, Stack, held_tokens, two_layers
+from recipes.spec.architecture import Published, Weights, indivisible
 from recipes.spec.data import TextOrConversations
 from recipes.spec.work import Work
 
 ATTENTION_CHUNK = 8192
+# The temperature of attention rises only at the end of a chunk.
+OWN_FREE_KEYS = {"attn_temperature_tuning", "attn_scale", "output_router_logits", "vision_feature_layer"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,6 @@ class Llama4(Language):
         text = self.published_decoder(
             model_type="llama4_text",
             head_dim=self.text.head_size,
-            rms_norm_eps=1e-5,
             intermediate_size=self.expert_ffn,
             intermediate_size_mlp=self.text.ffn,
             num_local_experts=self.experts,
@@ -48,11 +49,44 @@ class Llama4(Language):
             use_qk_norm=self.long_context,
             attention_chunk_size=ATTENTION_CHUNK,
         )
+        layers = range(1, self.text.layers + 1)
+        derived = {
+            "moe_layers": [layer - 1 for layer in layers if layer % 2 == 0 or not self.dense_every_other],
+            "no_rope_layers": [int(layer % 4 != 0) for layer in layers],
+            "layer_types": ["chunked_attention" if layer % 4 else "full_attention" for layer in layers],
+        }
+        keys: dict[str, Any] = {"free": FREE_KEYS | OWN_FREE_KEYS, "derived": derived}
         if not self.vision:
-            return Published(backend, text, within="text_config")
+            return Published(backend, text, within="text_config", **keys)
         adapter = dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), size)
         vision = self.vision.published(image_size=self.image_size, patch_size=PATCH, rope_theta=10_000, **adapter)
-        return Published(backend, {"model_type": "llama4", "text_config": text, "vision_config": vision})
+        return Published(backend, {"model_type": "llama4", "text_config": text, "vision_config": vision}, **keys)
+
+    def following(self, config: Mapping[str, Any]) -> Self:
+        text = config.get("text_config", config)
+        found = replace(
+            self.following_decoder({**text, "intermediate_size": text["intermediate_size_mlp"]}),
+            experts=text["num_local_experts"],
+            expert_ffn=text["intermediate_size"],
+            dense_every_other=text["interleave_moe_layer_step"] == 2,
+            long_context=text["use_qk_norm"],
+        )
+        if not (self.vision and (vision := config.get("vision_config"))):
+            return found
+        sizes = {"image_size": vision["image_size"], "adapter_size": vision["vision_output_dim"]}
+        return replace(found, vision=self.vision.following(vision), **sizes)
+
+    def flaws(self) -> Iterator[str]:
+        yield from self.text.flaws("text", 2, gated=True, layer_norm=False, bias=False, qkv_bias=False)
+        for name, size in {"text.hidden": self.text.hidden, "expert_ffn": self.expert_ffn}.items():
+            yield from indivisible(name, size, "for the experts' grouped products", 8)
+        if self.experts < 2:
+            yield "a router needs at least 2 experts"
+        if self.dense_every_other:
+            yield from indivisible("text.layers", self.text.layers, "with dense_every_other", 2)
+        if self.vision:
+            yield from self.vision.vision_flaws(4, gated=False)
+            yield from indivisible("image_size", self.image_size, "two patches", 2 * PATCH)
 
     def most_image_tokens(self, data: Any = None) -> int:
         return (self.image_size // PATCH // 2) ** 2  # pixel shuffle joins 2 x 2 patches
@@ -94,7 +128,9 @@ class Llama4(Language):
         for name in work.keys() & {"dense blocks", "expert blocks"}:
             text.attend(work[name], tokens, keys, decoder=True)
             if self.long_context:  # the norms of queries and keys
-                work[name].keep(tokens * (h + text.kv_groups * text.head_size) / layout.tp, fp32=not routed.fused)
+                work[name].keep(
+                    tokens * (text.queries + text.kv_groups * text.head_size) / layout.tp, fp32=not routed.fused
+                )
         if self.dense_every_other:
             text.mlp(work["dense blocks"], tokens, self.mlp_copies, decoder=True)
         text.normalize(routed, held)

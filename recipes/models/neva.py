@@ -1,13 +1,15 @@
 """NeVA, NeMo's LLaVA: a CLIP vision tower, an MLP projector and a Llama 3 decoder."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from recipes.models.llama3 import Llama3
 from recipes.models.transformer import PATCH, Stack, two_layers
-from recipes.spec.architecture import Published, Weights
+from recipes.spec.architecture import Published, Weights, indivisible
 from recipes.spec.work import Work
+
+FREE_KEYS = {"image_seq_length", "projection_dim", "initializer_factor"}
 
 
 @dataclass(frozen=True)
@@ -18,13 +20,26 @@ class Neva(Llama3):
     backend = "recipes.backend.models.neva"
     offers = Llama3.offers - {"tp_comm_overlap"}
 
-    def published(self) -> Published:
+    def published(self) -> Published | None:
+        if not (decoder := super().published()):
+            return None
         clip = self.vision.published(model_type="clip_vision_model", image_size=self.image_size, patch_size=PATCH)
         clip |= {"num_hidden_layers": self.vision.layers + 1, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
         config: dict[str, Any] = {"model_type": "llava", "text_config": self.published_llama(), "vision_config": clip}
         config |= {"vision_feature_layer": -2, "vision_feature_select_strategy": "default"}
         spare = self.vision.block("last block", "vision").each + self.vision.norm
-        return Published("recipes.backend.published.neva", config | {"projector_hidden_act": "gelu"}, spare=spare)
+        config |= {"projector_hidden_act": "gelu"}
+        return Published("recipes.backend.published.neva", config, spare=spare, free=decoder.free | FREE_KEYS)
+
+    def following(self, config: Mapping[str, Any]) -> Self:
+        clip = config["vision_config"]
+        vision = replace(self.vision.following(clip), layers=clip["num_hidden_layers"] - 1)
+        return replace(super().following(config["text_config"]), vision=vision, image_size=clip["image_size"])
+
+    def flaws(self) -> Iterator[str]:
+        yield from super().flaws()
+        yield from self.vision.vision_flaws(1, gated=False)
+        yield from indivisible("image_size", self.image_size, "a patch", PATCH)
 
     def most_image_tokens(self, data: Any = None) -> int:
         return (self.image_size // PATCH) ** 2

@@ -1,11 +1,11 @@
 """Qwen2.5-VL: a windowed vision tower for images of any size, and a decoder with 3-D positions."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import isqrt
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
-from recipes.models.transformer import PATCH, Chat, Language, Stack, two_layers
+from recipes.models.transformer import FREE_KEYS, PATCH, Chat, Language, Stack, two_layers
 from recipes.spec.architecture import Published, Weights
 from recipes.spec.data import SizedImages
 from recipes.spec.work import Work
@@ -13,12 +13,15 @@ from recipes.spec.work import Work
 MERGED = 2  # patches on a side that become one token
 WINDOW = 4  # tokens on a side of a window of attention
 FRAMES = 2  # frames in a patch; a still image fills both
+# The windows of the decoder are off unless use_sliding_window is set, and the rate of tokens is that of videos.
+OWN_FREE_KEYS = {"sliding_window", "max_window_layers", "tokens_per_second", "in_chans", "spatial_patch_size"}
 
 
 @dataclass(frozen=True)
 class Qwen25VL(Language):
     vision: Stack = field()  # not optional here; `field` drops the inherited default
     full_attention_every: int = 8  # the other vision blocks attend within windows
+    norm_eps: float = field(default=1e-6, kw_only=True)
 
     backend = "recipes.backend.models.qwen25vl"
     offers = frozenset({"fp8"})
@@ -38,10 +41,22 @@ class Qwen25VL(Language):
         positions = {"mrope_section": [share * self.text.head_size // 16 for share in (2, 3, 3)]}
         config = {
             "model_type": "qwen2_5_vl",
-            "text_config": self.published_decoder(rms_norm_eps=1e-6, rope_scaling=positions),
+            "text_config": self.published_decoder(rope_scaling=positions),
             "vision_config": {**vision, "fullatt_block_indexes": list(range(every - 1, stack.layers, every))},
         }
-        return Published("recipes.backend.published.qwen25vl", config)
+        derived = {"layer_types": ["full_attention"] * self.text.layers}
+        return Published("recipes.backend.published.qwen25vl", config, free=FREE_KEYS | OWN_FREE_KEYS, derived=derived)
+
+    def following(self, config: Mapping[str, Any]) -> Self:
+        found = config["vision_config"]
+        sizes = {"layers": found["depth"], "hidden": found["hidden_size"], "ffn": found["intermediate_size"]}
+        vision = replace(self.vision, **sizes, heads=found["num_heads"], kv_groups=found["num_heads"])
+        every = min(found["fullatt_block_indexes"], default=vision.layers) + 1
+        return replace(self.following_decoder(config["text_config"]), vision=vision, full_attention_every=every)
+
+    def flaws(self) -> Iterator[str]:
+        yield from self.text.flaws("text", 16, gated=True, layer_norm=False, bias=False, qkv_bias=True, head_dim=None)
+        yield from self.vision.vision_flaws(4, gated=True)
 
     def most_image_tokens(self, data: SizedImages) -> int:
         return data.max_image_tokens

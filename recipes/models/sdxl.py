@@ -1,18 +1,19 @@
 """The SDXL UNet."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from recipes.models.denoiser import PLAIN_TORCH, TOWER, Denoiser, count_diffusers_attention
-from recipes.spec.architecture import Published, Weights, linear
+from recipes.spec.architecture import Published, Weights, indivisible, linear
 from recipes.spec.data import CaptionedClips
 from recipes.spec.work import Work
 
 CLIP_TOKENS = 77
 IMAGE_CHANNELS = 4  # of SDXL's VAE
+FREE_KEYS = frozenset({"sample_size", "upcast_attention"})
 
 
 def conv(inputs: int, outputs: int) -> int:
@@ -49,7 +50,32 @@ class Sdxl(Denoiser):
             "norm_num_groups": 32,
             "norm_eps": 1e-5,
         }
-        return Published("recipes.backend.published.sdxl", config, "unet")
+        return Published("recipes.backend.published.sdxl", config, "unet", free=FREE_KEYS)
+
+    def following(self, config: Mapping[str, Any]) -> Self:
+        channels, features = tuple(config["block_out_channels"]), config["addition_time_embed_dim"]
+        levels = zip(config["down_block_types"], config["transformer_layers_per_block"], strict=True)
+        pooled = config["projection_class_embeddings_input_dim"] - 6 * features
+        return replace(
+            self,
+            channels=channels,
+            depths=tuple(depth if kind.startswith("CrossAttn") else 0 for kind, depth in levels),
+            head_size=channels[-1] // config["attention_head_dim"][-1],
+            clip_sizes=(config["cross_attention_dim"] - pooled, pooled),
+            size_features=features,
+        )
+
+    def flaws(self) -> Iterator[str]:
+        if len(self.channels) != 3 or not 0 < self.channels[0] < self.channels[1] < self.channels[2]:
+            yield "channels must be three rising numbers"
+        if len(self.depths) != 3 or not self.depths[-1]:
+            yield "depths must be three numbers, and the last above 0"
+        if len(self.clip_sizes) != 2 or not all(self.clip_sizes):
+            yield "clip_sizes must be two numbers above 0"
+        yield from indivisible("size_features", self.size_features, "sines and cosines", 2)
+        for width in self.channels:
+            yield from indivisible("channels", width, "the groups of a norm", 32)
+            yield from indivisible("channels", width, "head_size", self.head_size)
 
     def _resnets(self) -> Counter[tuple[int, int]]:
         """The number of resnets for each pair of input and output channels."""

@@ -1,15 +1,17 @@
 """The dimensions that language and vision-language models have in common."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
-from recipes.spec.architecture import Architecture, Weights
+from recipes.spec.architecture import Architecture, Weights, indivisible
 from recipes.spec.data import Text
 from recipes.spec.plan import Plan
 from recipes.spec.work import Work
 
 PATCH = 14  # pixels on a side, in every vision tower
+# A decoder's keys whose values are free. The rotary settings are taken over as they are.
+FREE_KEYS = frozenset({"rope_theta", "rope_scaling", "max_position_embeddings", "initializer_range", "use_cache"})
 
 
 def held_tokens(work: Work, tokens: float, decoder: bool = True) -> float:
@@ -30,10 +32,16 @@ class Stack:
     bias: bool = False
     qkv_bias: bool = False
     layer_norm: bool = False  # or else RMS norm, which has no bias
+    head_dim: int | None = None  # where the heads do not share the hidden size between them
 
     @property
     def head_size(self) -> int:
-        return self.hidden // self.heads
+        return self.head_dim or self.hidden // self.heads
+
+    @property
+    def queries(self) -> int:
+        """The size of all heads together."""
+        return self.heads * self.head_size
 
     @property
     def norm(self) -> int:
@@ -45,12 +53,12 @@ class Stack:
         return 2 * self.ffn if self.gated else self.ffn
 
     def block(self, name: str, tower: str, **details: Any) -> Weights:
-        h, qkv = self.hidden, self.hidden + 2 * self.kv_groups * self.head_size
+        h, qkv = self.hidden, self.queries + 2 * self.kv_groups * self.head_size
         up, biases = self.up, qkv + self.up if self.bias else qkv if self.qkv_bias else 0
         counts: dict[str, Any] = {
             "whole": 2 * self.norm + (2 * h if self.bias else 0),
-            "split": h * (qkv + h + up + self.ffn) + biases,
-            "adapted": (h + qkv) + (h + h) + ((h + up) + (self.ffn + h) if self.ffn else 0),
+            "split": h * (qkv + self.queries + up + self.ffn) + biases,
+            "adapted": (h + qkv) + (self.queries + h) + ((h + up) + (self.ffn + h) if self.ffn else 0),
             "blocks": self.layers,
         }
         return Weights(name, tower, **counts | details)
@@ -60,23 +68,23 @@ class Stack:
 
     def attend(self, work: Work, tokens: float, keys: float, decoder: bool = False, rotary: bool = True) -> None:
         """Count a block's attention. A decoder's is causal, and its `tokens` are one context parallel rank's."""
-        tp, h = work.layout.tp, self.hidden
+        tp, h, part = work.layout.tp, self.hidden, self.queries / work.layout.tp
         outer, kv = held_tokens(work, tokens, decoder), self.kv_groups * self.head_size / tp
         work.stream, work.keys = outer * h, 2 * keys * kv if decoder else 0
         self.normalize(work, outer)
-        work.linear(tokens, h, h / tp + 2 * kv, keeps=outer * h)
-        work.attention(tokens, keys, h / tp, causal=decoder)
-        work.keep(tokens * 2 * (h / tp + kv))  # queries, keys, values and the output
+        work.linear(tokens, h, part + 2 * kv, keeps=outer * h)
+        work.attention(tokens, keys, part, causal=decoder)
+        work.keep(tokens * 2 * (part + kv))  # queries, keys, values and the output
         if rotary and not work.fused:
             work.keep(tokens * 4 * self.head_size)
         # The values are a view, which holds on to the unrotated queries and keys. Grouped ones are copied out of it.
-        unrotated, grouped = tokens * (h / tp + kv) if rotary else 0, self.kv_groups < self.heads
+        unrotated, grouped = tokens * (part + kv) if rotary else 0, self.kv_groups < self.heads
         if not grouped:
             work.keep(unrotated)
         with work.inside("core_attn", inputs=unrotated if grouped else 0):
             if decoder and work.layout.cp > 1 and not work.fused:
-                work.keep(2 * (keys - tokens) * kv + tokens * h / tp)  # all ranks' keys and values; the output reversed
-        work.linear(tokens, h / tp, h, keeps=0)
+                work.keep(2 * (keys - tokens) * kv + tokens * part)  # all ranks' keys and values; the output reversed
+        work.linear(tokens, part, h, keeps=0)
 
     def mlp(self, work: Work, tokens: float, copies: int, decoder: bool = False) -> None:
         """Count a block's MLP, whose activation function keeps `copies` tensors of its hidden size."""
@@ -91,6 +99,27 @@ class Stack:
         """Its dimensions under the names that transformers gives them."""
         sizes = {"num_hidden_layers": self.layers, "hidden_size": self.hidden, "intermediate_size": self.ffn}
         return sizes | {"num_attention_heads": self.heads} | more
+
+    def following(self, config: Mapping[str, Any]) -> "Stack":
+        """The inverse of `published`."""
+        hidden, heads, size = config["hidden_size"], config["num_attention_heads"], config.get("head_dim")
+        sizes = {"layers": config["num_hidden_layers"], "hidden": hidden, "ffn": config["intermediate_size"]}
+        sizes |= {"heads": heads, "kv_groups": config.get("num_key_value_heads") or heads}
+        return replace(self, **sizes, head_dim=size if size and size * heads != hidden else None)
+
+    def flaws(self, name: str, head_multiple: int, **fixed: object) -> Iterator[str]:
+        """`fixed` are the fields that the adapter builds in one way only, with their values."""
+        yield from indivisible(f"{name}.heads", self.heads, f"{name}.kv_groups", self.kv_groups)
+        if not self.head_dim:
+            yield from indivisible(f"{name}.hidden", self.hidden, f"{name}.heads", self.heads)
+        yield from indivisible(f"the head size of {name},", self.head_size, "for its positions", head_multiple)
+        for part, value in fixed.items():
+            if getattr(self, part) != value:
+                yield f"{name}.{part} can only be {value} in this architecture"
+
+    def vision_flaws(self, head_multiple: int, gated: bool) -> Iterator[str]:
+        kind = {"gated": gated, "layer_norm": not gated, "bias": True, "qkv_bias": False}
+        return self.flaws("vision", head_multiple, **kind, kv_groups=self.heads, head_dim=None)
 
     def split_dimensions(self, tower: str) -> dict[str, int]:
         sizes = {"attention heads": self.heads, "key-value groups": self.kv_groups, "MLP units": self.ffn}
@@ -114,9 +143,11 @@ class Language(Architecture):
     text: Stack
     vocabulary: int
     vision: Stack | None = None
+    tied: bool = field(default=False, kw_only=True)  # whether the token embeddings are the output layer's weights too
+    norm_eps: float = field(default=1e-5, kw_only=True)  # of the decoder
 
     chat: ClassVar[Chat]
-    tied: ClassVar[bool] = False  # whether the token embeddings are the output layer's weights too
+    size_fields: ClassVar = {"num_layers": "text.layers", "hidden_size": "text.hidden"}
     init_std: ClassVar[float] = 0.02
     mlp_copies: ClassVar[int] = 2  # what Megatron's fused SwiGLU keeps
 
@@ -131,8 +162,21 @@ class Language(Architecture):
         raise NotImplementedError
 
     def published_decoder(self, **more: Any) -> dict[str, Any]:
-        heads = {"num_key_value_heads": self.text.kv_groups, "hidden_act": "silu"}
+        heads = {"num_key_value_heads": self.text.kv_groups, "hidden_act": "silu", "rms_norm_eps": self.norm_eps}
         return self.text.published(**heads, vocab_size=self.vocabulary, tie_word_embeddings=self.tied) | more
+
+    def following_decoder(self, config: Mapping[str, Any]) -> Self:
+        """The inverse of `published_decoder`."""
+        settings = {"tied": config["tie_word_embeddings"], "norm_eps": config["rms_norm_eps"]}
+        return replace(self, text=self.text.following(config), vocabulary=config["vocab_size"], **settings)
+
+    def flaws(self) -> Iterator[str]:
+        return self.text.flaws("text", 2)
+
+    @property
+    def ruled_out(self) -> Mapping[str, str]:
+        copies = {"pp": "its embeddings are tied, and the first and last stage would each keep a copy"}
+        return {**self.unsupported, **copies} if self.tied else self.unsupported
 
     def language_blocks(self) -> Iterator[Weights]:
         yield self.text.block("language blocks", "language", stage="spread")

@@ -1,6 +1,7 @@
 """What Wan and the DiT have in common: both work on the latents of Wan's VAE."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from recipes.models.denoiser import Denoiser
 from recipes.spec.data import CaptionedClips
@@ -19,6 +20,7 @@ class VideoTransformer(Denoiser):
     head_size: int
     text_size: int
 
+    size_fields: ClassVar = {"num_layers": "layers"}
     encoder_parameters = (5_681_000_000, 127_000_000)  # UMT5-XXL's encoder
 
     @property

@@ -1,15 +1,23 @@
 """Wan 2.1, a transformer for video."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from math import prod
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from recipes.models.denoiser import PLAIN_TORCH, TIME_FEATURES, TOWER, count_diffusers_attention
 from recipes.models.video import PATCH_VALUES, VIDEO_CHANNELS, VideoTransformer
-from recipes.spec.architecture import Published, Weights, linear
+from recipes.spec.architecture import Published, Weights, indivisible, linear
 from recipes.spec.data import CaptionedClips
 from recipes.spec.work import Work
+
+PUBLISHED_NAMES = {
+    "layers": "num_layers",
+    "heads": "num_attention_heads",
+    "head_size": "attention_head_dim",
+    "ffn": "ffn_dim",
+    "text_size": "text_dim",
+}
 
 
 @dataclass(frozen=True)
@@ -20,17 +28,17 @@ class Wan(VideoTransformer):
     unsupported: ClassVar = {name: reason for name, reason in PLAIN_TORCH.items() if name != "cp"}
 
     def published(self) -> Published:
-        config = {
-            "_class_name": "WanTransformer3DModel",
-            "num_layers": self.layers,
-            "num_attention_heads": self.heads,
-            "attention_head_dim": self.head_size,
-            "ffn_dim": self.ffn,
-            "text_dim": self.text_size,
-            "in_channels": VIDEO_CHANNELS,
-            "eps": 1e-6,
-        }
-        return Published("recipes.backend.published.wan", config, "transformer")
+        config = {key: getattr(self, name) for name, key in PUBLISHED_NAMES.items()}
+        config |= {"_class_name": "WanTransformer3DModel", "in_channels": VIDEO_CHANNELS, "eps": 1e-6}
+        return Published("recipes.backend.published.wan", config, "transformer", free=frozenset({"rope_max_seq_len"}))
+
+    def following(self, config: Mapping[str, Any]) -> Self:
+        return replace(self, **{name: config[key] for name, key in PUBLISHED_NAMES.items()})
+
+    def flaws(self) -> Iterator[str]:
+        yield from indivisible("head_size", self.head_size, "for its positions", 2)
+        if self.head_size < 6:
+            yield "head_size must be at least 6, for three axes of positions"
 
     def weights(self) -> tuple[Weights, ...]:
         h = self.hidden

@@ -12,12 +12,14 @@ from recipes.datasets.indexed import token_prefix
 from recipes.estimate.devices import BUILT_IN, devices
 from recipes.estimate.peak import USABLE
 from recipes.estimate.state import state_within
+from recipes.resolving.dimensions import resized
 from recipes.resolving.kernels import compile_obstacle, transformer_engine_flag
 from recipes.spec.architecture import Architecture
 from recipes.spec.family import Family, Preset, find_family
 from recipes.spec.options import as_typed, flag, make_part
 from recipes.spec.parts import AUTO, CPU, PRESET_GPU, REPLICA_AXES
 from recipes.spec.plan import DETECTED, GIVEN, IMPLIED, A, D, P, Plan
+from recipes.spec.recording import PROFILED_STEPS
 from recipes.spec.saving import IMPLY_SAVE
 
 FSDP_NEEDS = ("fsdp", "distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
@@ -64,9 +66,11 @@ def revised(plan: P, changes: Mapping[str, Any]) -> P:
     """Resolve again, from the options that were given for `plan` and these changes."""
     family = find_family(plan.family)
     kept = {name: value for name, value in plan.settings.items() if plan.was_given(name)}
-    device = {"gpu": plan.hardware.gpu, "gpu_memory_gb": plan.hardware.gpu_memory_gb}
+    device: dict[str, Any] = {"gpu": plan.hardware.gpu, "gpu_memory_gb": plan.hardware.gpu_memory_gb}
     if plan.origin("num_gpus") == DETECTED:
         device |= {"num_gpus": plan.hardware.num_gpus}
+    if plan.origin("arch") == DETECTED:
+        device |= {"arch": plan.custom.arch}
     return plan.like(resolve(family, family.preset(plan.model), kept | dict(changes), device))
 
 
@@ -86,13 +90,19 @@ def _resolve(
         settings.imply("fsdp", True, fsdp_reason)
     if settings["data"]:
         _imply_from_data(settings, Path(settings["data"]))
-    architecture = preset.architecture.for_data(make_part(family.data, settings))
+    if "arch" in detected and "arch" in given:
+        settings["arch"] = (*detected["arch"], *given["arch"])
+    whole = resized(preset.architecture, settings)
+    architecture = whole.for_data(make_part(family.data, settings))
+    if whole != preset.architecture:
+        _imply_divisors(settings, architecture)
     if "freeze" not in given:
         settings["freeze"] = tuple(tower for tower in settings["freeze"] if tower in architecture.towers)
     _imply_sharding(settings)
     _imply_recompute(settings)
     _imply_saving(settings)
-    _imply_layout(settings, preset, defaults)
+    _imply_profile(settings)
+    _imply_layout(settings, architecture, defaults)
     _imply_sharing(settings, architecture)
     _imply_hardware(settings)
     _imply_batch(settings, preset, defaults)
@@ -152,9 +162,26 @@ def _imply_saving(settings: Settings) -> None:
             settings.imply(name, source, "--init-from")
 
 
-def _imply_layout(settings: Settings, preset: Preset, defaults: Mapping[str, Any]) -> None:
+def _imply_profile(settings: Settings) -> None:
+    start, stop = settings["profile_start"], settings["profile_stop"]
+    if start or stop:
+        stop = stop or min(start + PROFILED_STEPS - 1, settings["max_steps"])
+        start = start or max(stop - PROFILED_STEPS + 1, 1)
+        settings.imply("profile_steps", f"{start}-{stop}", "--profile-start and --profile-stop")
+
+
+def _imply_divisors(settings: Settings, architecture: Architecture) -> None:
+    """Shrink the preset's parallel sizes until they divide dimensions that are not the preset's."""
+    experts, expert_size = architecture.expert_dimensions() or (1, 0)
+    layers, reason = architecture.pipeline_layers, "the architecture"
+    settings.imply("tp", gcd(settings["tp"], expert_size, *architecture.split_dimensions().values()), reason)
+    settings.imply("pp", 1 if "pp" in architecture.ruled_out else gcd(settings["pp"], layers), reason)
+    settings.imply("vp", gcd(settings["vp"], layers // settings["pp"]), reason)
+    settings.imply("ep", gcd(settings["ep"], experts), reason)
+
+
+def _imply_layout(settings: Settings, architecture: Architecture, defaults: Mapping[str, Any]) -> None:
     """Shrink the preset's parallel sizes until they suit what was given."""
-    architecture = preset.architecture
     if settings["fsdp"]:
         settings.imply("pp", 1, "FSDP")
         settings.imply("ep", 1, "FSDP")
@@ -180,14 +207,14 @@ def _imply_layout(settings: Settings, preset: Preset, defaults: Mapping[str, Any
         if "num_gpus" in settings.given:
             left = max(settings["num_gpus"] // (settings["etp"] * settings["pp"]), 1)
             settings.imply("ep", gcd(settings["ep"], left), "--num-gpus")
-    if settings["tp"] > 1 and "sequence_parallel" not in architecture.unsupported:
+    if settings["tp"] > 1 and "sequence_parallel" not in architecture.ruled_out:
         settings.imply("sequence_parallel", True, flag("tp"))
 
 
 def _imply_sharing(settings: Settings, architecture: Architecture) -> None:
     """Raise CP for a --per-device-batch-size of 1/k, until a replica is a multiple of k devices."""
     share = as_fraction(settings["per_device_batch_size"] or 1)
-    if share and share.numerator == 1 and "cp" not in architecture.unsupported:
+    if share and share.numerator == 1 and "cp" not in architecture.ruled_out:
         cp = settings["cp"] * (share * settings["tp"] * settings["pp"] * settings["cp"]).denominator
         if settings.given.get("num_gpus", 0) % (cp * settings["tp"] * settings["pp"]) == 0:
             settings.imply("cp", cp, "--per-device-batch-size")

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from recipes.resolving.defaults import resolve
+from recipes.resolving.dimensions import dimensions
 from recipes.spec.family import find_family
-from recipes.spec.options import as_typed, options_of
+from recipes.spec.options import as_typed, assignments, options_of
 from recipes.spec.parts import CPU, TE, Optimizer, Parallelism
 from recipes.spec.plan import IMPLIED, P, Plan
 
@@ -13,7 +14,8 @@ def rehearsal_of(plan: P) -> P:
     family = find_family(plan.family)
     preset = family.preset(plan.model)
     left_out = plan.needing("gpu", TE)
-    if preset.is_twin and plan.hardware.is_cpu and not left_out:
+    is_resized = plan.custom.arch or plan.custom.num_layers or plan.custom.hidden_size
+    if preset.is_twin and plan.hardware.is_cpu and not left_out and not is_resized:
         return plan
     settings = {name: value for name, value in plan.settings.items() if value is not None and name not in left_out}
     # A full model's length, learning rate and kernels would make a poor rehearsal, unless they were asked for.
@@ -37,7 +39,11 @@ def rehearsal_of(plan: P) -> P:
     ):
         if name in kept and kept[name] > 2:
             kept[name] = 2
-    twin = resolve(family, family.preset(preset.twin or preset.name), kept | {"gpu": CPU})
+    # The twin takes the changes of kind, such as tied embeddings, and none of size.
+    usual = dimensions(preset.architecture)
+    kinds = {path: v for path, v in dimensions(plan.architecture).items() if isinstance(v, bool) and v != usual[path]}
+    changes = {"gpu": CPU, "arch": tuple(assignments(kinds))} if kinds else {"gpu": CPU}
+    twin = resolve(family, family.preset(preset.twin or preset.name), kept | changes)
     # Kept values keep their origin, so that the plan still says what was given and what implied the rest.
     origins = {name: origin for name, origin in twin.origins if name not in kept} | {"gpu": f"{IMPLIED}--rehearse"}
     origins |= {name: origin for name, origin in plan.origins if name in kept and name not in left_out}

@@ -1,8 +1,8 @@
 """What shared code needs to know about a model, without building it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
@@ -32,6 +32,12 @@ class Weights:
         return self.each * max(self.blocks, 1)
 
 
+def indivisible(name: str, value: int, by: str, divisor: int) -> Iterator[str]:
+    """A flaw, unless the divisor divides the value. `by` says what the divisor is."""
+    if value % divisor:
+        yield f"{name} {value} is not a multiple of {divisor} ({by})"
+
+
 def linear(inputs: int, outputs: int) -> int:
     """Parameters of a linear layer with a bias."""
     return (inputs + 1) * outputs
@@ -46,6 +52,9 @@ class Published:
     subfolder: str | None = None  # of a diffusers pipeline
     spare: int = 0  # its parameters that training does not use
     within: str | None = None  # the key of its config in that of a larger model, which may be given in its place
+    # Any other key of the library's config must have its default, but for these two kinds, in any section.
+    free: frozenset[str] = frozenset()  # they are followed, or do not bear on training
+    derived: Mapping[str, Any] = field(default_factory=dict)  # they may hold what the library derives for None
 
     @property
     def stem(self) -> str:
@@ -64,6 +73,9 @@ class Architecture(ABC):
     # The options marked `offered` that its adapter hands on, and "fp8" if it can compute in that.
     offers: ClassVar[frozenset[str]] = frozenset()
 
+    # The fields that --num-layers and --hidden-size stand for, where it has such.
+    size_fields: ClassVar[Mapping[str, str]] = {}
+
     @abstractmethod
     def weights(self) -> tuple[Weights, ...]:
         """Every parameter of the model, in the order of the forward pass."""
@@ -78,6 +90,19 @@ class Architecture(ABC):
         None if neither does; it then has no import or export.
         """
         return None
+
+    def following(self, config: Mapping[str, Any]) -> Self:
+        """This architecture with the dimensions of a published config, whose defaults have been filled in."""
+        return self
+
+    def flaws(self) -> Iterator[str]:
+        """Why these dimensions cannot be built. Nothing else is asked of an architecture that has flaws."""
+        return iter(())
+
+    @property
+    def ruled_out(self) -> Mapping[str, str]:
+        """`unsupported`, with whatever these dimensions add to it."""
+        return self.unsupported
 
     def encoder_bytes(self, data: Any, width: int) -> int:
         """The bytes of the frozen models that turn this data into the network's input."""

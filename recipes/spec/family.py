@@ -1,14 +1,16 @@
 """Model families and their presets.
 
 Families are plug-ins: each module at the top of `recipes` defines `FAMILY`, and is found by its name at run time.
+Another package names its own in an entry point.
 """
 
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from recipes.spec.architecture import Architecture
 from recipes.spec.faults import did_you_mean, either, refusal, shown
@@ -16,6 +18,10 @@ from recipes.spec.options import Option, options_of
 from recipes.spec.parts import CPU
 from recipes.spec.plan import SHARED_PARTS, A, D
 
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+ENTRY_POINTS = "megarecipes.families"
 Model = TypeVar("Model", bound=Architecture)
 TWIN_DEFAULTS = {"gpu": CPU, "num_gpus": 2, "global_batch_size": 4, "max_steps": 20, "precision": "fp32", "lr": 1e-3}
 
@@ -62,12 +68,38 @@ class Family(Generic[A, D]):
         raise refusal("model", f"--model {shown(name)} is not one of {', '.join(by_name)}", fix)
 
 
-def family_names() -> list[str]:
+def built_in_names() -> list[str]:
     return [module.name for module in pkgutil.iter_modules([str(Path(__file__).parents[1])]) if not module.ispkg]
 
 
+def added_families() -> dict[str, "EntryPoint"]:
+    """The families of other installed packages, by name. They cannot take a name of ours."""
+    from importlib.metadata import entry_points  # too slow for the checking path
+
+    return {each.name: each for each in entry_points(group=ENTRY_POINTS) if each.name not in built_in_names()}
+
+
+def family_names() -> list[str]:
+    return [*built_in_names(), *sorted(added_families())]
+
+
 def find_family(name: str) -> Family:
-    names = family_names()
-    if name not in names:
+    return import_module(f"recipes.{name}").FAMILY if name in built_in_names() else _added_family(name)
+
+
+@cache
+def _added_family(name: str) -> Family:
+    if not (entry := added_families().get(name)):
+        names = family_names()
         raise refusal("family", f"there is no family {shown(name)}", did_you_mean(name, names, f"use {either(names)}"))
-    return import_module(f"recipes.{name}").FAMILY
+    try:
+        loaded = entry.load()
+    except Exception as error:
+        raise refusal(
+            "family", f"{entry.value} does not load: {error!r}", "mend its package, or uninstall it"
+        ) from None
+    family = getattr(loaded, "FAMILY", loaded)
+    if not isinstance(family, Family) or family.name != name or "tiny" not in (each.name for each in family.presets):
+        message = f"{entry.value} has no Family that is named {name} and has a preset called tiny"
+        raise refusal("family", message, "see docs/adding-a-family.md")
+    return family

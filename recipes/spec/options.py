@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields
 from functools import cache
 from types import NoneType, UnionType
@@ -48,6 +48,8 @@ class Option:
     synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict)  # other words for its choices
     aliases: tuple[str, ...] = ()  # the flags of NeMo's performance scripts
     separator: str | None = None  # between the items of a list that has no choices
+    mapping: bool = False  # a list of KEY=VALUE, which may be given as a dict or with commas
+    normalize: Callable[[str], str] | None = None  # from text to its stored form
     any_case: bool = False
     negatable: bool = True  # whether a switch has a --no- form
     placeholder: str | None = None  # for its value in --help; follows from its kind when unset
@@ -100,7 +102,11 @@ class Option:
         return tuple(choice for choice in self.choices if choice in chosen)
 
     def _items(self, value: object) -> tuple[str, ...]:
+        if self.mapping and isinstance(value, Mapping):
+            value = list(assignments(value))
         texts = [self._text(item) for item in (value if isinstance(value, list | tuple) else [value])]
+        if self.mapping:
+            return tuple(item.strip() for text in texts for item in re.split(r",(?= *[A-Za-z][\w.-]* *=)", text))
         if self.separator is None:
             return tuple(texts)
         return tuple(item.strip() for text in texts for item in text.split(self.separator) if item.strip())
@@ -110,6 +116,8 @@ class Option:
         if not isinstance(text, str) or not text.strip() or "\0" in text or len(text) > 4096:
             what = either(self.choices) if self.choices else "a path" if self.path else "a name"
             raise self._refusal(value, what, f"give {self.flag} {what}")
+        if self.normalize:
+            return self.normalize(text)
         if self.path:
             # Workers may start in another folder.
             return str(absolute(text)) if os.path.exists(os.path.expanduser(text)) else text
@@ -124,6 +132,15 @@ class Option:
 
     def _refusal(self, value: object, wanted: str, fix: str) -> RecipeError:
         return refusal("value", f"{self.flag} takes {wanted}, not {shown(value)}", fix)
+
+
+def assignments(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Nested values as `outer.inner=value`, and lists with commas."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from assignments(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}={','.join(map(str, value)) if isinstance(value, list | tuple) else value}"
 
 
 def accept(known: Mapping[str, Option], values: Mapping[str, Any], owner: str) -> tuple[dict[str, Any], list[Fault]]:

@@ -201,9 +201,17 @@ class Training:
 @dataclass(frozen=True)
 class Optimizer:
     lr: float = option(1e-4, "AdamW's peak learning rate", least=0, most=1000)
-    min_lr: float | None = option(None, "end of a cosine decay; the rate is constant when unset", least=0, most=1000)
+    lr_schedule: str | None = option(
+        None,
+        "how the rate falls after warm-up; cosine with --min-lr, and else constant",
+        choices=("constant", "cosine", "linear"),
+    )
+    min_lr: float | None = option(None, "the floor at which the rate's decay ends; 0 when unset", least=0, most=1000)
     warmup_steps: int = option(0, "steps of linear warm-up", least=0)
     weight_decay: float = option(0.0, "AdamW's weight decay", least=0, most=1000)
+    adam_beta1: float = option(0.9, "decay of AdamW's mean of gradients", least=0, most=0.999999)
+    adam_beta2: float = option(0.999, "decay of AdamW's mean of squares", least=0, most=0.999999)
+    adam_eps: float = option(1e-8, "added to AdamW's denominator", least=1e-30, most=1)
     clip_grad: float = option(1.0, "largest gradient norm; 0 turns clipping off", least=0)
 
 

@@ -1,10 +1,11 @@
 """The Plan: everything about a training run except where it is launched, as frozen data."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Self
 
 from recipes.spec.architecture import Architecture
+from recipes.spec.custom import Custom
 from recipes.spec.data import Data
 from recipes.spec.options import Option, options_of
 from recipes.spec.parts import (
@@ -46,6 +47,7 @@ SHARED_PARTS: dict[str, type] = {
     "tuning": Tuning,
     "saving": Saving,
     "records": Recording,
+    "custom": Custom,
 }
 # How an origin starts.
 GIVEN, IMPLIED, DETECTED = "given", "implied by ", "detected"
@@ -71,6 +73,7 @@ class Plan(Generic[A, D]):
     saving: Saving
     records: Recording
     data: D
+    custom: Custom = field(default=Custom(), kw_only=True)
     # (option, where its value came from), for values that are not plain defaults. Origins count in equality, because
     # a value that was given may be refused where the same value as a default is not.
     origins: tuple[tuple[str, str], ...] = ()

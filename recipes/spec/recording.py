@@ -23,6 +23,8 @@ class Recording:
     )
     torch_profile: bool = option(False, "write a trace with torch's profiler")
     profile_steps: str | None = option(None, "the steps that either covers, as 5-7; the last three when unset")
+    profile_start: int | None = option(None, "the first of those steps", aliases=("-pss", "--profiling_start_step"))
+    profile_stop: int | None = option(None, "the last of those steps", aliases=("-pso", "--profiling_stop_step"))
     profile_ranks: str | None = option(
         None, "the ranks to profile, as 0,4-7 or all; when unset, rank 0, and all for memory snapshots"
     )

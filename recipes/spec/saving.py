@@ -17,7 +17,11 @@ class Saving:
     resume: str | None = option(
         None, "carry on from a run folder's last checkpoint, with its plan", path=True, full_size=True
     )
-    save: bool = option(False, "save a checkpoint at the end; on with --data, or with any other flag of this group")
+    save: bool = option(
+        False,
+        "save a checkpoint at the end; on with --data, or with any other flag of this group",
+        aliases=("-cps", "--checkpoint_save"),
+    )
     save_every: int | None = option(None, "also save every N steps")
     save_minutes: float | None = option(None, "also save when the last save is this old", least=0.001, most=100_000)
     keep_last: int = option(2, "checkpoints to keep; an old one goes only once a new one is complete")

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import threading
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +24,9 @@ VERSION = 1
 FOLDER, MANIFEST, INDEX = "checkpoints", "checkpoint.json", "index.json"
 
 # Set on any rank, this makes all of them save and stop after the step that is under way.
+# A variable that a batch script sets if it can requeue a job that has saved and stopped.
+SAVES_ON_SIGNAL = "MEGARECIPES_SAVES_ON_SIGNAL"
+NOTICES = (signal.SIGUSR1, signal.SIGTERM)  # Slurm sends the first near the time limit, and the second on preemption
 stop_requested = threading.Event()
 
 
@@ -111,3 +115,12 @@ def required_checkpoint(path: str | Path) -> Checkpoint:
     if checkpoint := last_checkpoint(path):
         return checkpoint
     raise refusal("checkpoint", f"{path} has no complete checkpoint", "train with --save or --save-every N")
+
+
+def stop_on_notice() -> bool:
+    """Set `stop_requested` when Slurm gives notice, in a job that can requeue itself. Returns whether this is one."""
+    if not os.getenv(SAVES_ON_SIGNAL):
+        return False
+    for number in NOTICES:
+        signal.signal(number, lambda *_: stop_requested.set())
+    return True

@@ -77,6 +77,7 @@ def test_a_command_on_something_that_is_no_run(tmp_path, command):
 # These say where the script is submitted, and how it is followed. tests/slurm submits with each.
 THROUGH_SSH = {"port": 2222, "identity": "key", "remote_dir": "there"}
 AROUND_THE_SCRIPT = {"detach": True, "log_dir": "elsewhere", "label": "mine"}
+AROUND_THE_SCRIPT |= {"skip_import_checkpoint": True, "skip_dataset_download": True}
 IN_THE_SCRIPT = [
     option
     for option in (*options_of(Cluster), *options_of(Launch))

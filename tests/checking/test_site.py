@@ -100,6 +100,7 @@ def test_a_dry_run_names_what_is_not_cached_and_refuses_it_offline(tmp_path, cac
     assert (
         warned.status == 0 and "text_encoder_2/model.safetensors of org/pipeline is not in the cache" in warned.stderr
     )
+    assert dry_run(line, "--skip_import_checkpoint", "--skip_dataset_download").rules == ["download"]
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert (dry_run(line).rules, dry_run("flux -p P").rules) == (["download"], [])
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from contextlib import closing
 from pathlib import Path
 
@@ -80,5 +81,5 @@ def test_an_example_trains_as_one_rank_does(tmp_path, example):
     variables = os.environ | {"NEMORUN_HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
     outcome = run(script("flux")[0], ROOT / "examples" / example, cwd=tmp_path, env=variables)
     assert outcome.status == 0, outcome.stderr[-3000:]
-    losses = [float(line.split()[-1]) for line in outcome.stdout.splitlines() if line.startswith("step ")]
+    losses = [*map(float, re.findall(r"step \d+: loss (\d\.\d+)", outcome.stdout + outcome.stderr))]
     assert losses == pytest.approx(trained(recipe_of("flux", num_gpus=1, max_steps=5)).losses, rel=1e-4)

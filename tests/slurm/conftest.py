@@ -107,9 +107,8 @@ class Cluster:
         return run(*self.inside(*command), env=self.variables | variables)
 
     def megarecipes(self, *arguments, **variables):
-        return self.run(
-            script("flux")[0], "-m", "perf_scripts", *arguments, "--json", PYTHONPATH=str(ROOT), **variables
-        )
+        variables = {"PYTHONPATH": str(ROOT)} | variables
+        return self.run(script("flux")[0], "-m", "perf_scripts", *arguments, "--json", **variables)
 
 
 @pytest.fixture(scope="package")

@@ -7,6 +7,7 @@ import pytest
 from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster
 from recipes.checks import faults_of
+from recipes.spec.custom import Custom
 from recipes.spec.options import options_of
 from recipes.spec.saving import Saving
 from tests.helpers import FAMILIES, FULL_PRESETS, TWINS, recipe_of
@@ -27,11 +28,14 @@ CONTEXT = {
     "wandb_name": {"wandb": True},
     "memory_profile_dir": {"memory_profile": True},
     "profile_steps": {"torch_profile": True},
+    "profile_start": {"torch_profile": True},
+    "profile_stop": {"torch_profile": True},
     "profile_ranks": {"torch_profile": True},
 }
 # A value for the options whose kind suggests none.
 VALUES = {"gpu": "gb200", "gpus_per_node": 4, "frames": 9, "min_lr": 1e-5, "freeze": "vision", "warmup_steps": 3}
 VALUES |= {"profile_steps": "2-3", "profile_ranks": "1"}
+VALUES |= {"adam_beta1": 0.8, "adam_beta2": 0.9, "lr_schedule": "linear"}
 VALUES["finetune"] = "lora"  # "full" changes defaults that twins pin, so it has a test of its own
 # These two decide whether a plan is refused, and test_rules.py shows that they do.
 CHECKS_ONLY = {"gpu_memory_gb", "memory_check"}
@@ -39,6 +43,8 @@ CHECKS_ONLY = {"gpu_memory_gb", "memory_check"}
 FOR_THE_PROCESS = {"kernels"}
 # These name files that are loaded, and test_data.py shows that training follows what is in them.
 LOADED = {"encoders", "tokenizer", "image_folder", "hf_tokenizer"}
+# test_sizes.py and test_customize.py train with each of these.
+CUSTOM = {option.name for option in options_of(Custom)}
 # test_resume.py and test_published.py train with each of these.
 SAVING = {option.name for option in options_of(Saving)}
 
@@ -111,7 +117,7 @@ def test_every_option_of_a_recipe_has_an_effect_or_is_refused(tmp_path, real_dat
     (tmp_path / "nccl.yaml").write_text("dp: {max_ctas: 8}")
     files = {"data": real_data(family, model), "nccl_communicator_config": tmp_path / "nccl.yaml"}
     options, pairs = next(each for each in FAMILIES if each.name == family).options, []
-    for name, option in options.items():
+    for name, option in ((name, option) for name, option in options.items() if name not in CUSTOM):
         base = {"gpu": "h100", "num_gpus": 16, "global_batch_size": 32} | CONTEXT.get(name, {})
         base |= {} if name == "compile" else {"compile": False}  # which would take its time to set up
         before = recipe_of(family, model, **base)

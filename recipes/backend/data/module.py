@@ -82,6 +82,11 @@ class RecipeData(pl.LightningDataModule):
         usual = 0 if plan.hardware.is_cpu else 4  # CPU ranks have no core to spare
         self.processes = usual if plan.data.loader_processes is None else plan.data.loader_processes
 
+    def use_samples(self, choose: Callable[[Samples], Samples]) -> None:
+        """Train on what `choose` returns when it is given the recipe's own samples."""
+        usual = self.make_samples
+        self.make_samples = lambda: choose(usual())
+
     def state_dict(self) -> dict[str, int]:
         return {"position": self.position}
 

@@ -16,6 +16,7 @@ from nemo import lightning as nl
 from torch import Tensor, distributed
 from torch.optim.adamw import adamw
 
+from recipes.backend.kernels.own_optimizer import OwnOptimizer
 from recipes.backend.patches.torch import ManyTensors
 from recipes.backend.weights.live import Trained, flat, start_moments, trained_shares, unchained
 from recipes.backend.weights.tiles import MOMENTS
@@ -71,11 +72,17 @@ class FusedAdam(nl.MegatronOptimizerModule):
     """Megatron's optimizer, with its sharding and its state, and a step that never waits for the device."""
 
     tokens: Tensor  # that the summed gradients are to be divided by
+    own: OwnOptimizer | None = None
+
+    def use(self, kind: type[torch.optim.Optimizer], **options: Any) -> None:
+        """Update the weights with `kind(weights, **options)`, at the plan's learning rate and weight decay."""
+        self.own = OwnOptimizer(kind, options, decays=self.config.weight_decay > 0)
 
     def optimizers(self, model: Any) -> list[torch.optim.Optimizer]:
         (optimizer,) = super().optimizers(model)
         self.chunks, self.chained = list(model), unchained(optimizer.mcore_optimizer)
         self.__dict__.pop("parts", None)
+        self.own_optimizers: dict[int, torch.optim.Optimizer] = {}  # by batch
         optimizer.mcore_optimizer.step = self.step
         wrapper = self.chunks[0].module
         if wrapper.ddp_config.use_megatron_fsdp and parallel_state.get_tensor_model_parallel_world_size() == 1:
@@ -99,8 +106,13 @@ class FusedAdam(nl.MegatronOptimizerModule):
         norm, divisor = self._norm() / self.tokens, self.tokens
         if self.config.clip_grad > 0:
             divisor = divisor * ((norm + 1e-6) / self.config.clip_grad).clamp(min=1)
-        for batch in (batch for part in self.parts for batch in part.batches):
-            _update(batch, divisor)
+        for index, batch in enumerate(batch for part in self.parts for batch in part.batches):
+            if self.own:
+                self._update_by(self.own, index, batch, divisor)
+            else:
+                _update(batch, divisor)
+            if batch.weights[0].dtype != torch.float32:
+                ManyTensors.copy(batch.weights, batch.masters)
         settings = self.chunks[0].module.ddp_config
         if isinstance(self.chained[0], DistributedOptimizer) and (
             settings.use_megatron_fsdp or not settings.overlap_param_gather
@@ -108,6 +120,11 @@ class FusedAdam(nl.MegatronOptimizerModule):
             for chunk in self.chunks:
                 chunk.module.start_param_sync()
         return True, norm, None
+
+    def _update_by(self, own: OwnOptimizer, index: int, batch: Batch, divisor: Tensor) -> None:
+        if index not in self.own_optimizers:
+            self.own_optimizers[index] = own.over(batch.masters, batch.moments, int(batch.steps[0]))
+        own.update(self.own_optimizers[index], [each.float() / divisor for each in batch.gradients], batch.settings)
 
     def _norm(self) -> Tensor:
         total = torch.zeros_like(self.tokens)
@@ -124,5 +141,3 @@ def _update(batch: Batch, divisor: Tensor) -> None:
     gradients = [gradient.float() for gradient in batch.gradients]
     state = (*batch.moments, [], batch.steps)
     adamw(batch.masters, gradients, *state, fused=True, grad_scale=divisor, beta1=beta1, beta2=beta2, **settings)
-    if batch.weights[0].dtype != torch.float32:
-        ManyTensors.copy(batch.weights, batch.masters)

@@ -3,7 +3,6 @@
 A block's `forward` is compiled, so that FSDP's hooks stay outside. Blocks of one kind share one graph.
 """
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -23,15 +22,16 @@ STREAMS = ("hidden_states", "encoder_hidden_states")  # what passes from block t
 MOST_GRAPHS = 64  # a UNet has about twenty kinds of block, and torch gives up at eight
 
 
-def _traced(forward: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, bool]:
-    return forward(*args, **kwargs), torch.compiler.is_compiling()
+def _traced(block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, bool]:
+    # Given the bound method, torch 2.9 would compile each block anew.
+    return type(block).forward(block, *args, **kwargs), torch.compiler.is_compiling()
 
 
 class Compiled:
     """A block's `forward`, compiled whole."""
 
     def __init__(self, block: nn.Module, dynamic: bool) -> None:
-        self.forward, self.run = block.forward, torch.compile(_traced, fullgraph=True, dynamic=dynamic)
+        self.block, self.run = block, torch.compile(_traced, fullgraph=True, dynamic=dynamic)
         self.tracing = independent_sizes if dynamic else nullcontext
         self.is_trained = any(weight.requires_grad for weight in block.parameters())
         self.ran_compiled = False  # a variable can turn torch's compiler off, without a word
@@ -41,7 +41,7 @@ class Compiled:
         args = tuple(self._as_usual(value, is_stream=index == 0) for index, value in enumerate(args))
         kwargs = {name: self._as_usual(value, is_stream=name in STREAMS) for name, value in kwargs.items()}
         with self.tracing():
-            output, self.ran_compiled = self.run(self.forward, args, kwargs)
+            output, self.ran_compiled = self.run(self.block, args, kwargs)
         return output
 
     def _as_usual(self, value: Any, is_stream: bool) -> Any:

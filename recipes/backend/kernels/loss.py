@@ -97,21 +97,27 @@ class Head(ColumnParallelLinear):
     """An output layer that, given [batch, sequence] labels, returns the loss of each."""
 
     passes: Passes
+    own_loss: Callable[[Tensor, Tensor], Tensor] | None  # a user's, which takes the whole logits
 
     def forward(self, hidden: Tensor, weight: Tensor | None = None, labels: Tensor | None = None, **rest: Any) -> Any:
         if labels is None:
             return super().forward(hidden, weight, **rest)
+        if self.own_loss:
+            logits, _ = super().forward(hidden, weight, runtime_gather_output=True)
+            if (losses := self.own_loss(logits.transpose(0, 1).float(), labels)).shape != labels.shape:
+                raise ValueError(f"the loss must be each token's, of shape {[*labels.shape]}, not {[*losses.shape]}")
+            return losses.contiguous()
         share = gather_from_sequence_parallel_region if self.sequence_parallel else copy_to_tensor_model_parallel_region
         hidden, weight = share(hidden, group=self.tp_group), self.weight if weight is None else weight
         losses = _CrossEntropy.apply(hidden.flatten(0, 1), weight, labels.T.flatten(), self.tp_group, self.passes)
         return losses.view(hidden.shape[:2]).T.contiguous()
 
 
-def fuse_loss(decoder: nn.Module, compiled: bool) -> None:
+def fuse_loss(decoder: nn.Module, compiled: bool, own_loss: Callable | None = None) -> None:
     """Make the decoder's loss a chunked one, if this pipeline stage has it."""
     if decoder.post_process:
         head = decoder.output_layer
-        head.__class__ = Head
+        head.__class__, head.own_loss = Head, own_loss
         head.passes = Passes(
             *(torch.compile(each, fullgraph=True, dynamic=False) if compiled else each for each in Passes())
         )

@@ -1,6 +1,6 @@
 """What every model adapter shares. A subclass says how to build its network, where its blocks are, and its loss."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from importlib import import_module
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from nemo.lightning import io
-from torch import nn
+from torch import Tensor, nn
 
 from recipes.backend import activations, tuning
 from recipes.backend.data.module import Sample, Samples
@@ -24,6 +24,8 @@ from recipes.backend.towers import Tower
 from recipes.backend.weights.places import places_of
 from recipes.backend.weights.shedding import Shedding
 from recipes.spec.plan import Plan
+
+Loss = Callable[[Tensor, Tensor, Sample], Tensor]
 
 
 def shared_config(plan: Plan) -> dict[str, Any]:
@@ -57,6 +59,12 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         super().__init__(**options)
         self.plan = plan
         self.is_loaded = bool(plan.saving.init_from or plan.saving.resume)  # so only its adapters need first values
+        self.own_loss: Loss | None = None
+        self.batch: Sample = {}  # the microbatch in hand
+
+    def use_loss(self, loss: Loss) -> None:
+        """Train on `loss(prediction, target, batch)`. Call this before training starts."""
+        self.own_loss = loss
 
     def network(self, vp_stage: int | None) -> nn.Module:
         """Build this rank's part of the network. torch's generators are seeded alike on all ranks."""
@@ -127,6 +135,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         return self.module(*args, **kwargs)
 
     def training_step(self, batch: Sample, batch_idx: int | None = None) -> Any:
+        self.batch = batch if self.own_loss else {}
         return self.forward_step(batch)
 
     @property

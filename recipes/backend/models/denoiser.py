@@ -42,6 +42,12 @@ class DenoiserModel(RecipeModel):
         drawn = torch.randn(1 + prod(self.latent_shape), generator=generator_for(seed))
         return {"level": drawn[0], "noise": drawn[1:].view(self.latent_shape)}
 
+    def loss(self, predicted: torch.Tensor, target: torch.Tensor, batch: Sample) -> torch.Tensor:
+        """The mean squared error, or the mean of the user's own loss. The first axis is that of the samples."""
+        if self.own_loss:
+            return self.own_loss(predicted.float(), target, batch).mean()
+        return torch.nn.functional.mse_loss(predicted.float(), target)
+
     def with_features(self, batch: Sample) -> Sample:
         """The batch with latents and text embeddings for every sample.
 

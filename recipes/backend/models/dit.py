@@ -125,8 +125,8 @@ class Model(VideoModel):
         )
         sigma = (edm.p_mean + edm.p_std * level).exp()
         condition = {"crossattn_emb": batch["prompt_embeds"].to(dtype_of(self.plan))}
-        *_, losses = edm.compute_loss_with_epsilon_and_sigma(batch, clean, clean, condition, noise, sigma)
-        return losses.mean()
+        outputs, _, losses = edm.compute_loss_with_epsilon_and_sigma(batch, clean, clean, condition, noise, sigma)
+        return self.loss(outputs["model_pred"]["x0_pred"], clean, batch) if self.own_loss else losses.mean()
 
     def forward(self, x: Tensor, **inputs: Any) -> Tensor:
         return self.module(x=x.to(dtype_of(self.plan)), **inputs)

@@ -99,4 +99,4 @@ class Model(DenoiserModel, MegatronFluxModel):
                 txt_ids=latents.new_zeros(*text.shape[:2], 3),
                 guidance=latents.new_full((count,), self.config.guidance_scale) if self.config.guidance_embed else None,
             )
-        return nn.functional.mse_loss(predicted.float(), noise - clean)
+        return self.loss(predicted.transpose(0, 1), (noise - clean).transpose(0, 1), batch)

@@ -63,10 +63,17 @@ def decoder_config(plan: LanguagePlan) -> dict[str, Any]:
         **shared_config(plan),
         **_stack_config(model.text),
         "vocab_size": model.vocabulary,
+        "share_embeddings_and_output_weights": model.tied,
+        "layernorm_epsilon": model.norm_eps,
+        "gated_linear_unit": model.text.gated,
+        "add_bias_linear": model.text.bias,
+        "add_qkv_bias": model.text.qkv_bias,
+        "normalization": "LayerNorm" if model.text.layer_norm else "RMSNorm",
         "seq_length": plan.data.seq_length,
         # With images, the embeddings are split only after the image's have been put among them.
         "scatter_embedding_sequence_parallel": model.vision is None,
         **(LEFT_TO_THE_COMPILER if plan.kernels.compile else {}),
+        **({} if model.text.gated else {"bias_activation_fusion": False}),  # Megatron fuses SiLU only with its gate
     }
 
 
@@ -118,7 +125,9 @@ class LanguageModel(RecipeModel):
         return self(tokens=batch["tokens"], labels=batch["labels"], **inputs)
 
     def tune(self, network: nn.Module) -> None:
-        fuse_loss(getattr(network, "language_model", network), compiled=self.plan.kernels.compile)
+        loss = self.own_loss
+        own_loss = (lambda logits, labels: loss(logits, labels, self.batch)) if loss else None
+        fuse_loss(getattr(network, "language_model", network), self.plan.kernels.compile, own_loss)
         route_locally(network)
 
     def tower_roots(self, network: nn.Module) -> Mapping[str, nn.Module | None]:

@@ -33,7 +33,6 @@ def llama3_config(plan: Plan[Llama3, Text]) -> Llama3Config8B:
         **cuda_graphs_of(plan),
         transformer_layer_spec=layer,
         rotary_base=plan.architecture.rope_base,
-        share_embeddings_and_output_weights=plan.architecture.tied,
         apply_rope_fusion=has_transformer_engine(),
         use_transformer_engine_op_fuser=kernels.te_op_fuser,
         use_te_activation_func=kernels.te_activation,

@@ -73,7 +73,7 @@ class Model(DenoiserModel):
                 "time_ids": size_conditioning(batch.get("original_size", target), target),
             },
         )
-        return nn.functional.mse_loss(predicted.float(), noise)
+        return self.loss(predicted, noise, batch)
 
 
 def size_conditioning(original: Tensor, target: Tensor) -> Tensor:

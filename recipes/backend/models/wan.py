@@ -45,7 +45,7 @@ class Model(VideoModel):
             timestep=time * 1000,
             encoder_hidden_states=batch["prompt_embeds"].to(dtype),
         )
-        return nn.functional.mse_loss(predicted.float(), noise - latents)
+        return self.loss(predicted, noise - latents, batch)
 
 
 def _split_sequence(model: WanTransformer3DModel) -> None:
@@ -72,4 +72,6 @@ class _Gathering(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is nn.functional.scaled_dot_product_attention:
             kwargs = kwargs | {name: gathered(kwargs[name], dim=2) for name in ("key", "value")}
+        elif function is Tensor.unflatten:  # which torch 2.9 cannot trace from within a mode
+            function = torch.unflatten
         return function(*args, **kwargs or {})

@@ -12,8 +12,9 @@ from recipes.backend.published.links import Link
 from recipes.backend.weights.tiles import Tile
 from recipes.spec.faults import some
 from recipes.spec.plan import Plan
+from recipes.stored.configs import differences
 from recipes.stored.hub import Repository
-from recipes.stored.published import Source, differences
+from recipes.stored.published import Source
 from recipes.stored.weights import WeightsError
 
 FLOATS = ("F32", "BF16", "F16", "F64")

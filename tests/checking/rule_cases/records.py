@@ -1,6 +1,7 @@
 """Profiles, and other makers' devices."""
 
 BROKEN = [
+    ("record-details", "llm --torch-profile --profile-steps 2-3 --profile-start 2", "both choose the steps"),
     ("record-details", "llm --profile-steps 2-3", "without --torch-profile or --nsys"),
     ("record-details", "llm --profile-ranks 1", "or --memory-profile"),
     ("profile-range", "llm --torch-profile --profile-steps 19-21", "1 to 20"),

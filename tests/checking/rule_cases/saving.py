@@ -1,8 +1,9 @@
 """Checkpoints and published weights."""
 
 BROKEN = [
+    ("schedule", "llm --lr-schedule constant --min-lr 0", "no effect on a constant rate"),
     ("saving", "llm --no-save --save-every 2", "needs checkpoints"),
     ("saving", "llm --stop-after 21", "after --max-steps 20"),
     ("init-from", "diffusion --model tiny-dit --init-from some/model", "neither transformers nor diffusers"),
 ]
-ON_FILES = ["resume", "resume-course"]
+ON_FILES = ["resume", "resume-course", "config-keys", "chat-markup", "customize"]

@@ -1,0 +1,44 @@
+"""Which preset a recipe starts from, where none was named and published weights were."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from math import log
+from typing import Any
+
+from recipes.resolving.dimensions import changes
+from recipes.spec.family import Family, Preset
+from recipes.stored.configs import completed, kind_of
+from recipes.stored.hub import Repository
+from recipes.stored.published import Source
+from recipes.stored.weights import WeightsError
+
+MOST_TWINS = 10  # a model of more times a twin's size does not take the twin's defaults
+
+
+def preset_for(family: Family, given: Mapping[str, Any]) -> tuple[Preset, dict[str, Any]] | None:
+    """The preset nearest to the model of --init-from, and the `arch` that turns it into that model, as detected.
+
+    None if there is no such model, or no preset of its kind. The rules then say why.
+    """
+    if not given.get("init_from"):
+        return None
+    found = min(_candidates(family, given["init_from"]), key=lambda each: each[0], default=None)
+    return (found[1], {"arch": found[2]} if found[2] else {}) if found else None
+
+
+def _candidates(family: Family, name: str) -> Iterator[tuple[tuple[float, ...], Preset, tuple[str, ...]]]:
+    for preset in family.presets:
+        if not (published := preset.architecture.published()):
+            continue
+        # A config can hold anything. One whose sizes cannot be read is refused by the rule, key by key.
+        with contextlib.suppress(WeightsError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
+            config = completed(Source(Repository(name), published).config)
+            kinds = {kind_of(published.config), kind_of(published.config.get("text_config", {}))} - {None}
+            if kind_of(config) not in kinds:
+                continue
+            before, after = preset.architecture, preset.architecture.following(config)
+            ratio, arch = after.parameters / before.parameters, changes(before, after)
+            if not preset.is_twin or ratio <= MOST_TWINS:
+                # One vocabulary is most likely one tokenizer, whose chat markup the preset has.
+                other_words = any(each.startswith("vocabulary=") for each in arch)
+                yield (bool(arch), other_words, abs(log(ratio)), len(arch)), preset, arch

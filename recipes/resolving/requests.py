@@ -1,0 +1,43 @@
+"""From the keywords of a Python call to a plan."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from recipes.estimate.sizer import sized
+from recipes.resolving.defaults import resolve
+from recipes.resolving.presets import preset_for
+from recipes.spec.family import Family, find_family
+from recipes.spec.faults import RecipeError
+from recipes.spec.options import accept
+from recipes.spec.parts import AUTO
+from recipes.spec.plan import DETECTED, A, D, P, Plan
+
+
+def plan_for(family: Family[A, D], model: str | None, options: Mapping[str, Any]) -> Plan[A, D]:
+    """Resolve a preset with these options. Without a name, it is that of the published weights, or else the first.
+
+    Raises RecipeError for unknown names and impossible values. Faults between values are left to the rules.
+    """
+    given, faults = accept(family.options, options, family.name)
+    try:
+        usual = family.presets[0] if model is None else family.preset(model)
+    except RecipeError as error:
+        faults[:0] = error.faults
+    if faults:
+        raise RecipeError(faults)
+    published = preset_for(family, given) if model is None else None
+    plan: Plan[Any, D] = (
+        resolve(family, published[0], given, published[1]) if published else resolve(family, usual, given)
+    )
+    return sized(plan) if given.get("micro_batch_size") == AUTO else plan
+
+
+def replanned(plan: P, changes: Mapping[str, Any]) -> P:
+    """Resolve again from what was given, with these changes. `model` is one of them, and None unsets an option."""
+    kept = {name: value for name, value in plan.settings.items() if plan.was_given(name)}
+    if "gpu" not in changes:  # a plan from the command line keeps the machine that it found
+        kept |= {
+            name: plan.settings[name] for name in ("gpu", "gpu_memory_gb", "num_gpus") if plan.origin(name) == DETECTED
+        }
+    options = {"model": None if plan.origin("arch") == DETECTED else plan.model} | kept | dict(changes)
+    return plan.like(plan_for(find_family(plan.family), options.pop("model"), options))
