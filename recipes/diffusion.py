@@ -1,6 +1,6 @@
 """The presets and factories of the SDXL UNet, Wan 2.1 for video, and NeMo's DiT."""
 
-from math import prod
+from math import gcd, prod
 from typing import Unpack
 
 from recipes.api.factories import finetuning, pretraining
@@ -39,12 +39,13 @@ def frames(plan: Plan[VideoTransformer, CaptionedClips]) -> Findings:
 
 @rule_for(VideoTransformer)
 def patch_split(plan: Plan[VideoTransformer, CaptionedClips]) -> Findings:
-    """Under CP, the patches are a multiple of 2 x CP."""
-    grid, cp = plan.architecture.grid(plan.data), plan.parallelism.cp
-    if cp > 1 and (patches := prod(grid)) % (2 * cp):
+    """Under CP, the patches are a multiple of 2 x CP, in every bucket."""
+    grids, cp = plan.architecture.grids(plan.data), plan.parallelism.cp
+    if cp > 1 and (grid := next((each for each in grids if prod(each) % (2 * cp)), None)):
+        patches, shared = prod(grid), gcd(*map(prod, grids))
         yield (
             f"{' x '.join(map(str, grid))} = {patches} patches are not a multiple of 2 x {cp} (--cp) = {2 * cp}",
-            f"--cp {divisors(patches // 2) if patches % 2 == 0 else 1}",
+            f"--cp {divisors(shared // 2) if shared % 2 == 0 else 1}",
             "cp",
             "frames",
             "height",

@@ -5,8 +5,9 @@ from typing import Any
 from launchers.run_folder import RunFolder
 from perf_scripts.planning.parser import parse
 from perf_scripts.planning.verdict import judge
-from perf_scripts.terminal import display
+from perf_scripts.terminal import display, samples
 from perf_scripts.terminal.launch import launch, show_dry_run
+from recipes.files.paths import absolute
 from recipes.spec.family import find_family
 from recipes.spec.faults import Fault, RecipeError
 
@@ -29,10 +30,19 @@ def train(arguments: list[str], report: dict[str, Any]) -> None:
         verdict.faults.append(Fault("usage", "--repeats and --fresh have no effect on one run", fix))
     if verdict.faults:
         raise RecipeError(verdict.faults)
+    shown = [] if command.show_samples is None else samples.first_samples(verdict.recipe, command.show_samples)
     folder = None if command.dry_run else RunFolder.for_checked(verdict.recipe, verdict.launch.log_dir)
     print(display.plan(verdict), end="\n\n", flush=True)
     if command.dry_run or command.show_settings:
         print(display.settings(verdict.recipe), end="\n\n")
+    if shown:
+        report["data"]["shown"] = [each.as_json() for each in shown]
+        print(samples.as_text(shown), end="\n\n")
+        if sheet := samples.write_contact_sheet(
+            shown, (folder.path if folder else absolute(verdict.launch.log_dir)) / "samples.png"
+        ):
+            report["contact_sheet"] = str(sheet)
+            print(f"the images, as cropped: {sheet}", end="\n\n")
     if folder is None:
         return show_dry_run(verdict)
     if verdict.launch.label:

@@ -18,6 +18,7 @@ from perf_scripts.planning.verdict import Verdict, judge, with_variables
 from perf_scripts.terminal import display
 from perf_scripts.terminal.launch import launch, show_dry_run
 from recipes.datasets import cache
+from recipes.datasets.summary import summary_of
 from recipes.files.paths import absolute, is_litter
 from recipes.models.denoiser import DenoiserPlan
 from recipes.spec.data import Captioned
@@ -29,7 +30,7 @@ from recipes.stored.plans import plan_as_json
 
 WORK = "recipes.backend.prepare:prepare"
 ABOUT_DATA = ("data-notes", "remote-files", "machine", "download")  # the warnings that still apply
-FOR_TRAINING = ("label", "requeues", "save_seconds", "loader_processes")
+FOR_TRAINING = ("label", "requeues", "save_seconds", "loader_processes", "caption_dropout")
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,8 @@ def _parse(family: Family, arguments: list[str]) -> tuple[Command, Output]:
     if not (kept.get("data") and own.get("out")):
         missing = Fault("usage", "prepare needs --data and --out", "name the samples, and a folder for the cache")
         raise RecipeError([*merged.faults, missing])
+    if "data_version" not in kept and cache.is_cache(out := absolute(own["out"])):  # finish it as it was started
+        kept["data_version"] = cache.read_manifest(out).data_version
     flags = replace(
         command, values=kept | {"memory_check": False, "save": False}, config=None, cluster=None, faults=merged.faults
     )
@@ -155,11 +158,11 @@ def _output_faults(verdict: Verdict, output: Output) -> Iterator[Fault]:
 
 def _overview(verdict: Verdict, output: Output) -> str:
     data = _plan_of(verdict).data
-    size = f"{data.height} x {data.width}" + (f" x {data.frame_count} frames" if data.frame_count > 1 else "")
+    size = "; ".join(summary_of(data).shapes) or f"{data.height} x {data.width}"
     rows = {
         "data": f"{data.path}, encoded already" if data.encoded else data.path,
         "encoders": data.encoders or "the twin's seeded ones",
-        "samples": f"{size}, with {data.text_length} tokens of text",
+        "samples": f"{size}; with {data.text_length} tokens of text",
         "cache": f"{output.out}, in {output.format} shards of {output.shard_size}",
     }
     lines = [f"preparing for {display.headline(verdict)}", *(f"  {name:<15}{text}" for name, text in rows.items())]

@@ -8,11 +8,11 @@ from launchers.machine import local_gpus
 from perf_scripts.commands.export import default_folder, exportable, write
 from perf_scripts.planning.parser import Parser
 from recipes.backend import stack
-from recipes.datasets.documents import holds_plain_text
 from recipes.datasets.images import is_readable
 from recipes.datasets.indexed import token_prefix
+from recipes.datasets.text.documents import holds_plain_text
 from recipes.files.text import DataError
-from recipes.spec.data import Captioned
+from recipes.spec.data import Captioned, Text
 from recipes.spec.faults import Fault, RecipeError, refusal
 from recipes.spec.plan import Plan
 
@@ -61,8 +61,10 @@ def _suffix(plan: Plan) -> str | None:
 
 def _answers(plan: Plan) -> bool:
     """Whether the run trained on conversations."""
-    path = Path(plan.data.path or "")
-    is_dialogue = plan.data.path and path.exists() and not token_prefix(path) and not holds_plain_text(path)
+    data = plan.data
+    is_dialogue = (
+        isinstance(data, Text) and data.path and not token_prefix(data.location) and holds_plain_text(data) is False
+    )
     return "vision" in plan.architecture.towers or bool(is_dialogue)
 
 

@@ -39,6 +39,9 @@ SHOW_SETTINGS = _switch(
     "-dcdfr",
     "--dump_config_diff_from_base_recipe",
 )
+SHOW_SAMPLES = Option(
+    "show_samples", "show_samples", int, None, "show the first samples of --data as the model will see them", most=1000
+)
 CONFIG = _text("config", "FILE", "YAML or a saved plan.json; flags win over it")
 CLUSTER = _text("cluster", "NAME", "a cluster's profile; turns Slurm on")
 SET = Option("set", "assignments", tuple, (), "any key of a config, such as optimizer.lr=1e-4", placeholder="KEY=VALUE")
@@ -46,7 +49,7 @@ AB = _text("ab", "FLAG", "time a switch on against off, or FLAG=A,B")
 REPEATS = Option("repeats", "repeats", int, None, "runs of each setting; 6 with --ab, and 3 in a sweep", most=1000)
 FRESH = _switch("fresh", "measure again, and do not go on from the same command's earlier runs")
 # These say what to do with a plan, and each is a field of `Command`.
-COMMAND_OPTIONS = (DRY_RUN, REHEARSE, WRITE_ONLY, SHOW_SETTINGS, CONFIG, CLUSTER, SET, AB, REPEATS, FRESH)
+COMMAND_OPTIONS = (DRY_RUN, REHEARSE, WRITE_ONLY, SHOW_SETTINGS, SHOW_SAMPLES, CONFIG, CLUSTER, SET, AB, REPEATS, FRESH)
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Command:
     rehearse: bool = False
     write_only: bool = False
     show_settings: bool = False
+    show_samples: object = None
     ab: str | None = None
     repeats: object = None
     fresh: bool = False

@@ -22,9 +22,10 @@ from perf_scripts.planning.parser import SECRETS_TAKEN, Command, all_options
 from perf_scripts.sizing.settings import Sizing
 from recipes.api.recipe import Recipe
 from recipes.checks import faults_of, warnings_of
-from recipes.checks.downloads import download_faults, downloads
+from recipes.checks.downloads import download_faults, downloads, fetch_tokenizer
 from recipes.checks.hardware import MOST_CPU_PARAMETERS
 from recipes.checks.installed import compiler_faults, stack_faults, version_of
+from recipes.datasets.summary import summary_of
 from recipes.estimate.devices import vendor_of
 from recipes.estimate.peak import fits
 from recipes.resolving.defaults import resolve
@@ -59,6 +60,7 @@ class Verdict:
             "sbatch": self.sbatch,
             "rehearsed": self.rehearsed and plan_as_json(self.rehearsed),
             "not_exercised": not_exercised(self.rehearsed or recipe) if recipe.hardware.is_cpu else [],
+            "data": summary_of(recipe.data).as_json() | {"shown": []},
             "synthetic_data": recipe.data.path is None,
         }
 
@@ -91,7 +93,10 @@ def judge(family: Family, command: Command) -> Verdict:
     recipe, reason = _recipe(family, merged, given, cluster, faults)
     recipe, doubts = _size_batch(recipe, given, launch, faults)
     with with_variables(launch.variables):  # for the rules about them
-        found = faults_of(recipe, read_files=not (cluster and cluster.host))
+        is_remote = cluster and cluster.host
+        if not (is_remote or launch.skip_import_checkpoint):
+            fetch_tokenizer(recipe)
+        found = faults_of(recipe, read_files=not is_remote)
     # Defaults stand in for the values that were refused, and faults of theirs would only mislead.
     refused = values.keys() - given.keys()
     faults += [fault for fault in found if refused.isdisjoint(fault.options)]

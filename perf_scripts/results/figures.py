@@ -72,6 +72,12 @@ def _add_speed(found: Figures, run: Run, recipe: Recipe) -> None:
         found.step_spread_seconds = third - first
     if all("data_seconds" in step for step in timed):
         found.data_wait = sum(step["data_seconds"] for step in timed) / sum(seconds)
+    if all("tokens" in step for step in timed):
+        # Samples of any length, counted without their padding. The estimate's FLOPs are those of whole sequences.
+        found.samples_per_second, found.tokens_per_second = (
+            sum(step[name] for step in timed) / sum(seconds) for name in ("samples", "tokens")
+        )
+        return
     found.samples_per_second = recipe.batch.global_batch_size / found.step_seconds
     if tokens := getattr(recipe.data, "seq_length", None):
         found.tokens_per_second = tokens * found.samples_per_second

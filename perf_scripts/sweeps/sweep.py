@@ -16,13 +16,15 @@ from perf_scripts.sweeps.running import run_missing
 from perf_scripts.terminal import display
 from recipes.estimate.devices import size
 from recipes.resolving.rehearsal import not_exercised
-from recipes.spec.faults import RecipeError, plural, table
+from recipes.spec.faults import RecipeError, plural, refusal, table
 from recipes.spec.options import as_typed
 from recipes.stored.plans import plan_as_json
 
 
 def run_sweep(checked: Checked, repeats: int, command: Command, report: dict[str, Any]) -> SweepFolder | None:
     """Shows the cells, and runs them. Returns their folder once there are results in it."""
+    if command.show_samples is not None:
+        raise refusal("usage", "--show-samples is for one plan", "drop --show-samples")
     cells = checked.cells
     report |= {"repeats": repeats, "cells": [_as_json(cell) for cell in cells], "dropped": checked.dropped_as_json()}
     if not cells:

@@ -12,6 +12,7 @@ from perf_scripts.planning.verdict import Verdict
 from perf_scripts.terminal.excerpt import excerpt
 from recipes.api.factories import make_recipe
 from recipes.api.recipe import Recipe
+from recipes.datasets.summary import summary_of
 from recipes.estimate import checkpoint_bytes
 from recipes.estimate.devices import GB, size
 from recipes.estimate.state import pooled_fraction
@@ -62,6 +63,18 @@ def _memory(recipe: Recipe) -> list[tuple[str, str]]:
     return rows
 
 
+def _samples(recipe: Recipe) -> list[tuple[str, str]]:
+    found = summary_of(recipe.data)
+    if found.samples is None:
+        return []
+    counts = [plural(found.samples, "sample") + ("" if found.is_whole else ", not all of which were read")]
+    counts += [] if found.epochs is None else [f"{found.epochs:{',.1f' if found.epochs >= 1 else '.2g'}} epochs"]
+    counts += [f"{found.left_out:,} left out"]
+    counts += [] if found.truncated is None else [f"{found.truncated:,} with text cut"]
+    counts += [] if found.padding_fraction is None else [f"{found.padding_fraction:.1%} padding"]
+    return [("", "; ".join(counts)), ("", "; ".join(found.shapes))]
+
+
 def _weights(recipe: Recipe) -> str:
     saving = recipe.saving
     start = f"from {source}" if (source := saving.resume or saving.init_from) else "seeded"
@@ -85,6 +98,7 @@ def plan(verdict: Verdict) -> str:
             f"{batch.global_batch_size} (micro batch {batch.micro_batch_size}), {recipe.training.max_steps} steps",
         ),
         ("data", recipe.data.path or "synthetic batches; give --data to train on real ones"),
+        *_samples(recipe),
         ("weights", _weights(recipe)),
         ("work", f"{estimate.flops_per_step:.3g} FLOPs a step"),
         *_memory(recipe),

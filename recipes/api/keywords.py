@@ -87,6 +87,8 @@ class DataKeywords(TypedDict, total=False):
     skip_bad: bool | None
     data_check: bool | None
     loader_processes: int | None
+    data_encoding: str | None
+    data_version: int | None
 
 
 class CaptionedKeywords(DataKeywords, total=False):
@@ -95,6 +97,9 @@ class CaptionedKeywords(DataKeywords, total=False):
     text_length: int | None
     encoders: str | PathLike[str] | None
     encoded: bool | None
+    buckets: bool | None
+    trigger: str | None
+    caption_dropout: float | None
 
 
 class CaptionedClipsKeywords(CaptionedKeywords, total=False):
@@ -105,6 +110,7 @@ class TextKeywords(DataKeywords, total=False):
     seq_length: int | None
     tokenizer: str | PathLike[str] | None
     hf_tokenizer: bool | None
+    pack: bool | None
 
 
 class ConversationsKeywords(TextKeywords, total=False):

@@ -13,6 +13,7 @@ from recipes.estimate import Estimate, estimate
 from recipes.resolving.requests import replanned
 from recipes.spec.faults import RecipeError
 from recipes.spec.plan import A, D, Plan
+from recipes.stored.checkpoints import last_checkpoint
 
 if TYPE_CHECKING:
     import nemo_run as run
@@ -61,6 +62,14 @@ class Recipe(Plan[A, D]):
         self._load_stack()
         from recipes.backend.build import build
 
+        # A folder that an earlier release left is carried on with the batches that it would have had.
+        if (
+            self.saving.save
+            and not self.was_given("data_version")
+            and (left := last_checkpoint(Path(folder)))
+            and left.plan.data.data_version < self.data.data_version
+        ):
+            return build(self.replace(data_version=left.plan.data.data_version), Path(folder))
         return build(self, Path(folder))
 
     def _load_stack(self) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -17,7 +18,7 @@ from recipes.backend.data.captioned import DTYPES
 from recipes.backend.data.module import Sample, collate
 from recipes.backend.data.prefetch import to_device
 from recipes.backend.models.base import make_model
-from recipes.datasets.cache import MANIFEST, Manifest, conflicts, settings_of, source_digest
+from recipes.datasets.cache import MANIFEST, Cache, Manifest, conflicts, settings_of, source_digest
 from recipes.datasets.features import SIZE
 from recipes.datasets.formats.example import example_of
 from recipes.datasets.formats.safetensors import CHECKSUMS, checksum
@@ -47,7 +48,11 @@ def prepare(
     dist.broadcast_object_list(digest)
     layout: dict[str, Any] = {"source_digest": digest[0], "format": format, "shard_size": shard_size}
     counts = {"samples": len(samples), "skipped": samples.items.skipped}
-    manifest = Manifest(**settings_of(plan) | layout | counts)
+    order = sorted(range(len(samples)), key=samples.buckets.__getitem__) if samples.buckets else range(len(samples))
+    buckets = [[*samples.media.sizes[bucket], count] for bucket, count in sorted(Counter(samples.buckets).items())]
+    source = samples.media.records.manifest if isinstance(samples.media.records, Cache) else plan.data
+    reading: dict[str, Any] = {"data_version": source.data_version, "trigger": source.trigger, "buckets": buckets}
+    manifest = Manifest(**settings_of(plan) | layout | counts | reading)
     if dist.get_rank() == 0:
         folder.mkdir(parents=True, exist_ok=True)
         write_once(folder / MANIFEST, manifest.as_bytes)
@@ -58,7 +63,9 @@ def prepare(
     def shard_bytes(shard: int) -> bytes:
         indices, size, rows = manifest.indices(shard), plan.batch.micro_batch_size, []
         for start in range(0, len(indices), size):
-            batch = model.with_features(to_device(collate([samples[each] for each in indices[start : start + size]])))
+            batch = model.with_features(
+                to_device(collate([samples[order[each]] for each in indices[start : start + size]]))
+            )
             features = {name: batch[name].cpu() for name in (*manifest.features, SIZE)}
             rows += [{name: value[row] for name, value in features.items()} for row in range(len(features[SIZE]))]
         return _tfrecord(rows) if format == "tfrecord" else _safetensors(rows)

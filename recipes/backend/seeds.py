@@ -1,14 +1,11 @@
 """Randomness that depends on what is drawn, not on which rank draws it, so that losses agree across layouts."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-
-def seed_for(*purpose: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(purpose).encode(), digest_size=7).digest())
+from recipes.spec.seeds import seed_for
 
 
 def generator_for(*purpose: object, device: torch.device | str = "cpu") -> torch.Generator:

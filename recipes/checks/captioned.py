@@ -2,19 +2,14 @@
 
 import json
 import os
-from math import prod
 from pathlib import Path
 
 from recipes.checks.registry import findings_of, nearest_multiples, rule_for
-from recipes.datasets.survey import checked, notice, refuse
 from recipes.files.paths import is_hub_id
 from recipes.models.denoiser import DenoiserPlan
 from recipes.spec.data import Captioned
-from recipes.spec.faults import Findings, plural
+from recipes.spec.faults import Findings
 from recipes.spec.options import flag
-from recipes.spec.work import FP32
-
-CHECKED_BYTES = 2**30  # of stored features, which can run to terabytes
 
 
 @rule_for(Captioned)
@@ -56,20 +51,6 @@ def encoders(plan: DenoiserPlan) -> Findings:
 def captioned_files(plan: DenoiserPlan) -> Findings:
     """Every sample decodes and has a caption, or has features of the model's shapes. A cache matches the recipe."""
     if plan.data.path:
-        yield from findings_of(lambda: _examine(plan))
+        from recipes.checks.reading.captioned import examine
 
-
-def _examine(plan: DenoiserPlan) -> None:
-    from recipes.datasets.media import STORED, UNENCODED, Media
-
-    data, media = plan.data, Media(plan)
-    sample_bytes = FP32 * sum(map(prod, media.shapes.values()))
-    found = checked(media, data, max(CHECKED_BYTES // sample_bytes, 1) if data.encoded else None)
-    if data.encoded and plan.was_given("encoded") and found.kinds and not found.kinds[STORED]:
-        refuse([(f"--encoded needs {' and '.join(media.shapes)}, which {data.path} lacks", "drop --encoded")])
-    if count := found.kinds[UNENCODED]:
-        if data.encoded and data.encoders and not (os.path.isdir(data.encoders) or is_hub_id(data.encoders)):
-            refuse([(f"--encoders {data.encoders} does not exist, and some records lack features", "correct it")])
-        lacking = f"{count:,} of the {plural(found.kinds.total(), 'record')} read lack {' or '.join(media.shapes)}"
-        message = f"{lacking}, so their {media.noun}s and captions are encoded at every step"
-        notice(data, (message, "encode them once, with `megarecipes prepare`", "encoded"))
+        yield from findings_of(lambda: examine(plan))

@@ -1,5 +1,6 @@
 """What a plan's workers read from the Hugging Face Hub. Nodes may have no network, so it is fetched before launch."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from recipes.checks.samples import has_samples
-from recipes.datasets.survey import noticed
+from recipes.datasets.summary import summary_of
 from recipes.files.paths import is_hub_id
 from recipes.models.denoiser import DenoiserPlan, encoder_stem
 from recipes.spec.architecture import Published
@@ -29,6 +30,13 @@ class Download:
 
 def downloads(plan: Plan) -> list[Download]:
     return [each for each in _sources(plan) if is_hub_id(each.name) and not os.path.isdir(each.name)]
+
+
+def fetch_tokenizer(plan: Plan) -> None:
+    """Fetch the tokenizer if that can be done, so that the rules can try the data on it. A failure is named later."""
+    if isinstance(data := plan.data, Text) and has_samples(data) and data.tokenizer:
+        with contextlib.suppress(WeightsError):
+            Repository(data.tokenizer).tokenizer()
 
 
 def download_faults(plan: Plan, fetch: bool) -> list[Fault]:
@@ -54,7 +62,7 @@ def _sources(plan: Plan[Any, Any]) -> Iterator[Download]:
         if has_samples(data) or data.hf_tokenizer or marks_images:
             yield Download("tokenizer", data.tokenizer, Repository.tokenizer)
     if isinstance(data, Captioned) and data.path and data.encoders:
-        lacks_features = any("encoded" in finding[2:] for finding in noticed(data))
+        lacks_features = any("encoded" in finding[2:] for finding in summary_of(data).notes)
         if not data.encoded or lacks_features:
             yield Download("encoders", data.encoders, partial(_encoders, plan))
 

@@ -1,12 +1,16 @@
-"""Rules for bad samples, in any kind of data."""
+"""Rules for the samples of any kind of data."""
 
 from recipes.checks.registry import rule, warning
 from recipes.datasets.indexed import token_prefix
-from recipes.datasets.survey import noticed
-from recipes.spec.data import Data, Text
+from recipes.datasets.summary import summary_of
+from recipes.spec.data import DATA_VERSION, Data, Text
 from recipes.spec.faults import Findings
-from recipes.spec.options import as_typed
+from recipes.spec.options import as_typed, flag
 from recipes.spec.plan import Plan
+
+CONVERSATIONS = 'give LLaVA\'s JSON: records with "image" and "conversations"'
+SINCE_VERSION_2 = ("pack", "buckets", "trigger", "caption_dropout")
+FOR_SAMPLES = ("skip_bad", "data_check", "data_encoding", "data_version", *SINCE_VERSION_2)
 
 
 def has_samples(data: Data) -> bool:
@@ -14,16 +18,33 @@ def has_samples(data: Data) -> bool:
     return data.path is not None and not (isinstance(data, Text) and token_prefix(data.location))
 
 
+def epochs(plan: Plan, count: float) -> float:
+    """How often a run goes through data that fills this many places in a batch."""
+    return plan.training.max_steps * plan.batch.global_batch_size / count
+
+
 @rule
 def sample_options(plan: Plan) -> Findings:
-    """The options about bad samples need samples that can be told apart: not synthetic ones, or token files."""
+    """The options about samples need some that can be told apart: not synthetic ones, or token files."""
     if not has_samples(plan.data):
-        for name, value in plan.changed(lambda option: option.name in ("skip_bad", "data_check")).items():
+        for name, value in plan.changed(lambda option: option.name in FOR_SAMPLES).items():
             typed = as_typed(name, value)
             yield f"{typed} has no effect on synthetic batches or token files", f"drop {typed}", "data"
 
 
+@rule
+def data_version(plan: Plan) -> Findings:
+    """--data-version 1 has no packing, buckets, trigger or caption dropout."""
+    if has_samples(plan.data) and plan.data.data_version == 1:
+        for name, value in plan.changed(lambda option: option.name in SINCE_VERSION_2).items():
+            typed = as_typed(name, value) if isinstance(value, bool) else flag(name)
+            yield (
+                f"{typed} has no effect under --data-version 1",
+                f"--data-version {DATA_VERSION}, which changes the batches",
+            )
+
+
 @warning
 def data_notes(plan: Plan) -> Findings:
-    """Samples that are skipped, files that are left out, and records that still have to be encoded."""
-    yield from noticed(plan.data)
+    """What is skipped, cut, cropped or not used, and records that still have to be encoded."""
+    yield from summary_of(plan.data).notes

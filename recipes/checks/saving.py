@@ -19,7 +19,8 @@ from recipes.stored.weights import WeightsError
 
 MODEL_OPTIONS = ("finetune", "freeze", "lora_rank", "lora_alpha", "init_from")
 SCHEDULE_OPTIONS = ("max_steps", "lr", "lr_schedule", "min_lr", "warmup_steps", "adam_beta1", "adam_beta2", "adam_eps")
-COURSE_OPTIONS = ("seed", "data", "global_batch_size", "precision", "grad_precision", *SCHEDULE_OPTIONS)
+DATA_OPTIONS = ("data", "data_version", "pack", "buckets", "trigger", "caption_dropout")
+COURSE_OPTIONS = ("seed", *DATA_OPTIONS, "global_batch_size", "precision", "grad_precision", *SCHEDULE_OPTIONS)
 
 
 @rule
@@ -127,7 +128,9 @@ def resume_course(plan: Plan) -> Findings:
     """A resumed run that changes its data, seed, batch, precision or schedule departs from the unbroken one."""
     old, new = (saved[1].settings if (saved := _saved(plan)) else plan.settings), plan.settings
     if changed := [
-        f"{flag(name)} from {old[name]} to {new[name]}" for name in COURSE_OPTIONS if old[name] != new[name]
+        f"{flag(name)} from {old[name]} to {new[name]}"
+        for name in COURSE_OPTIONS
+        if name in old and name in new and old[name] != new[name]
     ]:
         yield (
             f"the losses will not be those of an unbroken run: {some(changed)}",

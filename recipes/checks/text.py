@@ -3,32 +3,25 @@
 import os
 from math import prod
 
-from recipes.checks.registry import findings_of, nearest_multiples, rule_for, warning
-from recipes.checks.samples import has_samples
+from recipes.checks.registry import findings_of, nearest_multiples, rule_for
+from recipes.checks.samples import CONVERSATIONS, epochs, has_samples
 from recipes.datasets.indexed import read_token_file, token_prefix
-from recipes.datasets.survey import checked, refuse
+from recipes.datasets.summary import Summary, remember
 from recipes.files.paths import is_hub_id
 from recipes.files.text import DataError
-from recipes.models.transformer import Language, LanguagePlan
-from recipes.spec.data import Conversations, Text
+from recipes.models.transformer import Language, LanguagePlan, length_factors
+from recipes.spec.data import FIXED_LENGTH, Conversations, Text
 from recipes.spec.faults import Findings
+from recipes.spec.options import as_typed
 from recipes.spec.plan import Plan
 
 LEAST_TEXT_TOKENS = 64  # room for the chat markup, a short question and an answer
-CONVERSATIONS = 'give LLaVA\'s JSON: records with "image" and "conversations"'
-
-
-def _length_step(plan: LanguagePlan) -> dict[str, int]:
-    layout = plan.parallelism
-    context = {"2 x --cp": 2 * layout.cp} if layout.cp > 1 else {}
-    context |= {"FP8's blocks": 32} if plan.training.precision == "fp8" else {}
-    return context | ({"--tp, under sequence parallelism": layout.tp} if layout.sequence_parallel else {})
 
 
 @rule_for(Text)
 def sequence_split(plan: LanguagePlan) -> Findings:
     """The sequence is a multiple of 2 x CP under CP, TP under sequence parallelism and 32 under FP8, multiplied."""
-    length, factors = plan.data.seq_length, _length_step(plan)
+    length, factors = plan.data.seq_length, length_factors(plan)
     if length % (step := prod(factors.values())):
         terms = " x ".join(f"{size} ({name})" for name, size in factors.items())
         yield (
@@ -43,7 +36,7 @@ def sequence_split(plan: LanguagePlan) -> Findings:
 @rule_for(Text)
 def sequence_room(plan: LanguagePlan) -> Findings:
     """A sample has room for its image, if the model takes one, and for 64 tokens of text."""
-    model, length, step = plan.architecture, plan.data.seq_length, prod(_length_step(plan).values())
+    model, length, step = plan.architecture, plan.data.seq_length, prod(length_factors(plan).values())
     image = model.most_image_tokens(plan.data) if model.vision else 0
     if length < (least := image + LEAST_TEXT_TOKENS):
         yield (
@@ -74,19 +67,15 @@ def tokenizer(plan: LanguagePlan) -> Findings:
         )
 
 
-@warning
-def chat_markup(plan: Plan) -> Findings:
-    """A model of another vocabulary than its preset's may lack the tokens of the preset's chat markup."""
-    model = plan.architecture
-    if (
-        isinstance(model, Language)
-        and has_samples(plan.data)
-        and any("vocabulary=" in each for each in plan.custom.arch)
-    ):
-        message = (
-            f"chats in --data are marked up as for {plan.model}, with {model.chat.end_of_turn.strip()} after a turn"
-        )
-        yield message, "if the tokenizer lacks that token, give plain text in the model's own markup"
+@rule_for(Text)
+def packing(plan: LanguagePlan) -> Findings:
+    """CUDA graphs take neither packed samples nor varying lengths, and TP overlap does not take the latter."""
+    data, settings = plan.data, plan.settings
+    if data.pack is None or not has_samples(data):
+        return
+    typed = as_typed("pack", data.pack)
+    for name in filter(settings.get, ["cuda_graphs"] if data.pack else FIXED_LENGTH):
+        yield f"{as_typed(name, True)} needs batches of one form, and {typed} varies it", f"drop {typed}"
 
 
 @rule_for(Text, reads_files=True)
@@ -97,10 +86,16 @@ def token_files(plan: LanguagePlan) -> Findings:
     if plan.architecture.vision:
         yield f"{prefix}.bin holds only tokens, and this model has a vision tower", CONVERSATIONS
     try:
-        tokens, vocabulary = read_token_file(prefix).first_tokens(), plan.architecture.vocabulary
+        file = read_token_file(prefix)
+        tokens, vocabulary = file.first_tokens(), plan.architecture.vocabulary
     except DataError as error:
         yield str(error), "make the .bin and .idx again with Megatron's preprocess_data.py"
         return
+    count, shape = (
+        -(-file.count // plan.data.seq_length),
+        f"{file.count:,} tokens, in sequences of {plan.data.seq_length:,}",
+    )
+    remember(plan.data, Summary(count, 0, True, epochs(plan, count), 0.0, 0, [shape]))
     if not 0 <= min(tokens) <= max(tokens) < vocabulary:
         yield (
             f"{prefix}.bin has tokens from {min(tokens)} to {max(tokens)}, and the vocabulary has {vocabulary}",
@@ -110,22 +105,11 @@ def token_files(plan: LanguagePlan) -> Findings:
 
 @rule_for(Text, reads_files=True)
 def records(plan: LanguagePlan) -> Findings:
-    """Every record has something to train on and suits the model, and every image that one names can be opened."""
+    """Every record has something to train on, suits the model and its chat template, and has images that open."""
     if has_samples(plan.data):
-        yield from findings_of(lambda: refuse(_unsuited(plan)))
+        from recipes.checks.reading.text import examine
 
-
-def _unsuited(plan: LanguagePlan) -> Findings:
-    from recipes.datasets.documents import ANSWER, ILLUSTRATED, PLAIN, Documents
-
-    data, has_vision = plan.data, plan.architecture.vision is not None
-    kinds = checked(Documents.of(data), data).kinds
-    if kinds[PLAIN] and kinds[ANSWER]:
-        yield f"{data.path} holds both plain text and conversations", "keep one kind in a data set"
-    elif has_vision and kinds[PLAIN]:
-        yield f"{data.path} holds plain text, and this model has a vision tower", CONVERSATIONS
-    if not has_vision and kinds[ILLUSTRATED]:
-        yield f"{data.path} names images, and this model has no vision tower", "give records without images"
+        yield from findings_of(lambda: examine(plan))
 
 
 @rule_for(Conversations)

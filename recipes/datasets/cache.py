@@ -8,8 +8,10 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, asdict, dataclass, fields
+from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -46,16 +48,36 @@ class Manifest:
     shard_size: int
     samples: int
     skipped: int
+    # A manifest may lack these.
+    data_version: int = 1
+    trigger: str | None = None
+    buckets: Sequence[Sequence[int]] = ()  # the height, width and samples of each. They are stored one after another.
+
+    @cached_property
+    def runs(self) -> list[tuple[range, range]]:
+        """The samples and the shards of each bucket. A shard has samples of one shape."""
+        counts = [count for *_, count in self.buckets] or [self.samples]
+        samples, shards = (
+            pairwise([0, *accumulate(each)]) for each in (counts, [-(-n // self.shard_size) for n in counts])
+        )
+        return [(range(*own), range(*files)) for own, files in zip(samples, shards, strict=True)]
 
     @property
     def shards(self) -> int:
-        return -(-self.samples // self.shard_size)
+        return self.runs[-1][1].stop
+
+    def place(self, index: int) -> tuple[int, int]:
+        """The shard and the row of a sample."""
+        samples, shards = next(run for run in self.runs if index in run[0])
+        shard, row = divmod(index - samples.start, self.shard_size)
+        return shards[shard], row
 
     def name(self, shard: int) -> str:
         return f"shard-{shard:05}.{self.format}"
 
     def indices(self, shard: int) -> range:
-        return range(shard * self.shard_size, min((shard + 1) * self.shard_size, self.samples))
+        samples, shards = next(run for run in self.runs if shard in run[1])
+        return samples[(shard - shards.start) * self.shard_size :][: self.shard_size]
 
     def missing(self, folder: Path) -> list[int]:
         present = set(os.listdir(folder))
@@ -87,12 +109,24 @@ def read_manifest(folder: Path) -> Manifest:
         if (version := stored.get("version")) != VERSION:
             message = f"{path} has version {shown(version)}, and this release reads version {VERSION}"
             raise refusal("cache", message, f"upgrade megarecipes, or {AGAIN}")
-        manifest = Manifest(**{field.name: stored[field.name] for field in fields(Manifest)})
-    except (DataError, json.JSONDecodeError, RecursionError, AttributeError, KeyError) as error:
+        manifest = Manifest(
+            **{
+                each.name: stored[each.name]
+                for each in fields(Manifest)
+                if each.name in stored or each.default is MISSING
+            }
+        )
+        counts = [
+            manifest.samples,
+            manifest.shard_size,
+            *(n for h, w, count in manifest.buckets for n in (h, w, count)),
+        ]
+    except (DataError, RecursionError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise refusal("cache", f"{path} is not a whole manifest ({error})", AGAIN) from None
-    counts = (manifest.samples, manifest.shard_size)
     if manifest.format not in FORMATS or not all(type(count) is int and 0 < count < 2**40 for count in counts):
         raise refusal("cache", f"{path} has an impossible format, samples or shard_size", AGAIN)
+    if manifest.runs[-1][0].stop != manifest.samples:
+        raise refusal("cache", f"the buckets of {path} do not add up to its samples", AGAIN)
     return manifest
 
 
@@ -116,6 +150,12 @@ def mismatches(manifest: Manifest, plan: DenoiserPlan, folder: Path) -> Findings
         if stored[name] != wanted[name]:
             theirs, ours = as_typed(name, stored[name]), as_typed(name, wanted[name])
             yield f"{folder} was prepared with {theirs}, and this recipe has {ours}", f"{theirs}; or {AGAIN}"
+    if plan.data.buckets != bool(manifest.buckets):
+        theirs = as_typed("buckets", bool(manifest.buckets))
+        yield f"{folder} was prepared with {theirs}", f"{theirs}; or {AGAIN}"
+    if plan.data.trigger not in (None, manifest.trigger):
+        theirs = as_typed("trigger", manifest.trigger) if manifest.trigger else "no --trigger"
+        yield f"{folder} was prepared with {theirs}, and its captions are encoded", f"drop --trigger; or {AGAIN}"
     identity = "encoders_digest" if stored["encoders_digest"] and wanted["encoders_digest"] else "encoders"
     if stored[identity] != wanted[identity]:
         theirs, ours = (
@@ -139,7 +179,12 @@ def conflicts(folder: Path, plan: DenoiserPlan, layout: Mapping[str, Any]) -> Fi
     manifest, elsewhere = read_manifest(folder), "name a new folder in --out"
     yield from mismatches(manifest, plan, folder)
     changed = {name: theirs for name, ours in layout.items() if (theirs := getattr(manifest, name)) != ours}
-    for typed in (as_typed(name, changed.pop(name)) for name in ("format", "shard_size") if name in changed):
+    if not (plan.data.encoded or plan.data.trigger) and manifest.trigger:
+        changed["trigger"] = manifest.trigger
+    if not plan.data.encoded and plan.data.data_version != manifest.data_version:
+        changed["data_version"] = manifest.data_version
+    flags = ("format", "shard_size", "trigger", "data_version")
+    for typed in (as_typed(name, changed.pop(name)) for name in flags if name in changed):
         yield f"{folder} was prepared with {typed}", f"{typed}; or {elsewhere}"
     if changed:
         yield f"{folder} was prepared from other files than --data {plan.data.path} holds now", elsewhere
@@ -170,7 +215,7 @@ def source_digest(source: Path) -> str:
 
 
 class Cache(RecordSource):
-    """Reads a cache. All samples are of one size, so their places follow from their numbers, and there is no index."""
+    """Reads a cache. A bucket's samples are of one size, so their places follow from their numbers."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, read_manifest(folder)
@@ -179,15 +224,16 @@ class Cache(RecordSource):
             raise refusal("cache", message, "run the same `megarecipes prepare` again")
         if self.manifest.format == "tfrecord":
             require_crc32c()
+        self.files = [folder / name for name in (MANIFEST, *map(self.manifest.name, range(self.manifest.shards)))]
 
     @property
     def suspects(self) -> list[int]:  # type: ignore[override]
-        """The samples that may be cut short: those of the last shard, and of any shard that is smaller than the
-        largest.
-        """
-        sizes = [os.path.getsize(self.folder / self.manifest.name(shard)) for shard in range(self.manifest.shards)]
-        full = max(sizes)
-        short = [shard for shard, size in enumerate(sizes) if size < full or shard == len(sizes) - 1]
+        """The samples that may be cut short: those of a bucket's last shard, and of any that is below its largest."""
+        short = []
+        for _, shards in self.manifest.runs:
+            sizes = {shard: os.path.getsize(self.folder / self.manifest.name(shard)) for shard in shards}
+            full = max(sizes.values())
+            short += [shard for shard, size in sizes.items() if size < full or shard == shards[-1]]
         return [index for shard in short for index in self.manifest.indices(shard)]
 
     def __len__(self) -> int:
@@ -196,7 +242,7 @@ class Cache(RecordSource):
     def __getitem__(self, index: int) -> Record:
         if index >= len(self):
             raise IndexError(index)
-        shard, row = divmod(index, self.manifest.shard_size)
+        shard, row = self.manifest.place(index)
         path = self.folder / self.manifest.name(shard)
         if self.manifest.format == "tfrecord":
             return tfrecord.read_record(path, row * tfrecord.first_size(path))

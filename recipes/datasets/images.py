@@ -1,8 +1,13 @@
-"""Opening images of any mode and orientation."""
+"""Opening images of any format, mode and orientation."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from recipes.datasets.files import Flaw
 from recipes.files.text import DataError
 
 if TYPE_CHECKING:
@@ -10,31 +15,83 @@ if TYPE_CHECKING:
 
     from recipes.datasets.records import Blob
 
+MOST_PIXELS = 2**28
+PILLOWS_MOST_PIXELS = 178_956_970  # by default. A JPEG with more is decoded at half its size.
+NEED_OTHER_PROGRAMS = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow only recognises these
+ORIENTATION, ON_ITS_SIDE = 0x0112, (5, 6, 7, 8)  # EXIF's tag, and its values that swap the sides
 
-def is_readable(path: "Path | Blob") -> bool:
-    """Whether all of its pixels decode."""
+
+@cache
+def readable_suffixes() -> frozenset[str]:
     from PIL import Image
 
+    formats = Image.registered_extensions().items()
+    return frozenset(suffix for suffix, name in formats if name in Image.OPEN and name not in NEED_OTHER_PROGRAMS)
+
+
+@cache
+def _raise_the_limit() -> None:
+    from PIL import Image
+
+    Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # Pillow warns above this, and refuses above twice as many
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+@contextmanager
+def _opened(path: "Path | Blob") -> Iterator["Image"]:
+    from PIL import Image
+
+    _raise_the_limit()
     try:
         with Image.open(path) as image:
-            image.draft(None, (1, 1))  # a JPEG then skips most of the arithmetic, and still reads every byte
-            image.load()
-    except Exception:  # Pillow's decoders raise many unrelated types
+            yield image
+    except Image.DecompressionBombError:
+        raise Flaw("image", f"above the limit of {MOST_PIXELS:,} pixels", path, "scale each down") from None
+    except Exception as error:  # Pillow's decoders raise many unrelated types
+        raise DataError(f"cannot decode {path}: {error}") from None
+
+
+def upright_size(path: "Path | Blob", decode: bool = True) -> tuple[int, int] | None:
+    """Its height and width; None if it cannot be read. With `decode`, all of its pixels must be."""
+    try:
+        with _opened(path) as image:
+            width, height = image.size
+            if image.format != "TIFF" and image.getexif().get(ORIENTATION) in ON_ITS_SIDE:  # Pillow turns a TIFF itself
+                width, height = height, width
+            if decode:
+                image.draft(None, (1, 1))  # a JPEG then skips most of the arithmetic, and still reads every byte
+                image.load()
+            return height, width
+    except Flaw:
+        raise
+    except DataError:
+        return None
+
+
+def is_readable(path: Path) -> bool:
+    try:
+        return upright_size(path) is not None
+    except Flaw:
         return False
-    return True
 
 
 def open_rgb(path: "Path | Blob") -> "Image":
     """The image upright, in 8-bit RGB, with anything transparent on white."""
     from PIL import Image, ImageOps
 
-    try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-                image = image.convert("I").point(lambda value: value * (1 / 257)).convert("L")
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return image.convert("RGB")
-    except Exception as error:
-        raise DataError(f"cannot decode {path}: {error}") from None
+    with _opened(path) as stored:
+        if stored.width * stored.height > PILLOWS_MOST_PIXELS:
+            stored.draft(None, (stored.width // 2, stored.height // 2))
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+            image = image.convert("I").point(lambda value: value * (1 / 257)).convert("L")
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
+
+
+def cropped(image: "Image", size: tuple[int, int]) -> "Image":
+    """The image scaled to cover this height and width, and cropped about its centre."""
+    from PIL import ImageOps
+
+    return ImageOps.fit(image, size[::-1])

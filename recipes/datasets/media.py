@@ -2,26 +2,33 @@
 
 import os
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from recipes.datasets import files
+from recipes.datasets import files, images, videos
 from recipes.datasets.cache import Cache, is_cache, mismatches
+from recipes.datasets.captions import caption_of
 from recipes.datasets.features import features_of, has_features
+from recipes.datasets.fields import Fields
 from recipes.datasets.files import Flaw
 from recipes.datasets.folder import Folder, is_loose
 from recipes.datasets.formats import is_marked, open_shards
-from recipes.datasets.images import is_readable
 from recipes.datasets.records import Blob, Record, RecordSource, Tensor, media_of
-from recipes.datasets.survey import Reader, refuse
-from recipes.datasets.videos import frame_count
-from recipes.files.text import DataError, read_text
+from recipes.datasets.survey import Facts, Note, Reader, refuse
+from recipes.files.text import DataError
+from recipes.models.buckets import Size, lost_share, nearest
 from recipes.models.denoiser import DenoiserPlan
 from recipes.spec.faults import RecipeError, refusal, some
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 IMAGE_KEYS = ("file", "image", "images", "img", "jpg", "png", "image/encoded", "image_raw", "file_name")
 VIDEO_KEYS = ("file", "video", "mp4", "file_name")
 STORED, RAW, UNENCODED = "stored", "raw", "unencoded"  # the last are raw, where features were looked for in shards
+CROPPED = "cropped"
+NOTABLE_CROP = 0.2  # of an image's area
 
 
 @dataclass(frozen=True)
@@ -31,91 +38,142 @@ class Raw:
     place: str
 
 
-def _packed(path: Path, first_only: bool = False) -> RecordSource | None:
+def _packed(path: Path, first_only: bool = False, encoding: str | None = None) -> RecordSource | None:
     if is_cache(path):
         return Cache(path)
-    return open_shards(path, first_only) if is_marked(path) or not is_loose(path) else None
+    return open_shards(path, first_only, encoding) if is_marked(path) or not is_loose(path) else None
 
 
-def holds_features(path: Path) -> bool:
+def holds_features(path: Path, encoding: str | None) -> bool:
     """Whether the data is a cache, or its first record has stored features.
 
     False for data that cannot be read, which the checks then name.
     """
     try:
-        return is_cache(path) or bool((records := _packed(path, first_only=True)) and has_features(records[0]))
+        return is_cache(path) or bool((records := _packed(path, True, encoding)) and has_features(records[0]))
     except (DataError, RecipeError):
         return False
 
 
 class Media(Reader):
     def __init__(self, plan: DenoiserPlan) -> None:
-        path, self.frames = plan.data.location, plan.data.frame_count
-        self.shapes = plan.architecture.feature_shapes(plan.data)
+        self.model, self.data = model, data = plan.architecture, plan.data
+        path, self.frames, is_first = data.location, data.frame_count, data.data_version == 1
+        self.shapes, self.sizes = model.feature_shapes(data), model.sizes(data)
+        self.rate = None if is_first else model.frame_rate
         # A plan for another machine's files cannot know what they hold, so only the user's own word rules features out.
-        self.takes_features = plan.data.encoded or not plan.was_given("encoded")
+        self.takes_features = data.encoded or not plan.was_given("encoded")
         self.noun = "clip" if self.frames > 1 else "image"
-        self.suffixes: tuple[str, ...] = files.VIDEO_SUFFIXES if self.frames > 1 else files.IMAGE_SUFFIXES
-        self.layout = f"x{self.suffixes[0]} beside x.txt, or a metadata.jsonl or metadata.csv with file_name and text"
-        records = _packed(path)
+        usual = files.VIDEO_SUFFIXES if self.frames > 1 else files.IMAGE_SUFFIXES
+        self.suffixes = {*usual, *(() if is_first or self.frames > 1 else images.readable_suffixes())}
+        self.layout = f"x{usual[0]} beside x.txt, or a metadata.jsonl or metadata.csv with file_name and text"
+        records = _packed(path, encoding=data.data_encoding)
         if records is None and not os.path.isdir(path):
             problem = "is neither a folder nor a shard" if os.path.exists(path) else "does not exist"
             fix = f"name a cache, shards, or a folder of {self.noun}s with captions: {self.layout}"
             raise refusal("data", f"--data {path} {problem}", fix)
-        self.records = Folder(path, self.suffixes) if records is None else records
+        self.records = Folder(data, self.suffixes) if records is None else records
         if isinstance(records, Cache):
             refuse(mismatches(records.manifest, plan, path))
+            if buckets := records.manifest.buckets:
+                self.sizes = [(height, width) for height, width, _ in buckets]
+                self.known_sizes = [number for number, (*_, count) in enumerate(buckets) for _ in range(count)]
         if not self.records:
-            message = f"--data {path} holds no {self.noun}s ({' '.join(self.suffixes)})"
+            message = f"--data {path} holds no {self.noun}s ({' '.join(usual)})"
             raise refusal("data", message, f"put them there: {self.layout}")
+        self._repeated: dict[Path, Size] = {}  # the files that have been decoded, where they come up again
 
     def __getitem__(self, index: int) -> dict[str, Tensor] | Raw:
+        return self._read(index)[0]
+
+    def examine(self, index: int) -> Facts:
+        return self.examined(index)[1]
+
+    def examined(self, index: int) -> tuple[dict[str, Tensor] | Raw, Facts]:
+        sample, facts = self._read(index)
+        if not isinstance(sample, Raw):
+            facts.kinds.append(STORED)
+            return sample, facts
+        facts.kinds.append(UNENCODED if self.takes_features and not isinstance(self.records, Folder) else RAW)
+        size = self._clip_size(sample, facts) if self.frames > 1 else self._image_size(sample)
+        facts.size = nearest(self.sizes, size)
+        if (lost := lost_share(size, self.sizes[facts.size])) > 0.01:
+            facts.kinds.append(CROPPED)
+        if lost > NOTABLE_CROP:
+            fix = "crop them yourself" if self.data.buckets else "--buckets, which keeps their shapes"
+            facts.notes.append(Note(f"cropped about the centre by more than {NOTABLE_CROP:.0%}", fix))
+        return sample, facts
+
+    def frames_of(self, sample: Raw) -> list["Image"]:
+        if self.frames == 1:
+            return [images.open_rgb(sample.file)]
+        if len(frames := videos.first_frames(sample.file, self.frames, self.rate)) < self.frames:
+            raise DataError(f"{sample.file} has {len(frames)} frames, fewer than --frames {self.frames}")
+        return frames
+
+    def _read(self, index: int) -> tuple[dict[str, Tensor] | Raw, Facts]:
         record = self.records[index]
-        if self.takes_features and (features := features_of(record, self.shapes)):
-            return features
-        return Raw(self._file(record), self._caption(record), record.place)
+        fields, facts = Fields(record.fields, record.place, self.data.data_encoding), Facts(record.place)
+        facts.size = self.known_sizes[index] if self.known_sizes else 0
+        shapes = self.model.shapes_at(self.data, self.sizes[facts.size]) if self.known_sizes else self.shapes
+        if self.takes_features and (features := features_of(record, shapes)):
+            used = set(map(id, features.values()))
+            facts.unused = [name for name, value in fields.left.items() if id(value) not in used]
+            return features, facts
+        file = self._file(record, fields)
+        if not (caption := caption_of(fields, self.data.trigger, facts)):
+            how = self.layout if isinstance(self.records, Folder) else "a field called text, caption or prompt"
+            fix = f"add the captions ({how}), give --trigger to stand for them, or remove the {self.noun}s"
+            raise Flaw(self.noun, "without a caption", record.place, fix)
+        facts.unused = list(fields.left)
+        facts.files += [file] if isinstance(file, Path) else []
+        return Raw(file, caption, record.place), facts
 
-    def examine(self, index: int) -> list[str]:
-        if not isinstance(sample := self[index], Raw):
-            return [STORED]
-        stored = frame_count(sample.file, self.frames) if self.frames > 1 else int(is_readable(sample.file))
-        if stored == 0:
-            raise Flaw("file", f"cannot be read as {self.noun}s", sample.place, "replace or remove each")
-        if stored is not None and stored < self.frames:
-            problem = f"shorter than --frames {self.frames}"
-            raise Flaw(self.noun, problem, f"{sample.place} ({stored})", "lower --frames, or remove each")
-        return [UNENCODED if self.takes_features and not isinstance(self.records, Folder) else RAW]
+    def _image_size(self, sample: Raw) -> Size:
+        file = sample.file
+        size = self._repeated.get(file) if isinstance(file, Path) else None
+        size = size or images.upright_size(file)
+        if not size or (self.data.data_version == 1 and prod(size) > images.PILLOWS_MOST_PIXELS):
+            raise self._unreadable(sample.place)
+        if isinstance(file, Path) and isinstance(self.records, Folder) and self.records.repeats:
+            self._repeated[file] = size
+        return size
 
-    def _file(self, record: Record) -> Path | Blob:
+    def _clip_size(self, sample: Raw, facts: Facts) -> Size:
+        if not videos.can_read_clips():
+            facts.notes.append(Note("not decoded, for lack of PyAV", "pip install '.[data]' in the checkout"))
+            return self.sizes[0]
+        if not (clip := videos.examine_clip(sample.file, self.frames, self.rate)):
+            raise self._unreadable(sample.place)
+        if clip.frames < self.frames:
+            problem = f"shorter than --frames {self.frames}" + (f" at {self.rate} a second" if self.rate else "")
+            raise Flaw(self.noun, problem, f"{sample.place} ({clip.frames})", "lower --frames, or remove each")
+        if clip.repeats_frames:
+            problem = f"with fewer than {self.rate} frames a second, so that some are shown twice"
+            facts.notes.append(Note(problem, "none, or interpolate them first"))
+        return clip.height, clip.width
+
+    def _unreadable(self, place: str) -> Flaw:
+        return Flaw("file", f"cannot be read as {self.noun}s", place, "replace or remove each")
+
+    def _file(self, record: Record, fields: Fields) -> Path | Blob:
         keys = VIDEO_KEYS if self.frames > 1 else IMAGE_KEYS
-        found = next((media for key in keys if (media := media_of(record.fields.get(key), record.place))), [])
-        if not found:
+        members = [name for name in fields.left if name in self.suffixes]  # of a shard, in a rarer format
+        key = next((key for key in (*keys, *members) if media_of(fields.left.get(key), record.place)), None)
+        if key is None:
             wanted = f"{keys[1]} and text"
             if self.takes_features:
                 wanted = f"{' and '.join(self.shapes)}, or {wanted}"
             problem = f"with no {self.noun}, only {some(sorted(record.fields)) or 'a name'}"
             raise Flaw("record", problem, record.place, f"give each {wanted}")
-        if len(found) > 1:
+        file, *others = media_of(fields.take(key), record.place)
+        if others:
             raise Flaw("record", f"with more than one {self.noun}", record.place, "keep one")
-        if isinstance(file := found[0], Blob):
+        if isinstance(file, Blob):
             return file
         path = file if isinstance(file, Path) else files.relative_file(record.folder, str(file))
         if not os.path.isfile(path):
             raise Flaw("file", "cannot be found", record.place, "correct its name, or remove the record")
         if path.suffix.lower() not in self.suffixes:
-            raise Flaw("file", f"cannot be read as {self.noun}s", record.place, "replace or remove each")
+            raise self._unreadable(record.place)
         return path
-
-    def _caption(self, record: Record) -> str:
-        fields: dict[str, Any] = record.fields
-        if isinstance(file := fields.get("caption_file"), Path):
-            try:
-                fields = {"text": read_text(file)}
-            except DataError as error:
-                raise Flaw("caption", "cannot be read", error, "save it as UTF-8") from None
-        if caption := files.first_text(fields, files.CAPTION_KEYS):
-            return caption.strip()
-        how = self.layout if isinstance(self.records, Folder) else "a field called text, caption or prompt"
-        raise Flaw(
-            self.noun, "without a caption", record.place, f"add the captions ({how}), or remove the {self.noun}s"
-        )

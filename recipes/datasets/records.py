@@ -56,6 +56,7 @@ class RecordSource:
 
     suspects: Sequence[int] = ()  # the records that are known to be damaged, without having been read
     notes: Sequence[tuple[str, str]] = ()  # what was left out, and how to have it in
+    files: Sequence[Path] = ()  # those that it reads, or that its notes account for
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -84,7 +85,7 @@ class Scanned(RecordSource):
     """Shards that must be walked through to find their records. The index stays on disk, in files with no name."""
 
     def __init__(self, shards: Sequence[Path]) -> None:
-        self.shards, self._count = shards, 0
+        self.shards, self.files, self._count = shards, shards, 0
         self._entries, self._ends = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         self._ends.write(struct.pack("q", 0))
         self._flaws: dict[int, Flaw] = {}

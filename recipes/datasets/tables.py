@@ -12,9 +12,9 @@ SEPARATORS = ",;\t|"
 MOST_TITLE_LINES = 20
 
 
-def read_rows(path: Path, keys: tuple[str, ...]) -> Iterator[tuple[str, dict[str, str]]]:
+def read_rows(path: Path, keys: tuple[str, ...], encoding: str | None) -> Iterator[tuple[str, dict[str, str]]]:
     """The rows under the first line that names one of `keys` and another column, and where each stands."""
-    lines = io.StringIO(read_text(path)).readlines()
+    lines = io.StringIO(read_text(path, encoding=encoding)).readlines()
     skipped, separator, header = _header(lines, keys, path)
     reader = csv.reader(lines[skipped:], delimiter=separator, skipinitialspace=True)
     line, overlong = skipped + 1, []

@@ -1,9 +1,11 @@
 """What the architectures of diffusion models have in common."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from recipes.models.buckets import Size, buckets
 from recipes.spec.architecture import Architecture
 from recipes.spec.data import Captioned
 from recipes.spec.plan import Plan
@@ -20,6 +22,16 @@ class Denoiser(Architecture):
 
     pixel_multiple: ClassVar[int] = 16  # the VAE's stride times the model's own
     encoder_parameters: ClassVar[tuple[int, int]] = (0, 0)  # of the text encoders, and of the VAE
+    frame_rate: ClassVar[int | None] = None  # a second, of the clips that it makes
+    caption_tokenizer: ClassVar[str] = "tokenizer"  # the subfolder of the one that --text-length limits
+
+    def sizes(self, data: Captioned) -> Sequence[Size]:
+        """The heights and widths that samples are cropped to."""
+        size = data.height, data.width
+        return buckets(size, self.pixel_multiple) if data.buckets else [size]
+
+    def shapes_at(self, data: Captioned, size: Sequence[int]) -> dict[str, tuple[int, ...]]:
+        return self.feature_shapes(replace(data, height=size[0], width=size[1]))
 
     def encoder_bytes(self, data: Captioned, width: int) -> int:
         """The bytes of the published encoders, if this data needs them. The VAE stays in fp32."""

@@ -14,6 +14,7 @@ from recipes.spec.work import Work
 
 @dataclass(frozen=True)
 class Dit(VideoTransformer):
+    frame_rate = 30  # what NeMo conditions it on when it is given none
     backend = "recipes.backend.models.dit"
     offers = frozenset({"fp8"})
     unsupported: ClassVar = {

@@ -31,6 +31,7 @@ class Flux(Denoiser):
     clip_size: int = 768
     guidance: bool = True
 
+    caption_tokenizer = "tokenizer_2"
     backend = "recipes.backend.models.flux"
     offers = frozenset({"fp8"})
     encoder_parameters = (4_885_000_000, 84_000_000)  # T5-XXL's encoder and CLIP-L

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from math import isqrt
+from math import ceil, isqrt
 from typing import Any, ClassVar, Self
 
-from recipes.models.transformer import FREE_KEYS, PATCH, Chat, Language, Stack, two_layers
+from recipes.models.transformer import FREE_KEYS, PATCH, Chat, Grid, Language, Stack, two_layers
 from recipes.spec.architecture import Published, Weights
 from recipes.spec.data import SizedImages
 from recipes.spec.work import Work
 
 MERGED = 2  # patches on a side that become one token
 WINDOW = 4  # tokens on a side of a window of attention
+TOKEN_SIDE = PATCH * MERGED
+MOST_SLICES, LEAST_SLICE_TOKENS = 16, 4  # of a clip
 FRAMES = 2  # frames in a patch; a still image fills both
 # The windows of the decoder are off unless use_sliding_window is set, and the rate of tokens is that of videos.
 OWN_FREE_KEYS = {"sliding_window", "max_window_layers", "tokens_per_second", "in_chans", "spatial_patch_size"}
@@ -27,7 +29,15 @@ class Qwen25VL(Language):
     offers = frozenset({"fp8"})
     mlp_copies = 4  # NeMo's Qwen leaves SwiGLU unfused
     unsupported: ClassVar = {"cp": "NeMo's Qwen2.5-VL would split the tokens before it places the images among them"}
-    chat: ClassVar = Chat("", "<|im_start|>{role}\n", "<|im_end|>\n", image=("<|vision_start|>", "", "<|vision_end|>"))
+    chat: ClassVar = Chat(
+        "",
+        "<|im_start|>{role}\n",
+        "<|im_end|>\n",
+        image=("<|vision_start|>", "", "<|vision_end|>"),
+        more=("<|box_start|>", "<|box_end|>"),
+    )
+    frames_in_a_slice = FRAMES
+    coordinates = r"bbox_2d|point_2d|<\|box_start\|>|<points "
 
     def published(self) -> Published:
         stack, every = self.vision, self.full_attention_every
@@ -61,6 +71,18 @@ class Qwen25VL(Language):
     def most_image_tokens(self, data: SizedImages) -> int:
         return data.max_image_tokens
 
+    def image_grid(self, data: SizedImages, height: int, width: int) -> Grid:
+        return Grid(*_rows_and_columns(height, width, data.max_image_tokens))
+
+    def clip_grid(self, data: SizedImages, height: int, width: int, seconds: float) -> Grid:
+        """The whole clip, in as many tokens as an image may have.
+
+        A slice is a second, as Qwen's are, or else several whole ones: transformers rounds that figure down.
+        """
+        stride = max(ceil(round(seconds) / min(MOST_SLICES, data.max_image_tokens // LEAST_SLICE_TOKENS)), 1)
+        slices = max(ceil(round(seconds) / stride), 1)
+        return Grid(*_rows_and_columns(height, width, data.max_image_tokens // slices), slices, stride)
+
     def vision_weights(self, vision: Stack) -> Iterator[Weights]:
         merged, h = vision.hidden * MERGED**2, self.text.hidden
         yield Weights("patch embeddings", "vision", whole=3 * FRAMES * PATCH**2 * vision.hidden + vision.norm)
@@ -81,3 +103,13 @@ class Qwen25VL(Language):
             blocks.keep(patches * vision.hidden / blocks.layout.tp)  # the windows' outputs, joined
         vision.mlp(blocks, patches, self.mlp_copies)
         two_layers(work["projector"], side**2, merged, merged, self.text.hidden)
+
+
+def _rows_and_columns(height: int, width: int, most: int) -> tuple[int, int]:
+    """At most `most` tokens that keep an image's shape. Qwen's own function lets a thin strip exceed that."""
+    rows, columns = (max(round(side / TOKEN_SIDE), 1) for side in (height, width))
+    if rows * columns <= most:
+        return rows, columns
+    shrink = (height * width / most) ** 0.5
+    rows, columns = (min(max(int(side / shrink), 1), most) for side in (height, width))
+    return rows, columns

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from math import isqrt
+from typing import Any, ClassVar, NamedTuple, Self
 
 from recipes.spec.architecture import Architecture, Weights, indivisible
 from recipes.spec.data import Text
@@ -128,12 +129,26 @@ class Stack:
 
 @dataclass(frozen=True)
 class Chat:
-    """How a family's tokenizer marks up a conversation."""
+    """How a family marks up an image, and a conversation if its tokenizer has no template."""
 
     start: str
     header: str  # with a {role} field
     end_of_turn: str
     image: tuple[str, ...] = ()  # special tokens that frame an image
+    more: tuple[str, ...] = ()  # others that a twin's tokenizer has
+
+
+class Grid(NamedTuple):
+    """The tokens of an image, or of a clip in slices of time."""
+
+    rows: int
+    columns: int
+    slices: int = 1
+    seconds: int = 0  # from one slice to the next
+
+    @property
+    def tokens(self) -> int:
+        return self.slices * self.rows * self.columns
 
 
 @dataclass(frozen=True)
@@ -150,6 +165,8 @@ class Language(Architecture):
     size_fields: ClassVar = {"num_layers": "text.layers", "hidden_size": "text.hidden"}
     init_std: ClassVar[float] = 0.02
     mlp_copies: ClassVar[int] = 2  # what Megatron's fused SwiGLU keeps
+    frames_in_a_slice: ClassVar[int] = 0  # of a clip; none if it takes no clips
+    coordinates: ClassVar[str | None] = None  # a pattern of the answers that point at an image's pixels
 
     def vision_weights(self, vision: Stack) -> Iterator[Weights]:
         """The parameters of the towers "vision" and "projector"."""
@@ -159,6 +176,13 @@ class Language(Architecture):
         raise NotImplementedError
 
     def most_image_tokens(self, data: Any) -> int:
+        raise NotImplementedError
+
+    def image_grid(self, data: Any, height: int, width: int) -> Grid:
+        side = isqrt(self.most_image_tokens(data))
+        return Grid(side, side)
+
+    def clip_grid(self, data: Any, height: int, width: int, seconds: float) -> Grid:
         raise NotImplementedError
 
     def published_decoder(self, **more: Any) -> dict[str, Any]:
@@ -218,3 +242,11 @@ def two_layers(work: Work, tokens: float, inputs: int, hidden: int, outputs: int
 
 
 LanguagePlan = Plan[Language, Text]
+
+
+def length_factors(plan: LanguagePlan) -> dict[str, int]:
+    """What the length of a sequence must be a multiple of, multiplied, by name."""
+    layout = plan.parallelism
+    factors = {"2 x --cp": 2 * layout.cp} if layout.cp > 1 else {}
+    factors |= {"FP8's blocks": 32} if plan.training.precision == "fp8" else {}
+    return factors | ({"--tp, under sequence parallelism": layout.tp} if layout.sequence_parallel else {})

@@ -1,6 +1,6 @@
 """What Wan and the DiT have in common: both work on the latents of Wan's VAE."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from recipes.models.denoiser import Denoiser
@@ -21,6 +21,7 @@ class VideoTransformer(Denoiser):
     text_size: int
 
     size_fields: ClassVar = {"num_layers": "layers"}
+    frame_rate = 16
     encoder_parameters = (5_681_000_000, 127_000_000)  # UMT5-XXL's encoder
 
     @property
@@ -30,6 +31,10 @@ class VideoTransformer(Denoiser):
     def grid(self, data: CaptionedClips) -> tuple[int, int, int]:
         """Patches in time, height and width."""
         return (data.frames - 1) // FRAME_STRIDE + 1, data.height // 16, data.width // 16
+
+    def grids(self, data: CaptionedClips) -> list[tuple[int, int, int]]:
+        """The grid of each size that samples are cropped to."""
+        return [self.grid(replace(data, height=height, width=width)) for height, width in self.sizes(data)]
 
     def feature_shapes(self, data: CaptionedClips) -> dict[str, tuple[int, ...]]:
         frames, rows, columns = self.grid(data)

@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from fractions import Fraction
 from functools import cache
 from math import gcd, lcm, prod
-from pathlib import Path
 from typing import Any
 
-from recipes.datasets.indexed import token_prefix
 from recipes.estimate.devices import BUILT_IN, devices
 from recipes.estimate.peak import USABLE
 from recipes.estimate.state import state_within
@@ -89,7 +87,10 @@ def _resolve(
     if fsdp_reason:
         settings.imply("fsdp", True, fsdp_reason)
     if settings["data"]:
-        _imply_from_data(settings, Path(settings["data"]))
+        from recipes.resolving.data import implied_by_data  # only when there is data, to keep a dry run quick
+
+        for name, value, reason in implied_by_data(family.data, settings):
+            settings.imply(name, value, reason)
     if "arch" in detected and "arch" in given:
         settings["arch"] = (*detected["arch"], *given["arch"])
     whole = resized(preset.architecture, settings)
@@ -109,21 +110,6 @@ def _resolve(
     _imply_kernels(settings, family, architecture)
     parts = {name: make_part(part, settings) for name, part in family.parts.items()}
     return Plan(family.name, preset.name, architecture, **parts, origins=tuple(settings.origins.items()))
-
-
-def _imply_from_data(settings: Settings, path: Path) -> None:
-    """Set the options that follow from what is at `path`.
-
-    The readers are imported only when there is data, to keep a dry run quick.
-    """
-    if "encoded" in settings:
-        from recipes.datasets.media import holds_features
-
-        settings.imply("encoded", holds_features(path), "--data")
-    if "text_only" in settings:
-        from recipes.datasets.documents import holds_plain_text
-
-        settings.imply("text_only", bool(token_prefix(path)) or holds_plain_text(path), "--data")
 
 
 def _imply_sharding(settings: Settings) -> None:

@@ -1,9 +1,23 @@
 """The options of each kind of training input."""
 
+import codecs
 from dataclasses import dataclass
 from pathlib import Path
 
+from recipes.spec.faults import refusal, shown
 from recipes.spec.options import option
+
+DATA_VERSION = 2
+FIXED_LENGTH = ("cuda_graphs", "tp_comm_overlap")  # the options whose buffers are made for one length of sequence
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)  # which, unlike `lookup`, refuses codecs that are not for text
+        return codecs.lookup(name).name
+    except (LookupError, ValueError):
+        message = f"--data-encoding takes the name of an encoding, not {shown(name)}"
+        raise refusal("value", message, "give one such as cp1252, cp1251, gbk or shift_jis") from None
 
 
 @dataclass(frozen=True)
@@ -20,6 +34,12 @@ class Data:
     loader_processes: int | None = option(
         None, "processes that load each rank's batches; 4 on GPUs and none on CPU ranks when unset", least=0, most=256
     )
+    data_encoding: str | None = option(
+        None, "the encoding of text in --data that has no byte order mark; UTF-8 when unset", normalize=_encoding
+    )
+    data_version: int = option(
+        1, "how --data is read; 2 for a new run, and what it started with for a resumed one", most=DATA_VERSION
+    )
 
     @property
     def location(self) -> Path:
@@ -31,6 +51,11 @@ class Data:
     def suits_any_size(self) -> bool:
         """Whether a model's twin can train on it too."""
         return True
+
+    @property
+    def varies_in_size(self) -> bool:
+        """Whether one micro batch may have another shape than the next."""
+        return False
 
 
 @dataclass(frozen=True)
@@ -45,10 +70,19 @@ class Captioned(Data):
         full_size=True,
     )
     encoded: bool = option(False, "train on the latents and embeddings in --data; follows what it holds when unset")
+    buckets: bool = option(
+        False, "crop each sample to the nearest of several shapes, of the area of --height x --width"
+    )
+    trigger: str | None = option(None, "words that replace [trigger] in a caption, or else start it")
+    caption_dropout: float = option(0.0, "the share of samples that are trained on with no caption", least=0, most=1)
 
     @property
     def suits_any_size(self) -> bool:
         return not self.encoded
+
+    @property
+    def varies_in_size(self) -> bool:
+        return self.buckets
 
     @property
     def frame_count(self) -> int:
@@ -73,6 +107,13 @@ class Text(Data):
     hf_tokenizer: bool = option(
         False, "load the tokenizer for synthetic batches too", full_size=True, aliases=("--use_hf_tokenizer",)
     )
+    pack: bool | None = option(
+        None, "fill each sequence with several samples, or else pad to the batch's longest, as chats are when unset"
+    )
+
+    @property
+    def varies_in_size(self) -> bool:
+        return self.pack is False
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from recipes.files.text import DataError, read_text
+from recipes.files.text import DataError, EncodingError, read_text
 from recipes.spec.faults import Fault, RecipeError, refusal
 
 MOST_BYTES = 2**20
@@ -31,6 +31,8 @@ def read_yaml(path: Path, most_values: int = MOST_VALUES) -> dict[str, Any]:
         text = _with_plain_spaces(read_text(path, MOST_BYTES))
         _check_size(text, path, most_values)
         root = yaml.compose(text, yaml.SafeLoader)
+    except EncodingError as error:
+        raise refusal("config", f"cannot read {error}", "save it as UTF-8") from None
     except DataError as error:
         raise refusal("config", f"cannot read {error}", "name a YAML file") from None
     except yaml.YAMLError as error:

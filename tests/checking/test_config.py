@@ -80,7 +80,7 @@ def test_all_faults_of_a_file_are_listed(with_config):
         ("a: " + "[" * 5000, "more than 8 levels"),
         ("a: &a [*a]", "more than 8 levels"),
         ("#" * 2**21, "larger than the limit"),
-        (b"\x00\x01", "not text"),
+        (b"abc\x00\x01", "not text"),
     ],
     ids=range(9),
 )

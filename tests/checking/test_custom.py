@@ -186,9 +186,7 @@ def test_a_key_that_is_not_followed_is_refused_by_name(tmp_path, family, config,
     assert outcome.status == 2 and said in messages(outcome)[0]
 
 
-def test_unknown_keys_and_another_vocabularys_chats_are_named(tmp_path, text):
-    outcome = dry_run(
-        "llm --gpu h100 --data", text, "--init-from", with_config(tmp_path, TINY_LLAMA | {"new_trick": 2})
-    )
+def test_unknown_keys_are_named(tmp_path):
+    outcome = dry_run("llm --gpu h100 --init-from", with_config(tmp_path, TINY_LLAMA | {"new_trick": 2}))
     warnings = {each["rule"]: each["message"] for each in outcome.json["warnings"]}
-    assert warnings["config-keys"].endswith("not used: new_trick") and "<|eot_id|>" in warnings["chat-markup"]
+    assert warnings["config-keys"].endswith("not used: new_trick")

@@ -6,7 +6,6 @@ import numpy
 import pytest
 from PIL import Image
 
-from recipes.datasets.documents import Documents
 from recipes.datasets.images import open_rgb
 from recipes.datasets.media import Media
 from tests.conftest import CAPTIONS, exchange
@@ -15,8 +14,8 @@ from tests.helpers import dry_run, faults, recipe_of
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
 
 
-def captions_in(folder):
-    recipe = recipe_of("flux", data=folder)
+def captions_in(folder, encoding=None):
+    recipe = recipe_of("flux", data=folder, data_encoding="cp1252" if encoding == "cp1252" else None)
     recipe.check()
     return [(item.file.name, item.caption) for item in Media(recipe)]
 
@@ -32,7 +31,7 @@ def test_captions_beside_images_as_people_save_them(tmp_path, photos, encoding):
         (tmp_path / litter).write_text("not an image")
     Image.open(photos / "coffee.png").save(tmp_path / "a.b.JPG")
     (tmp_path / "a.b.TXT").write_bytes("un café\r\n".encode(encoding))
-    assert captions_in(tmp_path) == [("a.b.JPG", "un café")]
+    assert captions_in(tmp_path, encoding) == [("a.b.JPG", "un café")]
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -42,7 +41,7 @@ def test_metadata_as_people_save_it(tmp_path, photos, encoding):
         '{"File_Name": "train\\\\rocket.png", "Caption": "fusée"}\r\n\r\n{"file_name": "train/coffee.png", "text": "b"}'
     )
     (tmp_path / "metadata.jsonl").write_bytes(lines.encode(encoding))
-    assert captions_in(tmp_path) == [
+    assert captions_in(tmp_path, encoding) == [
         ("coffee.png", "b"),
         ("rocket.png", "fusée"),
     ]
@@ -64,7 +63,7 @@ def test_all_bad_files_are_named_at_once(tmp_path, photos):
     [
         ('{"file_name": "gone.png", "text": "a"}', "cannot be found: gone.png"),
         ('\n{"text": "a"}', "without a file_name: metadata.jsonl line 2"),
-        ('{"a": 1}\n{oops', "line 2: not valid JSON"),
+        ('{"a": 1}\n{oops', "not valid as JSON: metadata.jsonl line 2"),
         ("[" * 100_000, "nested too deeply"),
         ("", "holds no images"),
     ],
@@ -75,8 +74,8 @@ def test_bad_metadata_is_named(tmp_path, content, complaint):
 
 
 def test_short_clips_and_the_wrong_kind_of_folder_are_refused(clips, photos, tmp_path):
-    assert "4 clips shorter than --frames 9: astronaut.mp4 (6)" in messages(
-        "diffusion", "tiny-wan", data=clips, frames=9
+    assert "4 clips shorter than --frames 13 at 16 a second: astronaut.mp4 (12)" in messages(
+        "diffusion", "tiny-wan", data=clips, frames=13
     )
     assert "holds no clips" in messages("diffusion", "tiny-wan", data=photos)
     assert "does not exist" in messages("flux", data=tmp_path / "gone")
@@ -114,34 +113,19 @@ def test_exif_rotation_is_applied(tmp_path):
     assert open_rgb(tmp_path / "a.jpg").size == (4, 8)
 
 
-@pytest.mark.parametrize(
-    "record",
-    [
-        {"conversations": exchange("q", "a")},
-        {"Messages": [{"Role": "User", "Content": "q"}, {"role": "assistant", "content": "a"}]},
-        {"input": "q", "output": "a"},
-        {"prompt": "q", "completion": "a"},
-        {"instruction": "q", "input": "", "output": "a"},
-    ],
-)
-def test_each_spelling_of_a_conversation(tmp_path, record):
-    (tmp_path / "a.JSONL").write_text(json.dumps(record, indent=2))
-    assert [document.turns for document in Documents(tmp_path)] == [(("user", "q"), ("assistant", "a"))]
-
-
 def test_all_bad_records_are_named_at_once(tmp_path):
     records = [
         {"conversations": exchange("q", "a")[:1]},
         {"image": "gone.png", "conversations": exchange("<image>", "a")},
         {"conversations": exchange("<image>", "a")},
-        {"image": ["a.png", "b.png"], "conversations": exchange("q", "a")},
+        {"image": ["a.png", "b.png"], "conversations": exchange("<image>", "a")},
     ]
     (tmp_path / "a.json").write_text(json.dumps(records))
     assert messages("neva", data=tmp_path).splitlines() == [
         "1 record cannot be trained on: a.json record 1",
         f"1 image cannot be found in {tmp_path}: gone.png",
         "1 record with <image> and no image: a.json record 3",
-        "1 record with more or other than one image file: a.json record 4",
+        "1 record with 2 images for 1 <image> mark: a.json record 4",
     ]
 
 
@@ -183,8 +167,11 @@ def test_bad_token_files_are_named(tmp_path):
 def test_a_table_as_spreadsheets_save_it(tmp_path, photos, content, encoding):
     shutil.copytree(photos, tmp_path, dirs_exist_ok=True)
     (tmp_path / "Metadata.CSV").write_bytes(content.encode(encoding))
-    assert captions_in(tmp_path) == [("coffee.png", 'café, "noir"; hot'), ("rocket.png", "b")]
-    assert "leaves out 2 files: astronaut.png, chelsea.png" in dry_run("flux --data", tmp_path).stderr
+    assert captions_in(tmp_path, encoding) == [("coffee.png", 'café, "noir"; hot'), ("rocket.png", "b")]
+    assert (
+        "leaves out 2 files: astronaut.png, chelsea.png"
+        in dry_run("flux --data-encoding cp1252 --data", tmp_path).stderr
+    )
 
 
 @pytest.mark.parametrize(

@@ -18,12 +18,13 @@ from tensorboard.util.tensor_util import make_ndarray
 from tfrecord.reader import tfrecord_loader
 from tfrecord.writer import TFRecordWriter
 
-from recipes.datasets.documents import Documents
 from recipes.datasets.formats.example import example_of
 from recipes.datasets.formats.tfrecord import framed
 from recipes.datasets.images import open_rgb
 from recipes.datasets.media import Media
 from recipes.datasets.records import Tensor
+from recipes.datasets.text.documents import Documents
+from recipes.datasets.text.forms import MEDIUM
 from tests.checking.test_datasets import messages
 from tests.conftest import CAPTIONS, exchange
 from tests.helpers import ROOT, dry_run, faults, recipe_of
@@ -110,7 +111,7 @@ def test_a_tar_of_a_folder_as_people_make_it(tmp_path, photos):
     image, litter = rows_of(photos)[0]["image"], [("./._a.PNG", b"x"), ("__MACOSX/a.png", b"x")]
     members = [("./a.PNG", image), ("./b.png", image), *litter, ("./b.txt", b"caf\xe9\r\n"), ("./a.TXT", b"a")]
     shard = write_tar(tmp_path / "a.TAR", [*members, ("./a.pkl", b"never unpickled")])
-    assert [each.caption for each in Media(recipe_of("flux", data=shard))] == ["a", "café"]
+    assert [each.caption for each in Media(recipe_of("flux", data=shard, data_encoding="cp1252"))] == ["a", "café"]
     (tmp_path / "b.tar.gz").write_bytes(gzip.compress(shard.read_bytes()))
     assert "while compressed: b.tar.gz" in messages("flux", data=tmp_path)
     shard.write_bytes(shard.read_bytes().replace(b"./b.txt", b"./c.txt"))
@@ -120,14 +121,17 @@ def test_a_tar_of_a_folder_as_people_make_it(tmp_path, photos):
 def test_clips_and_conversations_in_shards(tmp_path, photos, clips):
     write_tar(tmp_path / "clips.tar", [("a.mp4", (clips / "coffee.mp4").read_bytes()), ("a.txt", b"coffee")])
     assert faults("diffusion", "tiny-wan", data=tmp_path / "clips.tar") == []
-    assert "shorter than --frames 9" in messages("diffusion", "tiny-wan", data=tmp_path / "clips.tar", frames=9)
+    assert "shorter than --frames 13" in messages("diffusion", "tiny-wan", data=tmp_path / "clips.tar", frames=13)
     image, turns = rows_of(photos)[0]["image"], exchange("<image>q", "a")
     write_tar(tmp_path / "a.tar", [("a.png", image), ("a.json", json.dumps({"conversations": turns}).encode())])
     table = pyarrow.Table.from_pylist([{"images": [{"bytes": image}], "conversations": turns}])
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     for shard in (tmp_path / "a.tar", tmp_path / "a.parquet"):
-        (document,) = Documents(shard)
-        assert (document.turns, document.image.getvalue()) == ((("user", "<image>q"), ("assistant", "a")), image)
+        document = Documents(recipe_of("neva", data=shard).data)[0]
+        assert ([turn.text for turn in document.turns], document.media[0].source.getvalue()) == (
+            [f"{MEDIUM}q", "a"],
+            image,
+        )
         assert faults("neva", data=shard) == []
 
 

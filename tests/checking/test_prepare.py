@@ -131,3 +131,13 @@ def test_prepare_takes_the_trainings_config_and_needs_no_room_for_the_model(tmp_
 def test_a_worker_refuses_a_cache_that_no_check_could_read(cache):
     with pytest.raises(RecipeError, match="prepared with --height 16"):
         Media(recipe_of("flux", data=cache))
+
+
+def test_a_cache_with_buckets_holds_them_one_after_another():
+    recipe = recipe_of("flux", data=VERSION_1 / "buckets", height=32, width=32, text_length=2)
+    recipe.check()
+    shards = [load_file(path)["latents"] for path in sorted(VERSION_1.glob("buckets/shard-*"))]
+    assert [shard.shape for shard in shards] == [(1, 16, 4, 4), (2, 16, 2, 8), (1, 16, 2, 8)] and recipe.data.buckets
+    assert [bytes(each["latents"].data) for each in Media(recipe)] == [
+        row.tobytes() for shard in shards for row in shard
+    ]

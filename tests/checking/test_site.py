@@ -15,6 +15,7 @@ from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster
 from launchers.slurm.findings import Findings
 from perf_scripts.terminal import display
+from recipes.datasets.text.vocabulary import tokenizer_of_bytes
 from recipes.stored.hub import cache_folder
 from tests.helpers import OVERLAY, call, dry_run, put_in_cache, run
 
@@ -39,7 +40,8 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def tokenizer(tmp_path, cache):
-    return put_in_cache(files(tmp_path / "words", "tokenizer.json", "tokenizer_config.json"), cache, "org/words")
+    tokenizer_of_bytes().save(str(files(tmp_path / "words", "tokenizer_config.json") / "tokenizer.json"))
+    return put_in_cache(tmp_path / "words", cache, "org/words")
 
 
 @pytest.mark.parametrize("name", ["HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "HOME"])

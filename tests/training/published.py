@@ -81,10 +81,12 @@ def outputs(family, network, batch, inputs, ours):
         theirs = network(image, text, inputs["y"], inputs["timesteps"], *positions, inputs["guidance"])
         return ours.transpose(0, 1), theirs.sample
     images = {
-        "pixel_values": batch.get("images", batch.get("pixel_values")),
-        "image_grid_thw": torch.tensor(batch["image_grid_thw"]) if "image_grid_thw" in batch else None,
+        "pixel_values": batch.get("images"),
+        "image_grid_thw": torch.tensor([(1, 2 * h, 2 * w) for h, w, *_ in batch["grids"]])
+        if "grids" in batch
+        else None,
     }
-    tokens = torch.where(batch["tokens"] < 0, PLACEHOLDER, batch["tokens"])
+    tokens = torch.where(batch["tokens"] < 0, getattr(network.config, "image_token_id", 0), batch["tokens"])
     logits = network(input_ids=tokens, **{name: value for name, value in images.items() if value is not None}).logits
     theirs = torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch["labels"], reduction="none")
     trained = batch["loss_mask"].bool()

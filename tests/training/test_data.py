@@ -107,10 +107,10 @@ def test_each_epoch_has_every_sample_once_in_a_new_order(photos):
 
 def image_grids(model, trainer):
     calls = record_calls(model, "data_step")
-    return lambda: sorted([h // 2, w // 2] for *_, batch in calls for _, h, w in batch["image_grid_thw"])
+    return lambda: sorted(list(grid[:2]) for *_, batch in calls for grid in batch.get("grids", ()))
 
 
 def test_qwen_keeps_each_images_shape(conversations):
     recipe = recipe_of("vlm", data=conversations, num_gpus=1, max_steps=1, global_batch_size=5, max_image_tokens=16)
-    # 171 x 171 is cut to 16 tokens. 75 x 113, 80 x 120, 72 x 107 and the blank 56 x 56 round to tokens of 28 pixels.
-    assert probed(recipe, image_grids) == [[2, 2], [3, 4], [3, 4], [3, 4], [4, 4]]
+    # 171 x 171 is cut to 16 tokens. 75 x 113, 80 x 120 and 72 x 107 round to tokens of 28 pixels.
+    assert probed(recipe, image_grids) == [[3, 4], [3, 4], [3, 4], [4, 4]]

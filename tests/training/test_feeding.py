@@ -17,7 +17,7 @@ MAXDIFFUSION = ROOT / "tests" / "fixtures" / "maxdiffusion"
 
 
 def epochs(count, seed, number):
-    from recipes.backend.data.order import index_at
+    from recipes.datasets.order import index_at
 
     return [tuple(index_at(epoch * count + place, count, seed) for place in range(count)) for epoch in range(number)]
 

@@ -169,17 +169,23 @@ def test_llama4s_routers_learn_from_the_balance_loss():
 
 
 def qwen_positions():
+    """Of an image, a clip of three slices of two seconds, and another image."""
     from types import SimpleNamespace
 
     import torch
     from transformers import Qwen2_5_VLConfig, Qwen2_5_VLModel
 
     from recipes.backend.models.qwen25vl import positions
+    from recipes.models.transformer import Grid
 
-    config = Qwen2_5_VLConfig(image_token_id=9, vision_start_token_id=8)
-    tokens, grid = torch.tensor([[1, 2, 8, *[9] * 15, 7, 3, 4]]), [1, 6, 10]
-    expected, _ = Qwen2_5_VLModel.get_rope_index(SimpleNamespace(config=config), tokens, torch.tensor([grid]))
-    return positions(tokens[0] == 9, grid).tolist(), expected[:, 0].tolist()
+    config = Qwen2_5_VLConfig(image_token_id=9, video_token_id=10, vision_start_token_id=8)
+    tokens = torch.tensor([[1, 2, 8, *[9] * 15, 7, 3, 8, *[10] * 6, 7, 8, 9, 9, 7, 4]])
+    images, clips = torch.tensor([[1, 6, 10], [1, 4, 2]]), torch.tensor([[3, 2, 4]])
+    expected, _ = Qwen2_5_VLModel.get_rope_index(
+        SimpleNamespace(config=config), tokens, images, clips, torch.tensor([2])
+    )
+    grids = [Grid(3, 5), Grid(1, 2, slices=3, seconds=2), Grid(2, 1)]
+    return positions(tokens >= 9, grids, config.vision_config.tokens_per_second).tolist(), expected.tolist()
 
 
 def test_qwens_positions_are_those_of_transformers():

@@ -36,6 +36,7 @@ CONTEXT = {
 VALUES = {"gpu": "gb200", "gpus_per_node": 4, "frames": 9, "min_lr": 1e-5, "freeze": "vision", "warmup_steps": 3}
 VALUES |= {"profile_steps": "2-3", "profile_ranks": "1"}
 VALUES |= {"adam_beta1": 0.8, "adam_beta2": 0.9, "lr_schedule": "linear"}
+VALUES |= {"data_encoding": "cp1252", "pack": True}
 VALUES["finetune"] = "lora"  # "full" changes defaults that twins pin, so it has a test of its own
 # These two decide whether a plan is refused, and test_rules.py shows that they do.
 CHECKS_ONLY = {"gpu_memory_gb", "memory_check"}

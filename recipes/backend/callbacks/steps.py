@@ -11,13 +11,16 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.loggers import Logger
+from megatron.core import parallel_state
 
 from recipes.backend.callbacks.writer import Metrics, MetricsWriter
+from recipes.backend.device import sent
 from recipes.backend.patches.lightning import log_into
 from recipes.spec.recording import past_warm_up
 
 # Our names for what NeMo logs.
 LOGGED = {"loss": "reduced_train_loss", "grad_norm": "grad_norm", "lr": "lr"}
+COUNTED = ("samples", "tokens")
 
 
 class HostEvent:
@@ -75,10 +78,14 @@ class StepRecorder(pl.Callback):
         self.writer = MetricsWriter(self.record, self.loggers if trainer.is_global_zero else ())
 
     def on_train_batch_start(self, trainer: pl.Trainer, *args: Any) -> None:
-        self.waited, self.start = _waited(trainer), now()
+        self.waited, self.taken, self.start = _waited(trainer), trainer.datamodule.taken.copy(), now()
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
         values = {name: _to_host(self.logged.get(key)) for name, key in LOGGED.items()}
+        if taken := trainer.datamodule.taken - self.taken:  # where sequences are not one whole sample each
+            counts = sent(torch.tensor([taken[name] for name in COUNTED]))
+            torch.distributed.all_reduce(counts, group=parallel_state.get_data_parallel_group())
+            values |= zip(COUNTED, _to_host(counts), strict=True)
         self.pending.append(Step(trainer.global_step, values, _waited(trainer) - self.waited, self.start, now()))
         self._hand_over()
 
@@ -115,7 +122,10 @@ class StepRecorder(pl.Callback):
     def _hand_over(self) -> None:
         while self.writer and self.pending and self.pending[0].end.query():
             step = self.pending.popleft()
-            values = {name: None if value is None else float(value) for name, value in step.values.items()}
+            values = {
+                name: value if value is None else (int if name in COUNTED else float)(value)
+                for name, value in step.values.items()
+            }
             if not all(math.isfinite(value or 0) for value in values.values()):
                 self.pending.clear()
                 raise FloatingPointError(

@@ -11,9 +11,10 @@ from transformers import CLIPTextConfig
 
 from recipes.backend.data.tokenizers import byte_tokenizer, published_tokenizer
 from recipes.backend.device import sent
-from recipes.backend.seeds import seed_for, seeded
+from recipes.backend.seeds import seeded
 from recipes.files.text import DataError
 from recipes.models.denoiser import encoder_stem
+from recipes.spec.seeds import seed_for
 from recipes.stored.hub import Repository
 from recipes.stored.weights import WeightsError
 

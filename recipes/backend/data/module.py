@@ -1,8 +1,10 @@
 """One data module for every family. Sample n of a run is the same whatever the layout."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import chain, count
 from typing import Any, Protocol
 
@@ -12,14 +14,18 @@ from megatron.core import parallel_state
 from nemo.lightning.pytorch.plugins import MegatronDataSampler
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from recipes.backend.data.order import index_at
+from recipes.backend.data.padding import StepLengths, padded
 from recipes.backend.data.prefetch import prefetched
 from recipes.backend.data.signals import heed_only_the_parent, sigterm_blocked
-from recipes.backend.seeds import seed_for
+from recipes.datasets.order import BucketOrder, index_at
+from recipes.datasets.text.sequences import padded_length, pads_by_step
+from recipes.files.text import DataError
+from recipes.spec.data import Text
 from recipes.spec.plan import Plan
+from recipes.spec.seeds import seed_for
 
 Sample = dict[str, Any]
-Noise = Callable[[int], Sample]  # the random fields that a seed adds to a sample
+Noise = Callable[[int, Sample], Sample]  # the random fields that a seed adds to a sample
 SYNTHETIC_SAMPLES = 2**16
 
 
@@ -32,19 +38,27 @@ class Samples(Protocol):
 class Stream(Dataset):
     """All the samples of a run: one shuffled epoch after another, each sample with the noise of its position."""
 
-    def __init__(self, samples: Samples, seed: int, noise: Noise = lambda seed: {}) -> None:
+    def __init__(
+        self, samples: Samples, seed: int, noise: Noise = lambda *_: {}, order: BucketOrder | None = None
+    ) -> None:
         self.samples, self.seed, self.noise = samples, seed, noise
+        self.order = order or partial(index_at, count=len(samples), seed=seed)
+        self.length_at: StepLengths | None = None  # where all samples of a step are padded to one length
 
     def __getitem__(self, position: int) -> Sample:
-        index = index_at(position, len(self.samples), self.seed)
-        return self.samples[index] | self.noise(seed_for(self.seed, "noise", position))
+        sample = self.samples[self.order(position)]
+        sample = padded(sample, self.length_at(position)) if self.length_at else sample
+        return sample | self.noise(seed_for(self.seed, "noise", position), sample)
 
 
-def collate(samples: Sequence[Sample]) -> Sample:
-    """Make a batch: stack each field over the samples that have it.
+def collate(samples: Sequence[Sample], length_for: Callable[[int], int] = lambda longest: longest) -> Sample:
+    """Make a batch: stack each field over the samples that have it, with text padded to one length.
 
     A field given as a list is concatenated instead. Tuples are listed, and so stay on the host.
     """
+    if "tokens" in samples[0]:
+        length = length_for(max(len(sample["tokens"]) for sample in samples))
+        samples = [padded(sample, length) for sample in samples]
     fields: dict[str, list[Any]] = {}
     for sample in samples:
         for name, value in sample.items():
@@ -55,11 +69,21 @@ def collate(samples: Sequence[Sample]) -> Sample:
 def _joined(values: list[Any]) -> Any:
     if isinstance(values[0], tuple):
         return values
-    return torch.cat(list(chain(*values))) if isinstance(values[0], list) else default_collate(values)
+    if isinstance(values[0], list):
+        items = list(chain(*values))
+        return torch.cat(items) if isinstance(items[0], torch.Tensor) else items
+    return default_collate(values)
 
 
 class Sampler(MegatronDataSampler):
     """Tells Megatron the sizes of a step. The samples are dealt to the ranks already."""
+
+    next_length: Callable[[], int] | None = None
+
+    def on_megatron_step_start(self, step: Any) -> Any:
+        if self.next_length:
+            self.seq_len = self.next_length()
+        return super().on_megatron_step_start(step)
 
     def transform_dataloader(self, dataloader: Any, consumed_samples: int = 0) -> Any:
         return dataloader
@@ -78,6 +102,7 @@ class RecipeData(pl.LightningDataModule):
         self.data_sampler = Sampler(sequence_length, batch.micro_batch_size, batch.global_batch_size)
         self.position = 0
         self.waited_seconds = 0.0  # by the training thread, so far
+        self.taken: Counter[str] = Counter()  # this rank's samples and tokens so far, where samples have `lengths`
         self.batches_ahead = 2
         usual = 0 if plan.hardware.is_cpu else 4  # CPU ranks have no core to spare
         self.processes = usual if plan.data.loader_processes is None else plan.data.loader_processes
@@ -94,11 +119,24 @@ class RecipeData(pl.LightningDataModule):
         self.position = state_dict["position"]
 
     def train_dataloader(self) -> Iterator[Sample]:
-        return self._batches(Stream(self.make_samples(), self.plan.training.seed, self.noise))
+        samples, seed, batch = self.make_samples(), self.plan.training.seed, self.plan.batch.global_batch_size
+        order = None
+        if getattr(self.plan.data, "buckets", False):
+            if not hasattr(samples, "buckets"):
+                raise DataError("under --buckets, samples of your own need `buckets`: a number for each, by its shape")
+            order = BucketOrder(samples.buckets, batch, seed)
+            self.position += -self.position % batch  # a resumed run may have had another batch
+        stream = Stream(samples, seed, self.noise, order)
+        plan: Plan[Any, Any] = self.plan
+        if isinstance(plan.data, Text) and pads_by_step(plan):
+            stream.length_at = length_at = StepLengths(plan, getattr(samples, "lengths", None), self.position)
+            self.data_sampler.next_length = lambda: length_at(self.position)
+        return self._batches(stream)
 
     def _batches(self, stream: Stream) -> Iterator[Sample]:
         """This rank's microbatches, without end. The data parallel ranks take turns along the stream."""
-        size = self.plan.batch.micro_batch_size
+        plan: Plan[Any, Any] = self.plan
+        size = plan.batch.micro_batch_size
         stride = size * parallel_state.get_data_parallel_world_size()
         first = self.position + size * parallel_state.get_data_parallel_rank()
         self.data_sampler.init_consumed_samples = self.position  # for the count that NeMo logs
@@ -106,7 +144,9 @@ class RecipeData(pl.LightningDataModule):
         loader = DataLoader(
             stream,
             batch_sampler=(range(start, start + size) for start in count(first, stride)),
-            collate_fn=collate,
+            collate_fn=partial(collate, length_for=partial(padded_length, plan))
+            if isinstance(plan.data, Text)
+            else collate,
             num_workers=self.processes,
             multiprocessing_context="fork" if self.processes else None,  # open shards cannot be pickled
             worker_init_fn=heed_only_the_parent,
@@ -121,4 +161,6 @@ class RecipeData(pl.LightningDataModule):
                 batch = next(batches)
                 self.waited_seconds += time.perf_counter() - started
                 self.position += stride
+                for lengths in batch.get("lengths", ()):
+                    self.taken.update(samples=len(lengths), tokens=sum(lengths))
                 yield batch

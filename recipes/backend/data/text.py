@@ -9,11 +9,15 @@ import torch
 from PIL import Image
 
 from recipes.backend.data.module import SYNTHETIC_SAMPLES, Sample
-from recipes.backend.data.tokenizers import Vocabulary
+from recipes.backend.data.usable import Usable
 from recipes.backend.seeds import generator_for
-from recipes.datasets.documents import ANSWER, IMAGE_MARK, Document
 from recipes.datasets.images import open_rgb
+from recipes.datasets.text.forms import ANSWER
+from recipes.datasets.text.samples import Sight, TextSamples
+from recipes.datasets.text.sequences import packs
+from recipes.datasets.videos import first_frames
 from recipes.files.text import DataError
+from recipes.models.transformer import Grid
 
 
 @dataclass
@@ -25,11 +29,15 @@ class Picture:
 
 
 ImagePreprocessor = Callable[[Image.Image], Picture]
+Pixels = Callable[
+    [list[Image.Image], Grid], Sample
+]  # the fields, each a list, that an image or a clip adds to a sample
+BLANK = (56, 56)  # the size of the image that the vision tower is given where there is none
 
 
-def _sample(tokens: Sequence[int], trained: Sequence[bool]) -> Sample:
+def sample_of(tokens: Sequence[int], trained: Sequence[bool]) -> Sample:
     ids = torch.tensor(tokens)
-    # An image's placeholder may be negative. It is never a target, but the loss still looks its label up.
+    # An image's placeholder is negative. It is never a target, but the loss still looks its label up.
     return {"tokens": ids[:-1], "labels": ids[1:].clamp(min=0), "loss_mask": torch.tensor(trained[1:]).float()}
 
 
@@ -48,68 +56,35 @@ class Windows:
         # Under tensor parallelism, Megatron would embed an unknown token as zeros without a word.
         if not 0 <= piece.min() <= piece.max() < self.vocabulary:
             raise DataError(f"--data has a token outside the vocabulary of {self.vocabulary} near token {start:,}")
-        return _sample(piece.tolist(), [True] * len(piece))
+        return sample_of(piece.tolist(), [True] * len(piece))
 
 
-class Dialogues:
-    """One conversation in each sample, padded or cut to length. Only the answers are trained on."""
+class Sequences:
+    """One document in each sample, or as many as fit. `lengths` has the tokens of each, and the collator pads."""
 
-    def __init__(
-        self, documents: Sequence[Document], vocabulary: Vocabulary, length: int, preprocess: ImagePreprocessor | None
-    ) -> None:
-        self.documents, self.vocabulary, self.length, self.preprocess = documents, vocabulary, length, preprocess
+    def __init__(self, reader: TextSamples, documents: Usable, pixels: Pixels) -> None:
+        self.reader, self.documents, self.pixels = reader, documents, pixels
+        self.packs = packs(documents.sizes, reader.data.seq_length) if reader.data.pack else None
+        self.lengths = documents.sizes  # of each document, if they were measured
 
     def __len__(self) -> int:
-        return len(self.documents)
+        return len(self.packs or self.documents)
 
     def __getitem__(self, index: int) -> Sample:
-        document, picture = self.documents[index], Picture()
-        if self.preprocess:
-            # A text-only record gets a blank image after its last word, where no answer can see it. All ranks then
-            # run the vision tower, as FSDP's collectives require.
-            picture = self.preprocess(open_rgb(document.image) if document.image else Image.new("RGB", (56, 56)))
-        closing = [] if document.image else [*picture.tokens, 0]
-        room = self.length + 1 - len(closing)
-        pieces = _shortened(self._pieces(document, picture.tokens if document.image else []), room)
-        tokens = [token for _, piece in pieces for token in piece][:room]
-        trained = [kind == ANSWER for kind, piece in pieces for _ in piece][:room]
-        if document.image and not _holds(tokens[:-1] if len(tokens) == room else tokens, picture.tokens):
-            raise DataError(f"--seq-length {self.length} ends before the tokens of {document.image} do")
-        tokens += closing + [0] * (room - len(tokens))
-        return _sample(tokens, trained + [False] * (len(tokens) - len(trained))) | picture.fields
+        members = [self.reader.tokens(self.documents[each]) for each in (self.packs[index] if self.packs else [index])]
+        texts = [sample_of(each.ids, [kind == ANSWER for kind in each.kinds]) for each in members]
+        sample: Sample = {name: torch.cat([text[name] for text in texts]) for name in texts[0]}
+        for sight in (sight for each in members for sight in each.sights):
+            for name, values in self.pixels(self._frames(sight), sight.grid).items():
+                sample.setdefault(name, []).extend(values)
+        return sample | {"lengths": tuple(len(text["tokens"]) for text in texts)}
 
-    def _pieces(self, document: Document, image: list[int]) -> list[tuple[str, list[int]]]:
-        """Runs of tokens, each of the kind "markup", "prompt" or ANSWER. The image opens the first turn."""
-        markup, words, chat = self.vocabulary.markup, self.vocabulary.words, self.vocabulary.chat
-        pieces = [("markup", markup(chat.start))]
-        for role, text in document.turns:
-            pieces.append(("markup", markup(chat.header.format(role=role))))
-            if role == ANSWER:
-                pieces.append((ANSWER, words(text) + markup(chat.end_of_turn)))
-                continue
-            if role == "user" and image:
-                pieces.append(("markup", image))
-                image = []
-            prompt = text.replace(IMAGE_MARK, "").strip() if document.image else text
-            pieces += [("prompt", words(prompt)), ("markup", markup(chat.end_of_turn))]
-        return pieces
-
-
-def _holds(tokens: list[int], image: list[int]) -> bool:
-    """Whether all of an image's placeholders are among the tokens. Its middle token is always a placeholder."""
-    return not image or tokens.count(image[len(image) // 2]) >= image.count(image[len(image) // 2])
-
-
-def _shortened(pieces: list[tuple[str, list[int]]], room: int) -> list[tuple[str, list[int]]]:
-    """Drop the start of a long prompt, so that the first answer, or a quarter of the sample, is left to train on."""
-    first = next(index for index, (kind, _) in enumerate(pieces) if kind == ANSWER)
-    excess = sum(len(piece) for _, piece in pieces[:first]) + min(len(pieces[first][1]), room // 4) - room
-    kept = []
-    for kind, piece in pieces[:first]:
-        dropped = min(max(excess, 0), len(piece)) if kind == "prompt" else 0
-        excess -= dropped
-        kept.append((kind, piece[dropped:]))
-    return kept + pieces[first:]
+    def _frames(self, sight: Sight) -> list[Image.Image]:
+        if not sight.grid.seconds:
+            return [open_rgb(sight.file)]
+        per_slice = self.reader.model.frames_in_a_slice
+        frames = first_frames(sight.file, count := sight.grid.slices * per_slice, per_slice / sight.grid.seconds)
+        return frames + frames[-1:] * (count - len(frames))  # the last slice may outlast the clip
 
 
 class SyntheticText:
@@ -127,4 +102,4 @@ class SyntheticText:
             pixels: Any = torch.randint(256, (self.side, self.side, 3), generator=generator, dtype=torch.uint8)
             picture = self.preprocess(Image.fromarray(pixels.numpy()))
         words = torch.randint(self.words, (self.length + 1 - len(picture.tokens),), generator=generator).tolist()
-        return _sample(picture.tokens + words, [False] * len(picture.tokens) + [True] * len(words)) | picture.fields
+        return sample_of(picture.tokens + words, [False] * len(picture.tokens) + [True] * len(words)) | picture.fields

@@ -1,29 +1,20 @@
 """A family's tokenizer, and that of the tiny twins, which needs no download."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import astuple
 
-import numpy
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from recipes.datasets.documents import Document
+from recipes.datasets.text.vocabulary import END, PAD, Vocabulary, tokenizer_of_bytes, twin_tokens
 from recipes.files.text import DataError
-from recipes.models.transformer import Language, LanguagePlan
+from recipes.models.transformer import LanguagePlan
 from recipes.stored.hub import Repository
 from recipes.stored.weights import WeightsError
 
-END, PAD = "<|end|>", "<|pad|>"
-
 
 def byte_tokenizer(special: Sequence[str] = (), closed: bool = False) -> PreTrainedTokenizerFast:
-    """One token for each byte, then PAD, END and `special`. With `closed`, every text ends in END."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([PAD, END, *special])
+    """The twins' tokenizer, as transformers has it. With `closed`, every text ends in END."""
+    tokenizer = tokenizer_of_bytes(special)
     if closed:
         tokenizer.post_processor = processors.TemplateProcessing(f"$A {END}", None, [(END, tokenizer.token_to_id(END))])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD, eos_token=END)
@@ -33,32 +24,15 @@ def published_tokenizer(source: str, subfolder: str = "") -> PreTrainedTokenizer
     return AutoTokenizer.from_pretrained(Repository(source).tokenizer(subfolder))
 
 
-class Vocabulary:
-    """A family's tokenizer; one of bytes if `source` is None."""
+class LoadedVocabulary(Vocabulary):
+    """A plan's vocabulary as transformers loads it, which takes more kinds of tokenizer than the check does."""
 
-    def __init__(self, source: str | None, model: Language) -> None:
-        self.chat = model.chat
-        special = list(dict.fromkeys(re.findall(r"<\|\w+\|>", repr(astuple(model.chat)))))
+    def __init__(self, plan: LanguagePlan) -> None:
+        data, model = plan.data, plan.architecture
+        source = data.tokenizer if data.path or data.hf_tokenizer or plan.saving.init_from else None
         try:
-            self.tokenizer = byte_tokenizer(special) if source is None else published_tokenizer(source)
-        except (OSError, ValueError, WeightsError) as error:
-            raise DataError(f"cannot load --tokenizer {source}: {error}") from error
-        if len(self.tokenizer) > model.vocabulary:
-            raise DataError(f"--tokenizer {source} has {len(self.tokenizer)} tokens, and the model {model.vocabulary}")
-
-    @classmethod
-    def of(cls, plan: LanguagePlan) -> "Vocabulary":
-        data = plan.data
-        is_used = data.path or data.hf_tokenizer or plan.saving.init_from
-        return cls(data.tokenizer if is_used else None, plan.architecture)
-
-    def markup(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False)
-
-    def words(self, text: str) -> list[int]:
-        """Tokenize a user's text. It stays text, even where it spells a special token."""
-        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-
-    def stream(self, documents: Sequence[Document]) -> numpy.ndarray:
-        end = [self.tokenizer.eos_token_id]
-        return numpy.concatenate([numpy.array(self.words(each.turns[0][1]) + end, numpy.int32) for each in documents])
+            self.tokenizer = byte_tokenizer(twin_tokens(model.chat)) if source is None else published_tokenizer(source)
+            settings = self.tokenizer.special_tokens_map | {"chat_template": self.tokenizer.chat_template}
+            super().__init__(Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str()), settings, model)
+        except (OSError, ValueError, WeightsError, DataError) as error:
+            raise DataError(f"cannot use --tokenizer {source}: {error}") from error

@@ -8,10 +8,10 @@ from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, distributed, nn
-from torch.nn.functional import scaled_dot_product_attention
 
 from recipes.backend.device import sent
-from recipes.backend.patches.torch import flash_attention_of_last
+from recipes.backend.kernels.fused_attention import attend, attend_to_past
+from recipes.backend.kernels.packed import Packed, attend_packed
 
 UNSUPPORTED = ("attention_bias", "packed_seq_params")
 
@@ -54,7 +54,7 @@ class Segments(NamedTuple):
 
 
 class Attention(nn.Module):
-    """Causal or unmasked attention over [sequence, batch, head, channel], or within the segments of one sequence."""
+    """Causal or unmasked attention over [sequence, batch, head, channel], or within segments or packed samples."""
 
     def __init__(self, config: TransformerConfig, attn_mask_type: AttnMaskType, **unused: Any) -> None:
         super().__init__()
@@ -64,33 +64,28 @@ class Attention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Tensor:
         if isinstance(attention_mask, Segments):
             return self._attend_within(attention_mask, query, key, value)
-        if attention_mask is not None or any(options.get(name) is not None for name in UNSUPPORTED):
-            raise NotImplementedError("attention masks, biases and packed sequences need --kernels te")
+        packed, scale = attention_mask if isinstance(attention_mask, Packed) else None, self.config.softmax_scale
+        if (attention_mask is not None and packed is None) or any(
+            options.get(name) is not None for name in UNSUPPORTED
+        ):
+            raise NotImplementedError("attention masks, biases and Megatron's packed sequences need --kernels te")
         if self.config.context_parallel_size > 1:
             if self.causal:
-                return self._attend_across_ranks(query, key, value)
+                return self._attend_across_ranks(query, key, value, packed)
             key, value = gathered(key), gathered(value)
-        return self._attend(query, key, value, is_causal=self.causal)
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, **mask: Any) -> Tensor:
-        repeats = query.shape[2] // key.shape[2]
-        if repeats > 1 and query.is_cuda and query.dtype == torch.float32:
-            # The GPU kernels that take grouped queries have no fp32, and torch would fall back on the score matrix.
-            key, value, repeats = key.repeat_interleave(repeats, dim=2), value.repeat_interleave(repeats, dim=2), 1
-        elif repeats > 1:
-            value = value.contiguous()  # as a view, it would keep the queries and keys from before their rotation
-        options = {"scale": self.config.softmax_scale, "enable_gqa": bool(repeats > 1)}
-        return _by_token(scaled_dot_product_attention(*_by_head(query, key, value), **options, **mask))
+        if packed is not None:
+            return attend_packed(query, key, value, packed.positions, 0, scale)
+        return attend(query, key, value, scale, is_causal=self.causal)
 
     def _attend_within(self, segments: Segments, *inputs: Tensor) -> Tensor:
         """The mask has one value for each key, and is no matrix."""
-        rows = [tensor[:, 0][segments.tokens].transpose(0, 1) for tensor in inputs]
-        output = self._attend(*rows, attn_mask=segments.is_real[:, None, None])
+        query, key, value = (tensor[:, 0][segments.tokens].transpose(0, 1) for tensor in inputs)
+        output = attend(query, key, value, self.config.softmax_scale, attn_mask=segments.is_real[:, None, None])
         return output.transpose(0, 1).flatten(0, 1).index_select(0, segments.places).unsqueeze(1)
 
-    def _attend_across_ranks(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend_across_ranks(self, query: Tensor, key: Tensor, value: Tensor, packed: Packed | None) -> Tensor:
         """Megatron cuts the sequence into 2 x CP chunks, and gives rank r the r-th from each end."""
-        group = parallel_state.get_context_parallel_group()
+        group, scale = parallel_state.get_context_parallel_group(), self.config.softmax_scale
         chunks = 2 * group.size()
 
         def whole(tensor: Tensor) -> Tensor:
@@ -99,23 +94,9 @@ class Attention(nn.Module):
 
         key, value, outputs = whole(key), whole(value), []
         for chunk, index in zip(query.chunk(2), (group.rank(), chunks - 1 - group.rank()), strict=True):
-            seen = (index + 1) * len(chunk)
-            outputs.append(self._attend_to_past(chunk, key[:seen], value[:seen]))
+            first, seen = index * len(chunk), (index + 1) * len(chunk)
+            if packed is None:
+                outputs.append(attend_to_past(chunk, key[:seen], value[:seen], scale))
+            else:
+                outputs.append(attend_packed(chunk, key[:seen], value[:seen], packed.positions, first, scale))
         return torch.cat(outputs)
-
-    def _attend_to_past(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Causal attention of the last tokens of a sequence."""
-        if query.is_cuda and query.dtype != torch.float32:
-            query, key, value = _by_head(query, key, value)
-            return _by_token(flash_attention_of_last(query, key, value, self.config.softmax_scale))
-        # With the queries reversed, each row of the mask is the last one shifted, so one vector holds them all.
-        line = torch.cat([query.new_zeros(len(key)), query.new_full((len(query) - 1,), -torch.inf)])
-        return self._attend(query.flip(0), key, value, attn_mask=line.unfold(0, len(key), 1)).flip(0)
-
-
-def _by_head(*tensors: Tensor) -> list[Tensor]:
-    return [tensor.permute(1, 2, 0, 3) for tensor in tensors]
-
-
-def _by_token(output: Tensor) -> Tensor:
-    return output.permute(2, 0, 1, 3).flatten(2).contiguous()

@@ -113,12 +113,12 @@ class Head(ColumnParallelLinear):
         return losses.view(hidden.shape[:2]).T.contiguous()
 
 
-def fuse_loss(decoder: nn.Module, compiled: bool, own_loss: Callable | None = None) -> None:
+def fuse_loss(decoder: nn.Module, compiled: bool, own_loss: Callable | None = None, dynamic: bool = False) -> None:
     """Make the decoder's loss a chunked one, if this pipeline stage has it."""
     if decoder.post_process:
         head = decoder.output_layer
         head.__class__, head.own_loss = Head, own_loss
         head.passes = Passes(
-            *(torch.compile(each, fullgraph=True, dynamic=False) if compiled else each for each in Passes())
+            *(torch.compile(each, fullgraph=True, dynamic=dynamic) if compiled else each for each in Passes())
         )
         loss_from_head(decoder)

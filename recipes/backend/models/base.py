@@ -18,12 +18,13 @@ from recipes.backend.data.prefetch import to_device
 from recipes.backend.device import own_device
 from recipes.backend.kernels.compiling import compile_blocks
 from recipes.backend.patches.nemo import MeanOverTokens
-from recipes.backend.seeds import seed_for, seeded
+from recipes.backend.seeds import seeded
 from recipes.backend.strategy import dtype_of, fp8_of, layout_of
 from recipes.backend.towers import Tower
 from recipes.backend.weights.places import places_of
 from recipes.backend.weights.shedding import Shedding
 from recipes.spec.plan import Plan
+from recipes.spec.seeds import seed_for
 
 Loss = Callable[[Tensor, Tensor, Sample], Tensor]
 
@@ -52,7 +53,6 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
 
     # The repeated blocks: the units of FSDP, recompute, offload and LoRA.
     block_types: ClassVar[tuple[type, ...]] = (TransformerLayer,)
-    varying_towers: ClassVar[tuple[str, ...]] = ()  # those whose number of tokens depends on the sample
     config: TransformerConfig
 
     def __init__(self, plan: Plan, **options: Any) -> None:
@@ -81,7 +81,11 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
     def tune(self, network: nn.Module) -> None:
         """Put fused parts in the place of the network's own."""
 
-    def noise(self, seed: int) -> Sample:
+    def varies_in_size(self, tower: str) -> bool:
+        """Whether the shape of a tower's input changes from one micro batch to the next."""
+        return self.plan.data.varies_in_size
+
+    def noise(self, seed: int, sample: Sample | None = None) -> Sample:
         """The random fields of one sample. The loader draws them, so they are the same on every device."""
         return {}
 
@@ -119,7 +123,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         for tower in towers:
             activations.recompute(tower, plan.memory)  # within the graph, which then skips what backward does not need
             if plan.kernels.compile:
-                compile_blocks(tower, dynamic=tower.name in self.varying_towers)
+                compile_blocks(tower, dynamic=self.varies_in_size(tower.name))
             activations.offload(tower, plan.memory)
         network.config.block_types = list(self.block_types)
         network.config.compiled_types = self.block_types if plan.kernels.compile else ()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from math import prod
+from random import Random
 from typing import Any
 
 import torch
@@ -33,14 +34,16 @@ class DenoiserModel(RecipeModel):
     def samples(self) -> Samples:
         return CaptionedSamples(self.plan) if self.plan.data.path else SyntheticFeatures(self.plan)
 
-    @cached_property
-    def latent_shape(self) -> tuple[int, ...]:
-        return self.plan.architecture.feature_shapes(self.plan.data)["latents"]
+    def noise(self, seed: int, sample: Sample | None = None) -> Sample:
+        data, sample = self.plan.data, sample or {}
+        shape = self.plan.architecture.shapes_at(data, sample.get("size", (data.height, data.width)))["latents"]
+        is_dropped = "caption" in sample and Random(seed).random() < data.caption_dropout
+        return self.draw(seed, shape) | ({"caption": ""} if is_dropped else {})
 
-    def noise(self, seed: int) -> Sample:
-        """The latents' noise, and one standard normal that sets its level."""
-        drawn = torch.randn(1 + prod(self.latent_shape), generator=generator_for(seed))
-        return {"level": drawn[0], "noise": drawn[1:].view(self.latent_shape)}
+    def draw(self, seed: int, shape: tuple[int, ...]) -> Sample:
+        """The noise of latents of this shape, and one standard normal that sets its level."""
+        drawn = torch.randn(1 + prod(shape), generator=generator_for(seed))
+        return {"level": drawn[0], "noise": drawn[1:].view(shape)}
 
     def loss(self, predicted: torch.Tensor, target: torch.Tensor, batch: Sample) -> torch.Tensor:
         """The mean squared error, or the mean of the user's own loss. The first axis is that of the samples."""

@@ -23,8 +23,6 @@ from recipes.models.dit import Dit
 from recipes.spec.data import CaptionedClips
 from recipes.spec.plan import Plan
 
-FRAME_RATE = 30  # what NeMo assumes when it is given none
-
 
 class Block(dit_layer_spec.DiTLayerWithAdaLN):
     """NeMo's block, changed to ignore the arguments that Megatron has added since, and to take text of any width."""
@@ -67,20 +65,20 @@ class Positions(nn.Module):
     def __init__(self, config: TransformerConfig, t: int, h: int, w: int, **unused: Any) -> None:
         super().__init__()
         table = get_3d_sincos_pos_embed(config.hidden_size, (w, h), t, output_type="pt")
-        self.register_buffer("table", table.flatten(0, 1).float(), persistent=False)
+        self.register_buffer("table", table.unflatten(1, (h, w)).float(), persistent=False)
 
 
 class Network(DiTCrossAttentionModel):
-    def forward(self, x: Tensor, timesteps: Tensor, crossattn_emb: Tensor) -> Tensor:
+    def forward(self, x: Tensor, timesteps: Tensor, crossattn_emb: Tensor, grid: list[int]) -> Tensor:
         """NeMo's own pass, without its casts to bf16, which it makes whatever the type of the weights."""
 
         def embed(embedder: nn.Sequential, values: Tensor) -> Tensor:
             sines, mlp = embedder
             return TimestepEmbedding.forward(mlp, sines(values).to(x.dtype))
 
-        rate = embed(self.fps_embedder, torch.full_like(timesteps, FRAME_RATE))
+        rate = embed(self.fps_embedder, torch.full_like(timesteps, Dit.frame_rate))
         condition = embed(self.t_embedder, timesteps) + pad(rate, (0, self.config.hidden_size - rate.shape[1]))
-        tokens = self.x_embedder(x) + own_part(self.pos_embedder.table, dim=0)
+        tokens = self.x_embedder(x) + own_part(self.pos_embedder.table[:, : grid[0], : grid[1]].flatten(0, 2), dim=0)
         tokens, text = (tensor.transpose(0, 1).contiguous() for tensor in (tokens, crossattn_emb))
         # NeMo's blocks take the condition in place of a mask.
         tokens = self.decoder(hidden_states=tokens, attention_mask=self.affline_norm(condition), context=text)
@@ -104,7 +102,7 @@ class Model(VideoModel):
         )
 
     def network(self, vp_stage: int | None) -> nn.Module:
-        frames, rows, columns = self.plan.architecture.grid(self.plan.data)
+        frames, rows, columns = map(max, zip(*self.plan.architecture.grids(self.plan.data), strict=True))
         return Network(
             self.config,
             max_frames=frames,
@@ -124,7 +122,10 @@ class Model(VideoModel):
             for tensor in (batch["latents"] * edm.sigma_data, noise)
         )
         sigma = (edm.p_mean + edm.p_std * level).exp()
-        condition = {"crossattn_emb": batch["prompt_embeds"].to(dtype_of(self.plan))}
+        condition = {
+            "crossattn_emb": batch["prompt_embeds"].to(dtype_of(self.plan)),
+            "grid": [side // 2 for side in batch["latents"].shape[3:]],
+        }
         outputs, _, losses = edm.compute_loss_with_epsilon_and_sigma(batch, clean, clean, condition, noise, sigma)
         return self.loss(outputs["model_pred"]["x0_pred"], clean, batch) if self.own_loss else losses.mean()
 

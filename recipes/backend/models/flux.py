@@ -1,7 +1,5 @@
 """NeMo's FLUX and its flow-matching loss, with each sample's noise drawn from that sample's seed."""
 
-from functools import cached_property
-
 import torch
 from einops import rearrange
 from nemo.collections.diffusion.models.flux.model import FluxConfig, FluxModelParams, MegatronFluxModel
@@ -10,7 +8,6 @@ from transformers import CLIPTextModel, T5EncoderModel
 
 from recipes.backend.data.encoders import CLIP_TOKENS, Pipeline, image_latents, tokenize
 from recipes.backend.data.module import Sample
-from recipes.backend.device import sent
 from recipes.backend.models.base import shared_config
 from recipes.backend.models.denoiser import DenoiserModel, Encode
 from recipes.backend.patches.nemo import use_megatrons_fp8_context
@@ -22,6 +19,12 @@ from recipes.spec.plan import Plan
 def tanh_gelu(x: Tensor) -> Tensor:
     """GELU's tanh approximation, in one kernel. NeMo's is written out, and keeps seven tensors for backward."""
     return nn.functional.gelu(x, approximate="tanh")
+
+
+def patch_positions(latents: Tensor) -> Tensor:
+    """Zero, the row and the column of each patch of latents."""
+    counts = (1, *(side // 2 for side in latents.shape[2:]))
+    return torch.cartesian_prod(*(torch.arange(count, device=latents.device) for count in counts)).float()
 
 
 class Model(DenoiserModel, MegatronFluxModel):
@@ -69,19 +72,13 @@ class Model(DenoiserModel, MegatronFluxModel):
 
         return encode
 
-    def noise(self, seed: int) -> Sample:
+    def draw(self, seed: int, shape: tuple[int, ...]) -> Sample:
         """NeMo's draws, in its order: the noise, and then a logit-normal place among the scheduler's timesteps."""
         generator = torch.Generator().manual_seed(seed)
-        noise, level = (torch.randn(shape, generator=generator) for shape in (self.latent_shape, 1))
+        noise, level = (torch.randn(each, generator=generator) for each in (shape, 1))
         steps = self.scheduler.num_train_timesteps
         place = (level.sigmoid() * steps).long().clamp(max=steps - 1)
         return {"noise": noise, "timestep": self.scheduler.timesteps[place], "sigma": self.scheduler.sigmas[place]}
-
-    @cached_property
-    def image_positions(self) -> Tensor:
-        """Zero, the row and the column of each patch."""
-        rows, columns = (torch.arange(side // 2) for side in self.latent_shape[1:])
-        return sent(torch.cartesian_prod(torch.zeros(1).long(), rows, columns).float())
 
     def forward_step(self, batch: Sample) -> Tensor:
         """Flow matching, as in NeMo's own step. That one draws as it goes, and reads each timestep on the host."""
@@ -95,7 +92,7 @@ class Model(DenoiserModel, MegatronFluxModel):
                 txt=text.transpose(0, 1),
                 y=batch["pooled_prompt_embeds"],
                 timesteps=batch["timestep"].flatten() / 1000,
-                img_ids=self.image_positions.expand(count, -1, -1),
+                img_ids=patch_positions(latents).expand(count, -1, -1),
                 txt_ids=latents.new_zeros(*text.shape[:2], 3),
                 guidance=latents.new_full((count,), self.config.guidance_scale) if self.config.guidance_embed else None,
             )

@@ -12,24 +12,33 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import apply_factories
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.utils import get_batch_on_this_cp_rank
 from nemo.collections.vlm.vision.base import MultimodalProjectorConfig
-from torch import nn
+from PIL import Image
+from torch import Tensor, nn
 
-from recipes.backend.data.module import Sample, Samples
-from recipes.backend.data.text import Dialogues, ImagePreprocessor, SyntheticText, Windows
-from recipes.backend.data.tokenizers import Vocabulary
+from recipes.backend.data import first_version
+from recipes.backend.data.module import Sample, Samples, collate
+from recipes.backend.data.prefetch import to_device
+from recipes.backend.data.text import BLANK, Picture, Sequences, SyntheticText, Windows
+from recipes.backend.data.tokenizers import LoadedVocabulary
 from recipes.backend.data.usable import usable
+from recipes.backend.device import sent
+from recipes.backend.kernels.attention import Attention
 from recipes.backend.kernels.experts import route_locally
 from recipes.backend.kernels.loss import fuse_loss
+from recipes.backend.kernels.packed import Packed
 from recipes.backend.models.base import RecipeModel, shared_config
 from recipes.backend.patches.nemo import finish_vision_config
 from recipes.backend.patches.torch import weight_behind
 from recipes.backend.seeds import generator_for
+from recipes.backend.strategy import dtype_of
 from recipes.backend.weights.shedding import Shedding
-from recipes.datasets.documents import Documents
 from recipes.datasets.indexed import read_token_file, token_prefix
-from recipes.models.transformer import PATCH, LanguagePlan, Stack
+from recipes.datasets.text.samples import TextSamples
+from recipes.datasets.text.sequences import pads_by_step
+from recipes.models.transformer import PATCH, Grid, LanguagePlan, Stack
 
 # Only the decoder computes in FP8, and is split into stages, chunks of the sequence and experts.
 TENSOR_PARALLEL_ONLY = {
@@ -101,34 +110,70 @@ def stage_of(vp_stage: int | None) -> dict[str, Any]:
 
 
 class LanguageModel(RecipeModel):
-    """A model of text alone. One with a vision tower overrides `network`, `image_preprocessor` and `image_inputs`."""
+    """A model of text alone. One with a vision tower overrides `network`, `pixels` and `image_inputs`."""
 
     plan: LanguagePlan
 
     def network(self, vp_stage: int | None) -> nn.Module:
         return self.config.configure_model(tokenizer=None, vp_stage=vp_stage)
 
-    def image_preprocessor(self) -> ImagePreprocessor | None:
-        return None
-
-    def image_inputs(self, batch: Sample) -> dict[str, Any]:
-        """The arguments of a `WithImages` network, but for the tokens and the labels."""
+    def pixels(self, frames: list[Image.Image], grid: Grid) -> Sample:
+        """The fields that an image or a clip adds to a sample, `images` among them. Each is a list, for joining."""
         raise NotImplementedError
 
+    def image_inputs(self, batch: Sample) -> dict[str, Any]:
+        """The arguments of a `WithImages` network, but for those of any decoder."""
+        return {"images": batch["images"].to(dtype_of(self.plan))}
+
+    def picture(self, image: Image.Image) -> Picture:
+        grid = self.plan.architecture.image_grid(self.plan.data, image.height, image.width)
+        return Picture(self.vocabulary.image(grid.tokens), self.pixels([image], grid))
+
+    @cached_property
+    def blank_image(self) -> Sample:
+        return collate([self.picture(Image.new("RGB", BLANK)).fields])
+
     def forward_step(self, batch: Sample) -> Any:
+        packed = self._packed(batch) if self.plan.data.pack else None
         if self.plan.architecture.vision is None:
             batch.update(get_batch_on_this_cp_rank({name: batch[name] for name in ("tokens", "labels", "loss_mask")}))
-            return self(batch["tokens"], position_ids=None, attention_mask=None, labels=batch["labels"])
-        inputs = self.image_inputs(batch)
-        targets = {"labels": batch["labels"], "loss_mask": batch["loss_mask"] * ~inputs["is_image"]}
+            return self(batch["tokens"], position_ids=None, attention_mask=packed, labels=batch["labels"])
+        # Without images, the tower sees a blank one, which no token takes. FSDP's collectives need it on all ranks.
+        inputs = self.image_inputs(batch if "images" in batch else batch | to_device(self.blank_image))
+        targets = {"labels": batch["labels"], "loss_mask": batch["loss_mask"] * (batch["tokens"] >= 0)}
         batch.update(get_batch_on_this_cp_rank(targets))
-        return self(tokens=batch["tokens"], labels=batch["labels"], **inputs)
+        return self(tokens=batch["tokens"], labels=batch["labels"], packed=packed, **inputs)
+
+    def _packed(self, batch: Sample) -> Packed:
+        """Give each sample its own positions. The padding counts as one more."""
+        total = batch["tokens"].shape[1]
+        rows = [[torch.arange(count) for count in (*lengths, total - sum(lengths))] for lengths in batch["lengths"]]
+        positions = torch.stack([torch.cat(row) for row in rows])
+        self.positions = sent(positions)
+        return Packed(positions)
+
+    def _rotary_angles(self, rotary: nn.Module, inputs: Any, angles: Tensor) -> Tensor:
+        """The angles of `self.positions`, in place of those of one long sample."""
+        own = get_batch_on_this_cp_rank({"positions": self.positions})["positions"]
+        half = own.T[:, :, None, None] * rotary.inv_freq
+        return half.repeat_interleave(2, dim=-1) if rotary.rotary_interleaved else torch.cat([half, half], dim=-1)
 
     def tune(self, network: nn.Module) -> None:
-        loss = self.own_loss
+        loss, decoder = self.own_loss, getattr(network, "language_model", network)
         own_loss = (lambda logits, labels: loss(logits, labels, self.batch)) if loss else None
-        fuse_loss(getattr(network, "language_model", network), self.plan.kernels.compile, own_loss)
+        fuse_loss(decoder, self.plan.kernels.compile, own_loss, dynamic=self.plan.data.varies_in_size)
         route_locally(network)
+        if self.plan.data.pack:
+            decoder.config.apply_rope_fusion = False  # that kernel takes the same angles for every row
+            if decoder.position_embedding_type == "rope":
+                decoder.rotary_pos_emb.register_forward_hook(self._rotary_angles)
+            for layer in decoder.decoder.layers:
+                if not isinstance(layer.self_attention.core_attention, Attention):  # it is Transformer Engine's
+                    layer.self_attention.core_attention = Attention(decoder.config, AttnMaskType.causal)
+
+    def varies_in_size(self, tower: str) -> bool:
+        data = self.plan.data
+        return data.varies_in_size if tower == "language" else data.data_version > 1  # any number of images
 
     def tower_roots(self, network: nn.Module) -> Mapping[str, nn.Module | None]:
         if self.plan.architecture.vision is None:
@@ -172,24 +217,34 @@ class LanguageModel(RecipeModel):
         return self.plan.data.seq_length
 
     @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary.of(self.plan)
+    def vocabulary(self) -> LoadedVocabulary:
+        return LoadedVocabulary(self.plan)
 
     def samples(self) -> Samples:
-        model = self.plan.architecture
-        data = self.plan.data
+        model, data = self.plan.architecture, self.plan.data
+        picture = self.picture if model.vision else None
         if data.path is None:
             side = isqrt(model.most_image_tokens(data)) * 2 * PATCH if model.vision else 0
             # With images, the words are bytes, which no special token is mistaken for.
             words = 256 if model.vision else len(self.vocabulary.tokenizer) if data.hf_tokenizer else model.vocabulary
-            return SyntheticText(words, data.seq_length, self.plan.training.seed, self.image_preprocessor(), side)
+            return SyntheticText(words, data.seq_length, self.plan.training.seed, picture, side)
         if prefix := token_prefix(data.location):
             file = read_token_file(prefix)
             return Windows(numpy.memmap(file.path, file.type_code, mode="r"), data.seq_length, model.vocabulary)
-        documents = usable(Documents.of(data), data)
-        if documents[0].is_plain:
-            return Windows(self.vocabulary.stream(documents), data.seq_length, model.vocabulary)
-        return Dialogues(documents, self.vocabulary, data.seq_length, self.image_preprocessor())
+        vocabulary, is_first = self.vocabulary, data.data_version == 1
+        reader = TextSamples(self.plan, vocabulary)
+        documents = usable(reader, data, sized=bool(data.pack) or pads_by_step(self.plan))
+        if documents[0].is_plain and data.pack is None:
+            texts = (each.turns[0].text for each in documents)
+            tokens = (
+                first_version.words(vocabulary, each) + vocabulary.end if is_first else vocabulary.document(each)
+                for each in texts
+            )
+            stream = numpy.concatenate([numpy.array(each, numpy.int32) for each in tokens])
+            return Windows(stream, data.seq_length, model.vocabulary)
+        if is_first:
+            return first_version.Dialogues(documents, vocabulary, data.seq_length, picture)
+        return Sequences(reader, documents, self.pixels)
 
 
 def _shards(module: nn.Module) -> Iterator[ShardedTensor]:

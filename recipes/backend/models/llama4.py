@@ -1,7 +1,5 @@
 """NeMo's Llama 4, with its vision tower or without."""
 
-from typing import Any
-
 from nemo.collections.llm.gpt.model.llama import Llama4Config
 from nemo.collections.vlm.llama4.model.base import Llama4OmniBaseModel, Llama4OmniConfig
 from nemo.collections.vlm.llama4.model.vision import Llama4VisionConfig
@@ -10,14 +8,13 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import to_tensor
 
 from recipes.backend.data.module import Sample
-from recipes.backend.data.text import ImagePreprocessor, Picture
 from recipes.backend.kernels.layers import has_transformer_engine
 from recipes.backend.models.base import shared_config
 from recipes.backend.models.images import WithImages
 from recipes.backend.models.language import LanguageModel, decoder_config, projector_config, stage_of, vision_config
 from recipes.backend.patches.nemo import scale_rotary_embedding
-from recipes.backend.strategy import dtype_of
 from recipes.models.llama4 import Llama4
+from recipes.models.transformer import Grid
 from recipes.spec.data import TextOrConversations
 from recipes.spec.plan import Plan
 
@@ -69,18 +66,6 @@ class Model(LanguageModel):
             scale_rotary_embedding(getattr(network, "language_model", network))
         return network
 
-    def image_preprocessor(self) -> ImagePreprocessor | None:
-        llama = self.plan.architecture
-        if not llama.vision:
-            return None
-        opening, patch, closing = map(self.vocabulary.markup, llama.chat.image)
-        (self.patch_token,) = patch  # a step must not look it up, while the loader's thread has the tokenizer
-        size, tokens = (llama.image_size, llama.image_size), opening + patch * llama.most_image_tokens() + closing
-
-        def preprocess(image: Image.Image) -> Picture:
-            return Picture(tokens, {"images": to_tensor(ImageOps.pad(image, size)) * 2 - 1})  # a single tile
-
-        return preprocess
-
-    def image_inputs(self, batch: Sample) -> dict[str, Any]:
-        return {"is_image": batch["tokens"] == self.patch_token, "images": batch["images"].to(dtype_of(self.plan))}
+    def pixels(self, frames: list[Image.Image], grid: Grid) -> Sample:
+        side = self.plan.architecture.image_size
+        return {"images": [to_tensor(ImageOps.pad(frames[0], (side, side)))[None] * 2 - 1]}  # a single tile

@@ -1,8 +1,5 @@
 """NeMo's NeVA."""
 
-from typing import Any
-
-from nemo.collections.vlm.neva.data.multimodal_tokens import IMAGE_TOKEN_INDEX
 from nemo.collections.vlm.neva.model.base import MCoreNevaModel, NevaConfig
 from nemo.collections.vlm.vision.clip_vit import CLIPViTL_14_336_Config
 from PIL import Image, ImageOps
@@ -11,13 +8,12 @@ from torchvision.transforms.functional import normalize, to_tensor
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from recipes.backend.data.module import Sample
-from recipes.backend.data.text import ImagePreprocessor, Picture
 from recipes.backend.models.base import shared_config
 from recipes.backend.models.images import WithImages
 from recipes.backend.models.language import LanguageModel, projector_config, stage_of, vision_config
 from recipes.backend.models.llama3 import cuda_graphs_of, llama3_config
-from recipes.backend.strategy import dtype_of
 from recipes.models.neva import Neva
+from recipes.models.transformer import Grid
 from recipes.spec.data import Conversations
 from recipes.spec.plan import Plan
 
@@ -49,16 +45,7 @@ class Model(LanguageModel):
     def network(self, vp_stage: int | None) -> nn.Module:
         return Network(self.config, **stage_of(vp_stage))
 
-    def image_preprocessor(self) -> ImagePreprocessor:
-        neva = self.plan.architecture
-        size, tokens = (neva.image_size, neva.image_size), [IMAGE_TOKEN_INDEX] * neva.most_image_tokens()
-        grey = tuple(round(255 * mean) for mean in OPENAI_CLIP_MEAN)
-
-        def preprocess(image: Image.Image) -> Picture:
-            square = ImageOps.pad(image, size, color=grey)  # as LLaVA 1.5 does, so that nothing is cropped away
-            return Picture(tokens, {"images": normalize(to_tensor(square), OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)})
-
-        return preprocess
-
-    def image_inputs(self, batch: Sample) -> dict[str, Any]:
-        return {"is_image": batch["tokens"] == IMAGE_TOKEN_INDEX, "images": batch["images"].to(dtype_of(self.plan))}
+    def pixels(self, frames: list[Image.Image], grid: Grid) -> Sample:
+        side, grey = self.plan.architecture.image_size, tuple(round(255 * mean) for mean in OPENAI_CLIP_MEAN)
+        square = ImageOps.pad(frames[0], (side, side), color=grey)  # as LLaVA 1.5 does, so that nothing is cropped away
+        return {"images": [normalize(to_tensor(square), OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)[None]]}

@@ -3,28 +3,28 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
 import torch
 from nemo.collections.llm.gpt.model.base import transformer_engine_layer_spec
 from nemo.collections.llm.gpt.model.qwen2 import Qwen2Config
-from nemo.collections.vlm.qwen2vl.data.multimodal_tokens import IMAGE_TOKEN_INDEX
 from nemo.collections.vlm.qwen2vl.model.base import MCoreQwen2VLModel, Qwen2VLConfig, Qwen25VLVisionConfig
 from PIL import Image
 from torch import Tensor, nn
-from transformers import Qwen2VLImageProcessor
+from transformers import Qwen2_5_VLConfig, Qwen2VLImageProcessor
 
 from recipes.backend.data.module import Sample
-from recipes.backend.data.text import ImagePreprocessor, Picture
+from recipes.backend.device import sent
 from recipes.backend.models.base import shared_config
-from recipes.backend.models.images import WithImages
+from recipes.backend.models.images import WithImages, placed
 from recipes.backend.models.language import LanguageModel, decoder_config, projector_config, stage_of, vision_config
 from recipes.backend.models.qwen25vl_vision import Grids, Vision
 from recipes.backend.strategy import dtype_of
-from recipes.models.qwen25vl import MERGED, Qwen25VL
-from recipes.models.transformer import PATCH
+from recipes.models.qwen25vl import FRAMES, MERGED, TOKEN_SIDE, Qwen25VL
+from recipes.models.transformer import PATCH, Grid
 from recipes.spec.data import SizedImages
 from recipes.spec.plan import Plan
 
-TOKEN_SIDE = PATCH * MERGED
+PROCESSOR = Qwen2VLImageProcessor(do_resize=False)
 
 
 class Network(WithImages, MCoreQwen2VLModel):
@@ -34,7 +34,6 @@ class Network(WithImages, MCoreQwen2VLModel):
 
 class Model(LanguageModel):
     plan: Plan[Qwen25VL, SizedImages]
-    varying_towers = ("vision",)
 
     def __init__(self, plan: Plan[Qwen25VL, SizedImages]) -> None:
         super().__init__(plan)
@@ -65,47 +64,43 @@ class Model(LanguageModel):
         super().tune(network)
         if network.vision_model is not None:
             Vision.adopt(network.vision_model)
+        # A second's worth of positions. Published weights bring their own.
+        network.language_model.tokens_per_second = Qwen2_5_VLConfig().vision_config.tokens_per_second
 
-    def image_preprocessor(self) -> ImagePreprocessor:
-        opening, _, closing = map(self.vocabulary.markup, self.plan.architecture.chat.image)
-        most = self.plan.data.max_image_tokens
-        processor = Qwen2VLImageProcessor(do_resize=False)
+    def varies_in_size(self, tower: str) -> bool:
+        return tower == "vision" or super().varies_in_size(tower)
 
-        def preprocess(image: Image.Image) -> Picture:
-            rows, columns = token_grid(image.height, image.width, most)
-            resized = image.resize((columns * TOKEN_SIDE, rows * TOKEN_SIDE), Image.Resampling.BICUBIC)
-            found = processor(resized, return_tensors="pt", input_data_format="channels_last")
-            fields = {"pixel_values": [found["pixel_values"]], "image_grid_thw": (1, rows * MERGED, columns * MERGED)}
-            return Picture(opening + [IMAGE_TOKEN_INDEX] * (rows * columns) + closing, fields)
-
-        return preprocess
+    def pixels(self, frames: list[Image.Image], grid: Grid) -> Sample:
+        size = grid.columns * TOKEN_SIDE, grid.rows * TOKEN_SIDE
+        resized = [frame.resize(size, Image.Resampling.BICUBIC) for frame in frames]
+        patches = PROCESSOR(resized, return_tensors="pt", input_data_format="channels_last")["pixel_values"]
+        if len(frames) > 1:  # the processor has filled each patch with copies of one frame
+            single = patches.view(grid.slices, FRAMES, -1, 3, FRAMES, PATCH**2)[:, :, :, :, 0]
+            patches = single.permute(0, 2, 3, 1, 4).flatten(2).flatten(0, 1)
+        return {"images": [patches], "grids": [tuple(grid)]}
 
     def image_inputs(self, batch: Sample) -> dict[str, Any]:
-        is_image, grids = batch["tokens"] == IMAGE_TOKEN_INDEX, tuple(map(tuple, batch["image_grid_thw"]))
-        places = torch.stack([positions(row, grid) for row, grid in zip(is_image, grids, strict=True)], dim=1)
-        patches = batch["pixel_values"].to(dtype_of(self.plan))
-        return {"is_image": is_image, "positions": places, "patches": patches, "grids": grids}
+        grids, within = [Grid(*each) for each in batch["grids"]], self.positions if self.plan.data.pack else None
+        places = positions(batch["tokens"] < 0, grids, self.towers[-1].root.tokens_per_second, within)
+        # To the tower, each slice of a clip is an image.
+        slices = tuple((1, each.rows * MERGED, each.columns * MERGED) for each in grids for _ in range(each.slices))
+        return {"positions": places, "patches": batch["images"].to(dtype_of(self.plan)), "grids": slices}
 
 
-def token_grid(height: int, width: int, most: int) -> tuple[int, int]:
-    """The rows and columns of at most `most` tokens that keep the image's shape.
+def positions(is_image: Tensor, grids: Sequence[Grid], per_second: float, within: Tensor | None = None) -> Tensor:
+    """The time, height and width of each token, as [3, batch, sequence]. NeMo's function knows one tokenizer's ids.
 
-    Qwen's own function lets a thin strip exceed that.
+    `within` has each token's place in its own sample, where samples are packed.
     """
-    rows, columns = (max(round(side / TOKEN_SIDE), 1) for side in (height, width))
-    if rows * columns <= most:
-        return rows, columns
-    shrink = (height * width / most) ** 0.5
-    rows, columns = (min(max(int(side / shrink), 1), most) for side in (height, width))
-    return rows, columns
-
-
-def positions(is_image: Tensor, grid: Sequence[int]) -> Tensor:
-    """The time, height and width position of each token. NeMo's own function knows only one tokenizer's ids."""
-    rows, columns = grid[1] // MERGED, grid[2] // MERGED
-    index = torch.arange(len(is_image), device=is_image.device)
-    start = is_image.int().argmax()
-    within = index - start
-    text = torch.where(within < 0, index, index - rows * columns + max(rows, columns))
-    image = start + torch.stack([torch.zeros_like(within), within // columns, within % columns])
-    return torch.where(is_image, image, text)
+    # For each token: its offsets from its image's start, and how far it moves the start of what follows.
+    rows = []
+    for grid in grids:
+        rows.append(own := numpy.indices((grid.slices, grid.rows, grid.columns, 1)).reshape(4, -1).T.copy())
+        own[:, 0] = own[:, 0] * grid.seconds * per_second
+        own[-1, 3] = own.max() + 1
+    of_text = torch.arange(4, device=is_image.device).eq(3).long().expand(*is_image.shape, 4)
+    *offsets, moves = placed(is_image, sent(torch.from_numpy(numpy.concatenate(rows))), of_text).unbind(2)
+    starts = moves.cumsum(1) - moves
+    if within is not None:
+        starts = starts - starts.gather(1, torch.arange(is_image.shape[1], device=within.device) - within)
+    return starts + torch.stack(offsets)

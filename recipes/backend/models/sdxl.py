@@ -1,7 +1,5 @@
 """diffusers' SDXL UNet, trained to predict the noise, with size and crop conditioning."""
 
-from functools import cached_property
-
 import torch
 from diffusers import DDPMScheduler, UNet2DConditionModel
 from diffusers.models.attention import BasicTransformerBlock
@@ -11,13 +9,14 @@ from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
 from recipes.backend.data.encoders import Pipeline, image_latents, tokenize
 from recipes.backend.data.module import Sample
-from recipes.backend.device import sent
 from recipes.backend.models.denoiser import DenoiserModel, Encode
 from recipes.backend.models.diffusers import DiffusersNetwork, placeholder_config
 from recipes.backend.strategy import dtype_of
 from recipes.models.sdxl import IMAGE_CHANNELS, Sdxl
 from recipes.spec.data import CaptionedClips
 from recipes.spec.plan import Plan
+
+VAE_STRIDE = 8
 
 
 class Model(DenoiserModel):
@@ -55,15 +54,13 @@ class Model(DenoiserModel):
 
         return encode
 
-    @cached_property
-    def size(self) -> Tensor:
-        return sent(torch.tensor([self.plan.data.height, self.plan.data.width]).float())
-
     def forward_step(self, batch: Sample) -> Tensor:
         latents, dtype = batch["latents"], dtype_of(self.plan)
         noise, level = batch["noise"], batch["level"]
         timesteps = (torch.special.ndtr(level) * 1000).long().clamp(max=999)  # uniform
-        target = self.size.expand(len(latents), 2)
+        target = torch.stack(
+            [latents.new_full((len(latents),), VAE_STRIDE * side) for side in latents.shape[2:]], dim=1
+        )
         predicted = self(
             sample=self.noise_schedule.add_noise(latents, noise, timesteps).to(dtype),
             timestep=timesteps,

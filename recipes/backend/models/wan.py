@@ -29,7 +29,7 @@ class Model(VideoModel):
 
     def network(self, vp_stage: int | None) -> nn.Module:
         wan = self.plan.architecture
-        longest = max(wan.grid(self.plan.data))
+        longest = max(map(max, wan.grids(self.plan.data)))
         model = WanTransformer3DModel.from_config(wan.published().config, rope_max_seq_len=longest)
         keep_rotary_tables_exact(model.rope)
         if self.plan.parallelism.cp > 1:

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from recipes.backend.data.tokenizers import Vocabulary
+from recipes.backend.data.tokenizers import LoadedVocabulary
 from recipes.backend.published.base import PublishedModel, Request
 from recipes.backend.published.links import Links, attention, gated_mlp, layers, norms
 from recipes.backend.weights.files import write_tensors
 from recipes.datasets.images import open_rgb
+from recipes.datasets.text.forms import MEDIUM, USER
+from recipes.datasets.text.template import Template, template_for
 from recipes.files.atomic import write_json
 from recipes.files.text import DataError
 from recipes.models.transformer import LanguagePlan
@@ -35,7 +37,7 @@ class PublishedLanguage(PublishedModel):
 
     def image_inputs(self, fields: dict[str, Any]) -> dict[str, Tensor]:
         """The model's arguments, from the fields that an image adds to one of our samples."""
-        return {"pixel_values": fields["images"][None].to(self.dtype)}
+        return {"pixel_values": torch.cat(fields["images"]).to(self.dtype)}
 
     def network_class(self) -> Any:
         return self.network
@@ -72,13 +74,16 @@ class PublishedLanguage(PublishedModel):
         network.rotary_pos_emb.inv_freq = frequencies.to(network.rotary_pos_emb.inv_freq.device)
 
     @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary.of(self.plan)
+    def vocabulary(self) -> LoadedVocabulary:
+        return LoadedVocabulary(self.plan)
 
     def save_config(self, folder: Path, dtype: torch.dtype) -> list[str]:
         config, left_out = self.skeleton.config, []
         try:
-            self.vocabulary.tokenizer.save_pretrained(folder)
+            tokenizer = self.vocabulary.tokenizer
+            if self.plan.data.pack is not None and not tokenizer.chat_template and not self.vocabulary.lacking():
+                tokenizer.chat_template = template_for(self.plan.architecture.chat)  # what its chats were written in
+            tokenizer.save_pretrained(folder)
         except DataError as error:
             left_out.append(f"the tokenizer: {error}")
         if not (self.given_config or left_out):
@@ -112,14 +117,20 @@ class PublishedLanguage(PublishedModel):
         if request.image:
             from recipes.backend.models.base import make_model  # it imports NeMo, which an export does not need
 
-            picture = make_model(self.plan).image_preprocessor()(open_rgb(Path(request.image)))
+            picture = make_model(self.plan).picture(open_rgb(Path(request.image)))
             image = [token if token >= 0 else network.config.image_token_id for token in picture.tokens]
             inputs = self.image_inputs(picture.fields)
-        tokens, ends = words.words(request.prompt), [words.tokenizer.eos_token_id]
+        tokens, ends = words.markup(request.prompt), words.end
         if request.chat:
-            opening = words.markup(chat.start) + words.markup(chat.header.format(role="user"))
-            closing = words.markup(chat.end_of_turn) + words.markup(chat.header.format(role="assistant"))
-            tokens, ends = opening + image + tokens + closing, ends + words.markup(chat.end_of_turn)[:1]
+            template = (
+                words.template if self.plan.data.data_version > 1 else Template({"default": template_for(chat)}, {})
+            )
+            asked = template.render([{"role": USER, "content": MEDIUM * bool(image) + request.prompt}], prompt=True)
+            before, _, after = asked.partition(MEDIUM)
+            tokens = words.markup(before) + image + words.markup(after)
+            ends = ends + [
+                end for end in words.markup(chat.end_of_turn)[:1] if end in words.core.get_added_tokens_decoder()
+            ]
         if (room := self.plan.data.seq_length - len(tokens)) < 1:
             raise DataError(
                 f"the prompt takes {len(tokens)} tokens, and the run's --seq-length is {len(tokens) + room}"

@@ -3,12 +3,12 @@
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Qwen2_5_VLForConditionalGeneration
 
 from recipes.backend.published.language import PublishedLanguage
 from recipes.backend.published.links import Links, gated_mlp, layer, layers, norms, qkv_rows
-from recipes.models.qwen25vl import Qwen25VL
+from recipes.models.qwen25vl import MERGED, Qwen25VL
 from recipes.spec.data import SizedImages
 from recipes.spec.plan import Plan
 
@@ -29,6 +29,10 @@ class Model(PublishedLanguage):
         shares = self.published.config["text_config"]["rope_scaling"]
         return {"rope_theta": 1_000_000, "rope_scaling": {"rope_type": "default", **shares}}
 
+    def adopt(self, network: nn.Module) -> None:
+        super().adopt(network)
+        network.tokens_per_second = self.skeleton.config.vision_config.tokens_per_second
+
     def image_tokens(self) -> dict[str, int]:
         (start,), _, (end,) = map(self.vocabulary.markup, self.plan.architecture.chat.image)
         # A twin's tokenizer has no placeholder, and does not use the last id.
@@ -37,8 +41,10 @@ class Model(PublishedLanguage):
 
     def image_inputs(self, fields: dict[str, Any]) -> dict[str, Tensor]:
         return {
-            "pixel_values": torch.cat(fields["pixel_values"]),
-            "image_grid_thw": torch.tensor([fields["image_grid_thw"]]),
+            "pixel_values": torch.cat(fields["images"]),
+            "image_grid_thw": torch.tensor(
+                [(1, MERGED * rows, MERGED * columns) for rows, columns, *_ in fields["grids"]]
+            ),
         }
 
     def links(self) -> Links:

@@ -34,14 +34,14 @@ def is_marked(folder: Path) -> bool:
     return any(os.path.exists(folder / name) for name in (ENERGON, *HUGGING_FACE))
 
 
-def open_shards(path: Path, first_only: bool = False) -> RecordSource | None:
+def open_shards(path: Path, first_only: bool = False, encoding: str | None = None) -> RecordSource | None:
     """The records of the shards at `path`, or None if there are none. `first_only` opens only the first shard."""
     most = 1 if first_only else None
     if os.path.isdir(path / ENERGON):
         _require("braceexpand", "an Energon set")
         from recipes.datasets.formats.energon import Energon
 
-        return Energon(path / ENERGON, most)
+        return Energon(path / ENERGON, most, encoding)
     if is_marked(path):
         _require("pyarrow", "a Hugging Face dataset")
         from recipes.datasets.formats.arrow import saved_dataset
@@ -51,21 +51,27 @@ def open_shards(path: Path, first_only: bool = False) -> RecordSource | None:
     kind = next((kind for kind in NAMES if kind in map(format_of, found)), None)
     if kind is None or not os.path.exists(path):
         return None
-    shards, left_out = _training_split([each for each in found if format_of(each) == kind], path)
+    shards, left_out = training_split([each for each in found if format_of(each) == kind], path)
     if packed := [each.name for each in shards if each.name.lower().endswith(COMPRESSED)]:
         message = f"{plural(len(packed), 'shard')} cannot be read in shuffled order while compressed: {some(packed)}"
         raise refusal("data", message, "decompress them")
-    records = _open(kind, shards[:most])
+    records = _open(kind, shards[:most], encoding)
     if left_out:
-        records.notes = [(f"only the train split is read, and not {some(left_out)}", "name another split in --data")]
+        leave_out_splits(records, left_out, path)
     return records
 
 
-def _open(kind: str, shards: list[Path]) -> RecordSource:
+def leave_out_splits(records: RecordSource, files: list[Path], root: Path) -> None:
+    names = sorted(os.path.relpath(each, root) for each in files)
+    message = f"only the train split is read, and not {plural(len(names), 'file')}: {some(names)}"
+    records.notes, records.files = [*records.notes, (message, "name another split in --data")], [*records.files, *files]
+
+
+def _open(kind: str, shards: list[Path], encoding: str | None) -> RecordSource:
     if kind == "tar":
         from recipes.datasets.formats.tar import WebDataset
 
-        return WebDataset(shards)
+        return WebDataset(shards, encoding)
     if kind == "tfrecord":
         require_crc32c()
         from recipes.datasets.formats.tfrecord import TFRecords
@@ -77,11 +83,12 @@ def _open(kind: str, shards: list[Path]) -> RecordSource:
     return Tables(shards)
 
 
-def _training_split(shards: Iterable[Path], root: Path) -> tuple[list[Path], list[str]]:
+def training_split(shards: Iterable[Path], root: Path) -> tuple[list[Path], list[Path]]:
+    """The files to train on, and those that are held out beside some that are named train."""
     names = {shard: os.path.relpath(shard, root) for shard in shards}
     training = [shard for shard, name in names.items() if "train" in name.lower()]
     held = {shard for shard, name in names.items() if training and HELD_OUT.search(name.lower())} - set(training)
-    return [shard for shard in names if shard not in held], sorted(names[shard] for shard in held)
+    return [shard for shard in names if shard not in held], sorted(held)
 
 
 def require_crc32c() -> None:

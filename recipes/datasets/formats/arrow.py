@@ -1,5 +1,6 @@
 """Parquet files, and the Arrow files of a Hugging Face dataset on disk."""
 
+import contextlib
 import json
 import os
 import threading
@@ -30,7 +31,9 @@ def saved_dataset(folder: Path, most_shards: int | None = None) -> "Tables":
                 raise refusal("data", f"{folder} has no train split, but {some(splits)}", "name that split's folder")
             folder /= "train"
         names = [each["filename"] for each in json.loads(read_text(folder / "state.json"))["_data_files"]]
-        return Tables([folder / name for name in names][:most_shards])
+        records = Tables([folder / name for name in names][:most_shards])
+        records.files = [*records.files, listing, folder / "state.json", folder / "dataset_info.json"]
+        return records
     except (DataError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise refusal("data", f"{folder} is not a whole Hugging Face dataset: {error}", "save it again") from None
 
@@ -43,6 +46,7 @@ class Tables(RecordSource):
 
     def __init__(self, shards: Sequence[Path]) -> None:
         self.groups: list[tuple[Path, int, int]] = []  # a file, a group's number there, and its first row
+        self.files = shards
         sizes: list[int] = []
         suspects = []
         for shard in shards:
@@ -55,8 +59,8 @@ class Tables(RecordSource):
             sizes += rows
         self.starts = [0, *accumulate(sizes)]
         self.suspects = [self.starts[group] for group in suspects]
-        self._held: tuple[int, Any] = (-1, None)
-        self._lock = threading.Lock()
+        self._held: tuple[int, Any, bool] = (-1, None, False)  # a group's number, its rows, and whether all are sound
+        self._lock, self._soundness = threading.Lock(), dict[int, bool]()
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -67,14 +71,26 @@ class Tables(RecordSource):
         try:
             with self._lock:
                 if self._held[0] != group:
-                    self._held = group, _read_group(shard, number)
-                (batch,) = (each for each in self._held[1].slice(row, 1).to_batches() if len(each))
-            batch.validate(full=True)
+                    table = _read_group(shard, number)
+                    self._held = group, table, self._is_sound(group, table)
+                _, table, is_sound = self._held
+            (batch,) = (each for each in table.slice(row, 1).to_batches() if len(each))
+            if not is_sound:
+                batch.validate(full=True)
             fields = {name: _value(column) for name, column in zip(batch.schema.names, batch.columns, strict=True)}
         except ERRORS as error:
             reason = " ".join(str(error).split())[:120]
             raise Flaw("record", "cannot be read", f"{shard} row {first + row} ({reason})", REPLACE) from None
         return Record(f"{shard} row {first + row}", lower_keys(fields), shard.parent)
+
+    def _is_sound(self, group: int, table: pyarrow.Table) -> bool:
+        """Validates a group once. Validating one row takes as long, since it covers all the group's nested values."""
+        if group not in self._soundness:
+            self._soundness[group] = False
+            with contextlib.suppress(*ERRORS):
+                table.validate(full=True)
+                self._soundness[group] = True
+        return self._soundness[group]
 
 
 def _group_sizes(shard: Path) -> list[int]:

@@ -17,7 +17,7 @@ RENAMED = {"context": "prompt", "answers": "answer"}  # the fields of a VQASampl
 
 
 class Energon(WebDataset):
-    def __init__(self, meta: Path, most_shards: int | None = None) -> None:
+    def __init__(self, meta: Path, most_shards: int | None = None, encoding: str | None = None) -> None:
         folder = meta.parent
         try:
             split, dataset = (yaml.safe_load(read_text(meta / f"{n}.yaml")) for n in ("split", "dataset"))
@@ -31,7 +31,7 @@ class Energon(WebDataset):
             message = f"the sample_loader of {folder} is code, and is not run; members are read by their extensions"
             self.notes = [(message, "give dataset.yaml a field_map, if they mean something else")]
         self.names = {folder / name: name for name in names if name not in self.excluded}
-        super().__init__(list(self.names)[:most_shards])
+        super().__init__(list(self.names)[:most_shards], encoding)
 
     def scan(self, shard: Path) -> Iterator[Entry]:
         return (entry for entry in super().scan(shard) if f"{self.names[shard]}/{entry[0]}" not in self.excluded)
@@ -39,8 +39,14 @@ class Energon(WebDataset):
     def fields(self, parts: dict[str, Any]) -> dict[str, Any]:
         fields = {RENAMED.get(name, name): _select(parts, source) for name, source in self.field_map.items()}
         if isinstance(answers := fields.get("answer"), list) and answers:
-            fields["answer"] = answers[0]
-        return fields or super().fields(parts)
+            fields["answer"], fields["answers after the first"] = answers[0], answers[1:]
+        named = {_steps(choice)[0].lower() for source in self.field_map.values() for choice in source.split(",")}
+        others = {f".{extension}": value for extension, value in parts.items() if extension not in named}
+        return fields | others if fields else super().fields(parts)
+
+
+def _steps(choice: str) -> list[str]:
+    return re.split(r"[][]+", choice.strip().rstrip("]"))
 
 
 def _select(parts: dict[str, Any], source: str) -> Any:
@@ -49,7 +55,7 @@ def _select(parts: dict[str, Any], source: str) -> Any:
     `png,jpg` is the first of those members that the sample has, and `json[0][value]` a value within one.
     """
     for choice in source.split(","):
-        extension, *keys = re.split(r"[][]+", choice.strip().rstrip("]"))
+        extension, *keys = _steps(choice)
         with contextlib.suppress(LookupError, TypeError, ValueError):
             value = parts[extension.lower()]
             for key in keys:

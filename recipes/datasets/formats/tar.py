@@ -7,15 +7,15 @@ import ast
 import json
 import struct
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from recipes.datasets import files
-from recipes.datasets.files import Flaw
+from recipes.datasets.files import Flaw, Undecodable
 from recipes.datasets.records import REPLACE, Blob, Record, Scanned, Tensor, damaged, read_at
 from recipes.files.paths import is_litter
-from recipes.files.text import decode_text
+from recipes.files.text import EncodingError, decode_text
 
 TEXT = ("txt", "text", "caption")
 NPY_TYPES = {"<f2": "F16", "<f4": "F32", "<f8": "F64"}
@@ -23,6 +23,10 @@ Entry = tuple[str, dict[str, tuple[int, int]]]  # a sample's key, and the offset
 
 
 class WebDataset(Scanned):
+    def __init__(self, shards: Sequence[Path], encoding: str | None = None) -> None:
+        self.encoding = encoding
+        super().__init__(shards)
+
     def scan(self, shard: Path) -> Iterator[Entry]:
         samples: list[Entry] = []
         latest: dict[str, Entry] = {}  # `tar cf` leaves a sample's members apart
@@ -47,24 +51,34 @@ class WebDataset(Scanned):
         for extension, span in members.items():
             name = f"{key}.{extension} in {shard}"
             try:
-                parts[extension] = _decode(extension.rpartition(".")[2], read_at(shard, *span), name)
+                parts[extension] = _decode(extension.rpartition(".")[2], read_at(shard, *span), name, self.encoding)
+            except EncodingError as error:
+                raise Undecodable(error) from None
             except (ValueError, SyntaxError, TypeError, KeyError, RecursionError, struct.error):
                 raise Flaw("member", "cannot be read", name, REPLACE) from None
         return Record(place, self.fields(parts), shard.parent)
 
     def fields(self, parts: dict[str, Any]) -> dict[str, Any]:
-        """A sample's fields: those of its JSON member, overridden by its text, media and array members."""
+        """A sample's fields: those of its JSON member, overridden by its text, media and array members.
+
+        Any other member, and any that a later one displaces, is a field under its extension.
+        """
         described = parts.get("json", {})
         fields = files.lower_keys(described) if isinstance(described, dict) else {"conversations": described}
+        media: dict[str, list[Blob]] = {}
         for extension, value in parts.items():
             if isinstance(value, Tensor):
                 fields[extension.removesuffix(".npy")] = value
             elif isinstance(value, str) and (extension in TEXT or extension.removesuffix(".txt") in files.CAPTION_KEYS):
+                if fields.get("text", value) != value:
+                    fields[f"text beside .{extension}"] = fields["text"]
                 fields["text"] = value
-        for name, suffixes in {"image": files.IMAGE_SUFFIXES, "video": files.VIDEO_SUFFIXES}.items():
-            if media := [value for extension, value in parts.items() if f".{extension}".endswith(suffixes)]:
-                fields[name] = media
-        return fields
+            elif f".{extension}".endswith(files.IMAGE_SUFFIXES + files.VIDEO_SUFFIXES):
+                kind = "image" if f".{extension}".endswith(files.IMAGE_SUFFIXES) else "video"
+                media.setdefault(kind, []).append(value)
+            elif extension != "json":
+                fields[f".{extension}"] = value
+        return fields | media
 
 
 def _members(shard: Path) -> Iterator[tarfile.TarInfo]:
@@ -81,14 +95,12 @@ def _members(shard: Path) -> Iterator[tarfile.TarInfo]:
         raise damaged(shard, end, "with a corrupt header")
 
 
-def _decode(suffix: str, data: bytes, name: str) -> Any:
-    if f".{suffix}" in files.IMAGE_SUFFIXES + files.VIDEO_SUFFIXES:
-        return Blob(data, name)
+def _decode(suffix: str, data: bytes, name: str, encoding: str | None) -> Any:
     if suffix == "json":
-        return json.loads(decode_text(data))
+        return json.loads(decode_text(data, name, encoding))
     if suffix in TEXT:
-        return decode_text(data)
-    return _array(data) if suffix == "npy" else None
+        return decode_text(data, name, encoding)
+    return (_array(data) if suffix == "npy" else None) or Blob(data, name)
 
 
 def _array(data: bytes) -> Tensor | None:

@@ -4,6 +4,11 @@ SHARE = "--per-device-batch-size"
 BROKEN = [
     ("sample-options", "flux --skip-bad", "no effect on synthetic batches"),
     ("sample-options", "llm --no-data-check", "no effect on synthetic batches"),
+    ("sample-options", "llm --no-pack", "no effect on synthetic batches"),
+    ("sample-options", "flux --buckets", "no effect on synthetic batches"),
+    ("data-version", "flux --buckets --data-version 1 --data photos", "no effect under --data-version 1"),
+    ("packing", "llm --model llama3-8b --cuda-graphs --pack --data chats.jsonl", "needs batches of one form"),
+    ("packing", "llm --model llama3-8b --tp 2 --tp-comm-overlap --no-pack --data chats.jsonl", "batches of one form"),
     ("encoders", "flux --encoded", "no effect on synthetic batches"),
     ("per-device-batch", f"flux --model flux-dev {SHARE} 0.25", "does not split its sequence"),
     ("per-device-batch", f"diffusion --model wan-14b {SHARE} 0.3", "0.3 x 1 (devices) = 0.3 samples"),

@@ -1,0 +1,123 @@
+"""Reads the data of a diffusion model, and works out what a run makes of it."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from math import prod
+
+from recipes.checks.samples import epochs
+from recipes.datasets.cache import Cache
+from recipes.datasets.folder import Folder
+from recipes.datasets.images import cropped
+from recipes.datasets.media import CROPPED, STORED, UNENCODED, Media, Raw
+from recipes.datasets.summary import ShownImage, Summary, remember
+from recipes.datasets.survey import Facts, Note, Survey, checked, refuse
+from recipes.files.paths import is_hub_id
+from recipes.files.text import DataError
+from recipes.models.denoiser import DenoiserPlan
+from recipes.spec.faults import Findings, plural, some
+from recipes.spec.options import flag
+from recipes.spec.work import FP32
+from recipes.stored.hub import Repository
+from recipes.stored.weights import WeightsError
+
+CHECKED_BYTES = 2**30  # of stored features, which can run to terabytes
+THUMBNAIL = (256, 256)
+CUT = Note("with a caption longer than --text-length, which is cut", "shorten them, or raise --text-length")
+
+
+class Counted(Media):
+    """Also counts the tokens of captions, if their tokenizer is at hand."""
+
+    def __init__(self, plan: DenoiserPlan) -> None:
+        super().__init__(plan)
+        self.count_tokens = _token_counter(plan)
+
+    def examine(self, index: int) -> Facts:
+        sample, facts = self.examined(index)
+        if isinstance(sample, Raw) and self.count_tokens and self.count_tokens(sample.caption) > self.data.text_length:
+            facts.notes.append(CUT)
+        return facts
+
+
+def examine(plan: DenoiserPlan) -> None:
+    """Raises RecipeError for data that cannot be trained on, and else remembers its summary."""
+    remember(plan.data, Summary())
+    data, media = plan.data, Counted(plan)
+    sample_bytes = FP32 * sum(map(prod, media.shapes.values()))
+    found, summary = checked(media, data, max(CHECKED_BYTES // sample_bytes, 1) if data.encoded else None)
+    refuse(_unsuited(plan, media, found))
+    if count := found.kinds[UNENCODED]:
+        lacking = f"{count:,} of the {plural(len(found.sizes), 'record')} read lack {' or '.join(media.shapes)}"
+        message = f"{lacking}, so their {media.noun}s and captions are encoded at every step"
+        summary.notes.append((message, "encode them once, with `megarecipes prepare`", "encoded"))
+    summary.epochs, summary.shapes = epochs(plan, len(media) - len(found.bad)), list(_shapes(media, found, summary))
+    if summary.is_whole and media.count_tokens and not found.kinds[STORED]:
+        summary.truncated = found.notes[CUT]
+    bad = set(found.bad)
+    summary.previews = lambda: (_shown(media, index) for index in range(len(media)) if index not in bad)
+    remember(data, summary)
+
+
+def _unsuited(plan: DenoiserPlan, media: Media, found: Survey) -> Findings:
+    data = plan.data
+    if data.encoded and plan.was_given("encoded") and found.kinds and not found.kinds[STORED]:
+        yield f"--encoded needs {' and '.join(media.shapes)}, which {data.path} lacks", "drop --encoded"
+    if (
+        found.kinds[UNENCODED]
+        and data.encoded
+        and data.encoders
+        and not (os.path.isdir(data.encoders) or is_hub_id(data.encoders))
+    ):
+        yield f"--encoders {data.encoders} does not exist, and some records lack features", "correct it"
+    if found.kinds[STORED]:
+        too_late = (
+            ["caption_dropout"] if isinstance(media.records, Cache) else ["caption_dropout", "trigger", "buckets"]
+        )
+        for name in filter(plan.settings.get, too_late):
+            yield (
+                f"{flag(name)} has no effect on samples that are encoded already",
+                f"drop {flag(name)}, or train on the originals",
+            )
+
+
+def _shapes(media: Media, found: Survey, summary: Summary) -> Iterator[str]:
+    counts = Counter(media.known_sizes or found.sizes)
+    if len(media.sizes) == 1:
+        yield "{} x {}".format(*media.sizes[0])
+    else:
+        yield ", ".join("{:,} at {} x {}".format(count, *media.sizes[each]) for each, count in counts.most_common())
+    if media.frames > 1:
+        yield f"the first {media.frames} frames" + (
+            f", at {media.rate} a second" if media.rate and not media.data.encoded else ""
+        )
+    if summary.is_whole and not found.kinds[STORED]:
+        yield f"{found.kinds[CROPPED]:,} cropped"
+    if isinstance(media.records, Folder) and media.records.repeats:
+        yield "with " + some([f"{count} repeats of {name}" for name, count in media.records.repeats.items()])
+
+
+def _shown(media: Media, index: int) -> ShownImage:
+    sample, facts = media.examined(index)
+    size = media.sizes[facts.size]
+    if not isinstance(sample, Raw):
+        return ShownImage(None, *size, facts.place)
+    picture = cropped(media.frames_of(sample)[0], size)
+    picture.thumbnail(THUMBNAIL)
+    return ShownImage(sample.caption, *size, str(sample.file), picture)
+
+
+def _token_counter(plan: DenoiserPlan) -> Callable[[str], int] | None:
+    if plan.data.encoders is None:
+        return lambda caption: len(caption.encode()) + 1  # a twin's has a token for each byte, and an end
+    if plan.data.encoded or not (find_spec("tokenizers") and find_spec("jinja2")):
+        return None
+    from recipes.datasets.text.vocabulary import read_tokenizer
+
+    try:
+        folder = Repository(plan.data.encoders, fetches=False).tokenizer(plan.architecture.caption_tokenizer)
+        tokenizer = read_tokenizer(folder / "tokenizer.json")
+    except (DataError, WeightsError):
+        return None
+    return lambda caption: len(tokenizer.encode(caption))

@@ -1,0 +1,46 @@
+"""The caption of an image or a clip: from its record, its file or its folder's name, with the trigger put in."""
+
+import re
+from pathlib import Path
+
+from recipes.datasets.fields import Fields
+from recipes.datasets.files import CAPTION_KEYS, Flaw, Undecodable
+from recipes.datasets.survey import Facts, Note
+from recipes.files.text import DataError, EncodingError, read_text
+
+CLASS_NAME = "Class name"  # in capitals, which no field of a user's has
+TRIGGER_MARK = re.compile(r"\[trigger\]", re.IGNORECASE)
+NAMED_BY_FOLDER = Note("with no caption file, and captioned with the folder's name", "none, or add the files")
+ONLY_THE_TRIGGER = Note("with no caption, and captioned with --trigger alone", "none, or add the captions")
+UNFILLED = Note("with [trigger] in the caption, which is trained on as it stands", "--trigger WORDS")
+SEVERAL_LINES = Note("with several lines of caption, which are trained on as one text", "none, or keep one line")
+
+
+def caption_of(fields: Fields, trigger: str | None, facts: Facts) -> str:
+    """The caption, or an empty text. What is worth knowing of it is added to `facts`."""
+    caption = _written(fields, facts).strip()
+    if "\n" in caption:
+        facts.notes.append(SEVERAL_LINES)
+    if not trigger:
+        facts.notes += [UNFILLED] if TRIGGER_MARK.search(caption) else []
+        return caption
+    if not caption:
+        facts.notes.append(ONLY_THE_TRIGGER)
+        return trigger
+    caption = TRIGGER_MARK.sub(lambda _: trigger, caption)
+    return caption if re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption) else f"{trigger}, {caption}"
+
+
+def _written(fields: Fields, facts: Facts) -> str:
+    if isinstance(fields.left.get("caption_file"), Path):
+        facts.files.append(file := fields.take("caption_file"))
+        try:
+            return read_text(file, encoding=fields.encoding)
+        except EncodingError as error:
+            raise Undecodable(error) from None
+        except DataError as error:
+            raise Flaw("caption", "cannot be read", error, "replace each") from None
+    if name := fields.text(CLASS_NAME):
+        facts.notes.append(NAMED_BY_FOLDER)
+        return name
+    return fields.text(*CAPTION_KEYS) or ""

@@ -1,0 +1,93 @@
+"""Finding the records of a language model's data, and the files that they name."""
+
+import os
+from itertools import islice
+from pathlib import Path
+
+from recipes.datasets import files
+from recipes.datasets.fields import Fields
+from recipes.datasets.files import Flaw
+from recipes.datasets.formats import is_marked, leave_out_splits, open_shards, training_split
+from recipes.datasets.records import Blob, Listed, Record, RecordSource
+from recipes.datasets.text import first_version
+from recipes.datasets.text.forms import FORMS, Document, Medium, document_of
+from recipes.files.paths import is_litter
+from recipes.files.text import DataError, EncodingError
+from recipes.spec.data import Conversations, Text
+from recipes.spec.faults import RecipeError, refusal, some
+
+LOOKED_AT = 20  # records, to tell what kind of data it is
+
+
+def _open(data: Text, first_only: bool) -> RecordSource:
+    """Open shards, a JSON file, or the one JSON file in a folder that is not a held-out split."""
+    path = data.location
+    if not os.path.exists(path):
+        raise refusal("data", f"--data {path} does not exist", "name a JSON or JSON Lines file, or shards")
+    names = sorted(os.listdir(path)) if path.is_dir() else []
+    found = [path / name for name in names if name.lower().endswith((".json", ".jsonl")) and not is_litter(name)]
+    if (len(found) != 1 or is_marked(path)) and (
+        shards := open_shards(path, first_only, data.data_encoding)
+    ) is not None:
+        return shards
+    found, held_out = training_split(found, path)
+    if path.is_dir() and len(found) != 1:
+        message = f"--data {path} holds {some([each.name for each in found]) or 'no JSON file'}"
+        raise refusal("data", message, "name one JSON or JSON Lines file, or shards")
+    file = found[0] if found else path
+    try:
+        rows = islice(files.read_records(file, data), LOOKED_AT if first_only else None)
+        records = Listed(row if isinstance(row, Flaw) else Record(*row, file.parent) for row in rows)
+    except DataError as error:
+        fix = files.REENCODE if isinstance(error, EncodingError) else "save it as JSON Lines or as a JSON list"
+        raise refusal("data", f"cannot read {error}", fix) from None
+    records.files = [file]
+    if held_out:
+        leave_out_splits(records, held_out, path)
+    return records
+
+
+def holds_plain_text(data: Text) -> bool | None:
+    """Whether the first good record is plain text. None for data that cannot be read, which the checks then name."""
+    try:
+        documents = Documents(data, first_only=True)
+    except (DataError, RecipeError):
+        return None
+    for index in range(min(len(documents.records), LOOKED_AT)):
+        try:
+            return documents.as_written(documents.records[index]).is_plain
+        except Flaw:
+            continue
+    return None
+
+
+class Documents:
+    def __init__(self, data: Text, takes_clips: bool = False, first_only: bool = False) -> None:
+        self.data, self.takes_clips, self.records = data, takes_clips, _open(data, first_only)
+        if not self.records:
+            raise refusal("data", f"{data.path} has no records", FORMS)
+
+    def __getitem__(self, index: int) -> Document:
+        """A document, with the source of each medium as a path or a Blob."""
+        record = self.records[index]
+        document = self.as_written(record)
+        for each in document.media:
+            each.source = self._found(each, record.folder)
+        return document
+
+    def as_written(self, record: Record) -> Document:
+        fields = Fields(record.fields, record.place, self.data.data_encoding)
+        return (
+            first_version.document_of(fields) if self.data.data_version == 1 else document_of(fields, self.takes_clips)
+        )
+
+    def _found(self, medium: Medium, beside: Path) -> Path | Blob:
+        if isinstance(medium.source, Blob):
+            return medium.source
+        given = self.data.image_folder if isinstance(self.data, Conversations) else None
+        folders = [Path(given)] if given else [beside, beside / f"{medium.kind}s"]
+        for folder in folders:
+            if os.path.isfile(path := files.relative_file(folder, medium.source)):
+                return path
+        fix = "give --image-folder, or correct the names"
+        raise Flaw(medium.kind, f"cannot be found in {folders[0]}", medium.source, fix)

@@ -1,0 +1,181 @@
+"""Documents as the tokens that a model trains on. The check, the preview and the ranks all read them here."""
+
+import re
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from itertools import groupby
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from recipes.datasets import images, videos
+from recipes.datasets.files import Flaw
+from recipes.datasets.records import Blob
+from recipes.datasets.summary import ShownText
+from recipes.datasets.survey import Facts, Note, Reader
+from recipes.datasets.text.documents import Documents
+from recipes.datasets.text.forms import ANSWER, IMAGE, MEDIUM, PLAIN, VIDEO, Document, Medium
+from recipes.files.text import DataError
+from recipes.models.transformer import PATCH, Grid, LanguagePlan
+
+if TYPE_CHECKING:
+    from recipes.datasets.text.template import Marked
+    from recipes.datasets.text.vocabulary import Vocabulary
+
+MARKUP, PROMPT, SIGHT = "markup", "prompt", "sight"  # with ANSWER, the kinds of token
+CUT = Note("longer than --seq-length, and cut", "raise --seq-length, to train on all of each")
+MOVED = Note(
+    "with an answer in pixel coordinates, which the scaling of its image moves",
+    f"scale images and coordinates first, to sides that are multiples of {2 * PATCH} within --max-image-tokens",
+)
+
+
+class Sight(NamedTuple):
+    """An image or a clip, as the vision tower takes it."""
+
+    file: Path | Blob
+    grid: Grid
+
+
+@dataclass
+class Tokens:
+    ids: list[int] = field(default_factory=list)
+    kinds: list[str] = field(default_factory=list)
+    sights: list[Sight] = field(default_factory=list)
+    spans: list[range] = field(default_factory=list)  # of the tokens of each sight
+
+    def add(self, ids: list[int], kinds: list[str]) -> None:
+        self.ids += ids
+        self.kinds += kinds
+
+    def cut_to(self, room: int) -> None:
+        """Drop the start of a long prompt, to leave the first answer or a quarter of the room; then drop the end.
+
+        An image is kept whole or not at all.
+        """
+        first = self.kinds.index(ANSWER)
+        answer = sum(1 for _ in next(groupby(self.kinds[first:]))[1])
+        excess = max(first + min(answer, room // 4) - room, 0)
+        dropped = [index for index in range(first) if self.kinds[index] == PROMPT][:excess]
+        kept = sorted(set(range(len(self.ids))) - set(dropped))[:room]
+        end = min([kept[-1] + 1, *(span.start for span in self.spans if span.stop > kept[-1])])
+        self.sights = self.sights[: sum(span.stop <= end for span in self.spans)]
+        kept = [index for index in kept if index < end]
+        self.ids, self.kinds = [self.ids[index] for index in kept], [self.kinds[index] for index in kept]
+
+
+class TextSamples(Reader):
+    """Without a vocabulary, and under --data-version 1, documents are examined and not tokenized."""
+
+    def __init__(self, plan: LanguagePlan, vocabulary: "Vocabulary | None") -> None:
+        self.model, self.data, self.vocabulary = plan.architecture, plan.data, vocabulary
+        self.documents = Documents(plan.data, takes_clips=bool(self.model.frames_in_a_slice))
+        self.records, self.decodes = self.documents.records, self.model.vision is not None
+
+    def __getitem__(self, index: int) -> Document:
+        return self.documents[index]
+
+    def examine(self, index: int) -> Facts:
+        document = self[index]
+        facts = Facts(document.place, [PLAIN if document.is_plain else ANSWER], document.unused)
+        facts.kinds += {each.kind for each in document.media}
+        facts.files += [each.source for each in document.media if isinstance(each.source, Path)]
+        if document.media and not self.model.vision:
+            return facts  # a rule says so, once
+        sights = [self._sight(each, document, facts, decode=True) for each in document.media]
+        if document.is_plain and self.data.pack is None:
+            facts.size = len(document.turns[0].text)  # tokenizing a corpus would take too long
+        elif self.vocabulary and self.data.data_version > 1:
+            tokens = self._tokens(self.vocabulary, document, sights, facts)
+            facts.size, facts.image_tokens = len(tokens.ids) - 1, sum(each.grid.tokens for each in tokens.sights)
+        return facts
+
+    def tokens(self, document: Document) -> Tokens:
+        assert self.vocabulary
+        facts = Facts(document.place)
+        sights = [self._sight(each, document, facts, decode=False) for each in document.media]
+        return self._tokens(self.vocabulary, document, sights, facts)
+
+    def shown(self, index: int) -> ShownText:
+        assert self.vocabulary
+        tokens, runs = self.tokens(self[index]), []
+        for is_trained, run in groupby(zip(tokens.ids, tokens.kinds, strict=True), key=lambda each: each[1] == ANSWER):
+            pieces = [
+                (is_image, list(ids)) for is_image, ids in groupby((each for each, _ in run), key=lambda each: each < 0)
+            ]
+            decode = self.vocabulary.core.decode
+            texts = [
+                f"<{len(ids)} image tokens>" if is_image else decode(ids, skip_special_tokens=False)
+                for is_image, ids in pieces
+            ]
+            runs.append(("".join(texts), is_trained))
+        return ShownText(runs)
+
+    def _tokens(self, vocabulary: "Vocabulary", document: Document, sights: list[Sight], facts: Facts) -> Tokens:
+        if document.is_plain:
+            ids = vocabulary.document(document.turns[0].text)
+            tokens = Tokens(ids, [ANSWER] * len(ids))
+            if self.data.pack is None:  # it is a part of one stream
+                return tokens
+        else:
+            marked = vocabulary.template.mark_up(document)
+            tokens, facts.unused = _tokenized(vocabulary, marked, sights), [*facts.unused, *marked.unused]
+        if len(tokens.ids) > (room := self.data.seq_length + 1) and ANSWER in tokens.kinds:
+            facts.notes.append(CUT)
+            tokens.cut_to(room)
+        if ANSWER not in tokens.kinds[1:]:
+            problem = f"with no token to train on within --seq-length {self.data.seq_length}"
+            raise Flaw("record", problem, document.place, "raise --seq-length, or remove each")
+        return tokens
+
+    def _sight(self, medium: Medium, document: Document, facts: Facts, decode: bool) -> Sight:
+        if medium.kind == VIDEO:
+            return Sight(medium.source, self._clip_grid(medium.source, document.place, decode))
+        size = images.upright_size(medium.source, decode)
+        if not size or (self.data.data_version == 1 and prod(size) > images.PILLOWS_MOST_PIXELS):
+            raise Flaw(IMAGE, "cannot be read", medium.source, "replace or remove each")
+        grid, pattern = self.model.image_grid(self.data, *size), self.model.coordinates
+        is_scaled = size != (2 * PATCH * grid.rows, 2 * PATCH * grid.columns)
+        if (
+            pattern
+            and is_scaled
+            and MOVED not in facts.notes
+            and any(re.search(pattern, turn.text) for turn in document.turns)
+        ):
+            facts.notes.append(MOVED)
+        return Sight(medium.source, grid)
+
+    def _clip_grid(self, file: Path | Blob, place: str, decode: bool) -> Grid:
+        if not self.model.frames_in_a_slice:
+            raise Flaw("record", "with a video, which this model does not take", place, "remove each")
+        if not videos.can_read_clips():
+            raise Flaw(VIDEO, "cannot be read without PyAV", file, "pip install '.[data]' in the checkout")
+        try:
+            if first := videos.examine_clip(file, 1, None):
+                grid = self.model.clip_grid(self.data, first.height, first.width, videos.seconds_of(file))
+                per_slice = self.model.frames_in_a_slice
+                if not decode or videos.examine_clip(file, grid.slices * per_slice, per_slice / grid.seconds):
+                    return grid
+        except DataError:
+            pass
+        raise Flaw(VIDEO, "cannot be read", file, "replace or remove each")
+
+
+def _tokenized(vocabulary: "Vocabulary", marked: "Marked", sights: list[Sight]) -> Tokens:
+    """The text between the images is tokenized piece by piece, as it would be between special tokens."""
+    tokens, start = Tokens(sights=sights), 0
+    for index, piece in enumerate(marked.text.split(MEDIUM)):
+        if index:
+            image = vocabulary.image(sights[index - 1].grid.tokens)
+            tokens.spans.append(range(len(tokens.ids), len(tokens.ids) + len(image)))
+            tokens.add(image, [SIGHT] * len(image))
+        encoding = vocabulary.core.encode(piece, add_special_tokens=False)
+        offsets, kinds = encoding.offsets, [MARKUP] * len(encoding)
+        for kind, spans in ((PROMPT, marked.prompts), (ANSWER, marked.answers)):
+            for span in spans:
+                first = bisect_right(offsets, span.start - start, key=lambda offset: offset[1])
+                last = bisect_left(offsets, span.stop - start, key=lambda offset: offset[0])
+                kinds[first:last] = [kind] * (last - first)
+        tokens.add(encoding.ids, kinds)
+        start += len(piece) + len(MEDIUM)
+    return tokens
