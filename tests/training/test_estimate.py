@@ -27,7 +27,7 @@ def resized(family, model, **options):
     old = recipe.architecture
     if is_language:
         vision = old.vision and replace(old.vision, hidden=64, ffn=160, heads=4, kv_groups=4)
-        text = replace(old.text, **{name: value for name, value in vars(Stack(6, 128, 448, 8, 2)).items() if value > 1})
+        text = replace(old.text, layers=6, hidden=128, ffn=448, heads=8, kv_groups=2)
         return replace(recipe, architecture=replace(old, text=text, vision=vision, vocabulary=1024))
     other = {"joint_blocks": 3, "single_blocks": 3, "layers": 4, "channels": (32, 96, 128), "depths": (0, 2, 3)}
     return replace(recipe, architecture=replace(old, **{name: other[name] for name in other.keys() & vars(old)}))

@@ -3,6 +3,7 @@
 A block's `forward` is compiled, so that FSDP's hooks stay outside. Blocks of one kind share one graph.
 """
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,9 @@ STREAMS = ("hidden_states", "encoder_hidden_states")  # what passes from block t
 MOST_GRAPHS = 64  # a UNet has about twenty kinds of block, and torch gives up at eight
 
 
-def _traced(block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, bool]:
-    # Given the bound method, torch 2.9 would compile each block anew.
-    return type(block).forward(block, *args, **kwargs), torch.compiler.is_compiling()
+def _traced(forward: Callable, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, bool]:
+    # Given the bound method, torch 2.9 would compile each block anew. Nor can it look into diffusers' classes.
+    return forward(block, *args, **kwargs), torch.compiler.is_compiling()
 
 
 class Compiled:
@@ -41,7 +42,7 @@ class Compiled:
         args = tuple(self._as_usual(value, is_stream=index == 0) for index, value in enumerate(args))
         kwargs = {name: self._as_usual(value, is_stream=name in STREAMS) for name, value in kwargs.items()}
         with self.tracing():
-            output, self.ran_compiled = self.run(self.block, args, kwargs)
+            output, self.ran_compiled = self.run(type(self.block).forward, self.block, args, kwargs)
         return output
 
     def _as_usual(self, value: Any, is_stream: bool) -> Any:
