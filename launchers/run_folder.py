@@ -14,7 +14,8 @@ from recipes.api.recipe import Recipe
 from recipes.files.atomic import write_bytes, write_json
 from recipes.files.paths import absolute
 from recipes.spec.faults import RecipeError, refusal
-from recipes.stored.checkpoints import last_checkpoint
+from recipes.stored.checkpoints import best_checkpoint, last_checkpoint
+from recipes.stored.objects import Kinds, read_object
 from recipes.stored.plans import plan_as_json, read_plan
 
 VERSION = 1  # of every file here but the plan, which has its own
@@ -23,6 +24,13 @@ SUCCEEDED = "succeeded"  # an empty file: a user's own task has ended well on ev
 START = "megarecipes: start"  # opens each start's part of a log
 # These come after their cause, whatever the nodes' clocks say.
 LOST_PEER = re.compile(r"Connection (closed|reset) by|remote process exited|^Dist(Backend|Network|Store)Error")
+# What the readers of each file count on.
+KINDS: dict[str, Kinds] = {
+    "result.json": {"state": str, "losses": list, "effective": dict | None, "error": dict | None},
+    "job.json": {"id": str | None, "login": dict, "run_dir": str},
+    "work.json": {"function": str},
+    "error": {"rank": int, "message": str, "time": float | int},
+}
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,7 @@ class RunFolder:
         return steps
 
     def result(self) -> dict[str, Any]:
-        """The run's `state`, `losses`, `effective`, `error` and `checkpoint`.
+        """The run's `state`, `losses`, `validation`, `effective`, `error`, `checkpoint` and `best_checkpoint`.
 
         The state is "unfinished" until it has ended.
         """
@@ -103,7 +111,7 @@ class RunFolder:
         elif stored is None:
             errors = self.errors()
             stored = self._result("failed" if errors else "unfinished", error=errors[0] if errors else None)
-        return {"run_dir": str(self.path), "checkpoint": None, **stored}
+        return {"run_dir": str(self.path), "checkpoint": None, "validation": [], "best_checkpoint": None, **stored}
 
     def steps_from(self, offset: int) -> tuple[list[dict[str, Any]], int]:
         try:
@@ -152,19 +160,28 @@ class RunFolder:
         self._write("result.json", self._result(state, **details))
 
     def _result(self, state: str, effective: Any = None, error: Any = None) -> dict[str, Any]:
-        losses = [step["loss"] for step in self.steps() if "loss" in step]
+        steps, best = self.steps(), best_checkpoint(self.path)
+        losses = [step["loss"] for step in steps if "loss" in step]
+        validated = {
+            "validation": [{"step": step["step"], "loss": step["val_loss"]} for step in steps if "val_loss" in step],
+            "best_checkpoint": str(best.path) if best else None,
+        }
         saved = last_checkpoint(self.path)
         checkpoint = str(saved.path) if saved else None
-        return {"state": state, "losses": losses, "effective": effective, "error": error, "checkpoint": checkpoint}
+        return {
+            "state": state,
+            "losses": losses,
+            "effective": effective,
+            "error": error,
+            "checkpoint": checkpoint,
+        } | validated
 
     def _read(self, path: Path) -> dict[str, Any] | None:
         if not path.exists():
             return None
-        content = json.loads(path.read_bytes())
-        if (version := content.pop("version")) != VERSION:
-            message = f"{path} has version {version}, and this release reads version {VERSION}"
-            raise refusal("run-folder", message, "upgrade megarecipes")
-        return content
+        kinds = KINDS.get(path.name if path.parent == self.path else "error", {})
+        content = read_object(path, kinds, "run-folder", "copy the run folder again, or remove that file", VERSION)
+        return {key: value for key, value in content.items() if key != "version"}
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
         write_json(self.path / name, {"version": VERSION, **content})

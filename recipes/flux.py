@@ -5,9 +5,20 @@ from typing import Unpack
 from recipes.api.factories import finetuning, pretraining
 from recipes.api.keywords import CaptionedKeywords
 from recipes.api.recipe import Recipe
+from recipes.checks.registry import rule_for
 from recipes.models.flux import Flux
 from recipes.spec.data import Captioned
 from recipes.spec.family import Family, Preset, twin_preset
+from recipes.spec.faults import Findings
+from recipes.spec.plan import Plan
+
+
+@rule_for(Flux)
+def guidance(plan: Plan[Flux, Captioned]) -> Findings:
+    """Only a FLUX with a guidance embedding is told a guidance."""
+    if plan.was_given("guidance") and not plan.architecture.guidance:
+        yield f"--guidance has no effect on {plan.model}, which has no guidance embedding", "drop --guidance"
+
 
 FAMILY = Family[Flux, Captioned](
     name="flux",

@@ -15,16 +15,20 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     parser = Parser.for_run("export", __doc__)
     parser.add_argument("--output", metavar="FOLDER", help="a new or empty folder (default: RUN/exports/step-N)")
     parser.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), help="of the weights (default: the run's)")
+    parser.add_argument("--adapter-only", action="store_true", help="of a LoRA run, write no merged model")
     parsed = parser.parse_args(arguments)
     checkpoint = exportable(parsed.run)
-    folder = absolute(parsed.output or default_folder(checkpoint, parsed.dtype))
+    is_lora, alone = checkpoint.plan.tuning.finetune == "lora", parsed.adapter_only
+    if alone and not is_lora:
+        raise refusal("export", "--adapter-only needs a run with --finetune lora", "drop --adapter-only")
+    folder = absolute(parsed.output or f"{default_folder(checkpoint, parsed.dtype)}{'-adapter' if alone else ''}")
     if parsed.output and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise refusal("export", f"{folder} exists already", "give --output a new folder")
     if parsed.output or not folder.exists():
-        write(checkpoint, folder, parsed.dtype)
+        write(checkpoint, folder, parsed.dtype, alone)
     report |= {"state": "exported", "step": checkpoint.step, "output": str(folder)}
     print(f"step {checkpoint.step} of {checkpoint.plan.model} is in {folder}")
-    if checkpoint.plan.tuning.finetune == "lora":
+    if is_lora and not alone:
         print(f"its adapters are merged into it, and stand alone in {folder / 'adapter'}")
 
 
@@ -48,11 +52,13 @@ def default_folder(checkpoint: Checkpoint, dtype: str | None = None) -> Path:
     )
 
 
-def write(checkpoint: Checkpoint, folder: Path, dtype: str | None = None) -> None:
+def write(checkpoint: Checkpoint, folder: Path, dtype: str | None = None, adapter_only: bool = False) -> None:
     from recipes.backend.published.export import export
 
     try:
-        for what in export(checkpoint, folder, dtype):
+        for what in export(checkpoint, folder, dtype, adapter_only):
             print(f"left out {what}")
     except WeightsError as error:
-        raise refusal("export", str(error), "export to another --output, or from an earlier checkpoint") from None
+        raise refusal(
+            "export", str(error), "export to another --output, from an earlier checkpoint, or with --adapter-only"
+        ) from None

@@ -21,7 +21,7 @@ from recipes.datasets import cache
 from recipes.datasets.summary import summary_of
 from recipes.files.paths import absolute, is_litter
 from recipes.models.denoiser import DenoiserPlan
-from recipes.spec.data import Captioned
+from recipes.spec.data import OF_THE_NOISE, Captioned
 from recipes.spec.family import Family, family_names, find_family
 from recipes.spec.faults import Fault, RecipeError, either, plural, refusal, table
 from recipes.spec.options import Option, accept, make_part, option, options_of
@@ -30,7 +30,16 @@ from recipes.stored.plans import plan_as_json
 
 WORK = "recipes.backend.prepare:prepare"
 ABOUT_DATA = ("data-notes", "remote-files", "machine", "download")  # the warnings that still apply
-FOR_TRAINING = ("label", "requeues", "save_seconds", "loader_processes", "caption_dropout")
+FOR_TRAINING = (
+    "label",
+    "requeues",
+    "save_seconds",
+    "loader_processes",
+    "caption_dropout",
+    "val_data",
+    "val_fraction",
+    *OF_THE_NOISE,
+)
 
 
 @dataclass(frozen=True)

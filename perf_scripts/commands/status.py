@@ -10,7 +10,7 @@ from perf_scripts.terminal.launch import follow, outcome
 
 def run(arguments: list[str], report: dict[str, Any]) -> None:
     parser = Parser.for_run("status", __doc__)
-    parser.add_argument("--wait", action="store_true", help="follow a Slurm job to its end")
+    parser.add_argument("--wait", "--watch", action="store_true", help="follow a Slurm job to its end")
     parsed = parser.parse_args(arguments)
     folder = RunFolder.open(parsed.run)
     job = Job.of(folder)

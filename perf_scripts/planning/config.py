@@ -60,9 +60,17 @@ def _resume(family: Family, merged: Merged, run: Path) -> None:
         return  # a rule says so
     saved = read_plan(run / "plan.json") if not checkpoint else checkpoint.plan
     # The batch stays, where a preset's would follow the number of devices.
-    values = _from_plan(family, saved, run) | {"global_batch_size": saved.batch.global_batch_size, "stop_after": None}
+    values = _from_plan(family, saved, run) | {
+        "global_batch_size": saved.batch.global_batch_size,
+        "stop_after": None,
+        "allow_changes": None,
+    }
     if "num_gpus" in merged.values:
         values["gpus_per_node"] = None
+    if "max_steps" in merged.values or "epochs" in merged.values:
+        values |= {"max_steps": None, "epochs": None}
+    elif values.get("max_steps"):  # the data has changed, and the schedule stays
+        values["epochs"] = None
     if saved.custom.customize and (copy := saved.custom.copy_in(run)).exists():
         values["customize"] = f"{copy}:{saved.custom.function}"
     for name, value in values.items():

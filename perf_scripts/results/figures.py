@@ -39,6 +39,7 @@ class Figures:
     grad_norm: float | None = None
     error: str | None = None
     run_dir: str = ""
+    val_loss: float | None = None  # the last
 
 
 def figures_of(run: Run) -> Figures:
@@ -52,6 +53,7 @@ def figures_of(run: Run) -> Figures:
     if run.steps:
         found.loss, found.grad_norm = run.steps[-1]["loss"], run.steps[-1].get("grad_norm")
         found.peak_bytes = run.effective.get("peak_bytes") or run.steps[-1].get("peak_bytes")
+    found.val_loss = next((step["val_loss"] for step in reversed(run.steps) if "val_loss" in step), None)
     if ranks := run.effective.get("by_rank"):
         found.peak_bytes_by_rank = [rank["peak_bytes"] for rank in ranks]
         if all(rank["step_seconds"] for rank in ranks):

@@ -68,6 +68,7 @@ def _plots(runs: Sequence[Run], figures: Sequence[Figures]) -> list[str]:
     def lines(key: str, steps: Callable[[Run], list]) -> list[Line]:
         return [Line(run.name, colours[run.group], [(step["step"], step[key]) for step in steps(run)]) for run in runs]
 
+    validated = lines("val_loss", lambda run: [step for step in run.steps if "val_loss" in step])
     fullest: dict[tuple[str, int], Bars] = {}  # of each group's repeats
     for run, found in sorted(zip(runs, figures, strict=True), key=lambda pair: pair[1].peak_bytes or 0):
         if predicted := found.predicted_peak_bytes:
@@ -76,6 +77,11 @@ def _plots(runs: Sequence[Run], figures: Sequence[Figures]) -> list[str]:
     return [
         f'<ul class="legend">{legend}</ul>\n<div class="plots">',
         f"<section><h2>Loss</h2>{line_plot('loss', lines('loss', lambda run: run.steps))}</section>",
+        *(
+            [f"<section><h2>Validation loss</h2>{line_plot('validation loss', validated)}</section>"]
+            if any(line.points for line in validated)
+            else []
+        ),
         f"<section><h2>Step time past warm-up, in seconds ({devices})</h2>",
         f"{line_plot('step time', lines('seconds', lambda run: run.timed), from_zero=True)}</section>\n</div>",
         f"<h2>Peak memory of the fullest rank ({devices})</h2>",

@@ -46,6 +46,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "predicted": ("predicted_peak_bytes", size),
     "watts": ("watts_per_device", digits),
     "loss": ("loss", "{:.4f}".format),
+    "val loss": ("val_loss", "{:.4f}".format),
     "grad norm": ("grad_norm", digits),
 }
 

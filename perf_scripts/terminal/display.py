@@ -3,7 +3,9 @@
 import contextlib
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -70,9 +72,17 @@ def _samples(recipe: Recipe) -> list[tuple[str, str]]:
     counts = [plural(found.samples, "sample") + ("" if found.is_whole else ", not all of which were read")]
     counts += [] if found.epochs is None else [f"{found.epochs:{',.1f' if found.epochs >= 1 else '.2g'}} epochs"]
     counts += [f"{found.left_out:,} left out"]
+    counts += [f"{found.validation_samples:,} held out"] if found.validation_samples else []
     counts += [] if found.truncated is None else [f"{found.truncated:,} with text cut"]
     counts += [] if found.padding_fraction is None else [f"{found.padding_fraction:.1%} padding"]
     return [("", "; ".join(counts)), ("", "; ".join(found.shapes))]
+
+
+def _learning(recipe: Recipe) -> str:
+    tuning, rate = recipe.tuning, f"at a rate of {recipe.optimizer.lr:g}"
+    return (
+        f"{rate}; LoRA of rank {tuning.lora_rank}, alpha {tuning.lora_alpha:g}" if tuning.finetune == "lora" else rate
+    )
 
 
 def _weights(recipe: Recipe) -> str:
@@ -99,6 +109,7 @@ def plan(verdict: Verdict) -> str:
         ),
         ("data", recipe.data.path or "synthetic batches; give --data to train on real ones"),
         *_samples(recipe),
+        ("learning", _learning(recipe)),
         ("weights", _weights(recipe)),
         ("work", f"{estimate.flops_per_step:.3g} FLOPs a step"),
         *_memory(recipe),
@@ -130,25 +141,36 @@ def settings(recipe: Recipe) -> str:
 
 
 def progress(recipe: Recipe, stream: TextIO) -> Callable[[dict[str, Any]], None]:
-    """A function that prints steps: the first, the last, and one every two seconds between."""
-    last, shown_at = recipe.training.max_steps, 0.0
+    """A function that prints steps: the first, the last, the validated ones, and one every two seconds between."""
+    last, shown_at, recent = recipe.training.max_steps, 0.0, deque[float](maxlen=20)
 
     def show(step: dict[str, Any]) -> None:
         nonlocal shown_at
-        if step["step"] in (1, last) or time.monotonic() - shown_at >= 2:
+        recent.append(step["seconds"])
+        if step["step"] in (1, last) or "val_loss" in step or time.monotonic() - shown_at >= 2:
             shown_at = time.monotonic()
             line = f"  step {step['step']:>{len(str(last))}}/{last}  loss {step['loss']:.4f}  {step['seconds']:.2f} s"
-            print(line + (" (CPU)" if recipe.hardware.is_cpu else ""), file=stream, flush=True)
+            line += " (CPU)" if recipe.hardware.is_cpu else ""
+            line += f"  validation loss {step['val_loss']:.4f}" if "val_loss" in step else ""
+            if len(recent) > 2 and (left := (recipe.saving.stop_after or last) - step["step"]):  # the first are slow
+                line += f"  {timedelta(seconds=round(left * statistics.median(recent)))} left"
+            print(line, file=stream, flush=True)
 
     return show
 
 
 def outcome(result: dict[str, Any], steps: list[dict[str, Any]]) -> str:
+    steps = [step for step in steps if "loss" in step and "seconds" in step]
     title, rows, tail = f"{result['state']} after {plural(len(steps), 'step')}", [], ""
     if result.get("reason"):
         rows.append(("reason", result["reason"]))
     if steps:
         rows.append(("loss", f"{steps[0]['loss']:.4f} at first, {steps[-1]['loss']:.4f} at last"))
+    if validated := result.get("validation"):
+        best = min(validated, key=lambda each: each["loss"])
+        rows.append(
+            ("validation", f"{validated[-1]['loss']:.4f} at last; lowest at step {best['step']}, {best['loss']:.4f}")
+        )
     if live := result["effective"]:
         seconds = statistics.median(step["seconds"] for step in past_warm_up(steps) or steps)
         device = "CPU" if live["device"] == "cpu" else live["device"]
@@ -168,6 +190,8 @@ def outcome(result: dict[str, Any], steps: list[dict[str, Any]]) -> str:
         rows.append(("profiles/", some(profiles, most=4)))
     if result.get("checkpoint"):
         rows.append(("checkpoint", f"{result['checkpoint']}; --resume, export and sample take the run folder"))
+    if result.get("best_checkpoint") not in (None, result.get("checkpoint")):
+        rows.append(("best kept", f"{result['best_checkpoint']}; export and sample take it too"))
     if error := result["error"]:
         rows += [("cause" if error["rank"] is None else f"rank {error['rank']}", error["message"])]
         rows += [("log", error["log"])]

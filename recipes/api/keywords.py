@@ -31,6 +31,8 @@ class DataKeywords(TypedDict, total=False):
     global_batch_size: int | None
     per_device_batch_size: float | None
     max_steps: int | None
+    epochs: float | None
+    val_every: int | None
     seed: int | None
     precision: str | None
     grad_precision: str | None
@@ -62,10 +64,12 @@ class DataKeywords(TypedDict, total=False):
     lora_alpha: float | None
     init_from: str | PathLike[str] | None
     resume: str | PathLike[str] | None
+    allow_changes: bool | None
     save: bool | None
     save_every: int | None
     save_minutes: float | None
     keep_last: int | None
+    keep_best: bool | None
     stop_after: int | None
     tensorboard: bool | None
     wandb: bool | None
@@ -84,6 +88,8 @@ class DataKeywords(TypedDict, total=False):
     hidden_size: int | None
     customize: str | None
     data: str | PathLike[str] | None
+    val_data: str | PathLike[str] | None
+    val_fraction: float | None
     skip_bad: bool | None
     data_check: bool | None
     loader_processes: int | None
@@ -100,6 +106,11 @@ class CaptionedKeywords(DataKeywords, total=False):
     buckets: bool | None
     trigger: str | None
     caption_dropout: float | None
+    objective: str | None
+    zero_snr: bool | None
+    flow_shift: float | None
+    timesteps: str | None
+    guidance: float | None
 
 
 class CaptionedClipsKeywords(CaptionedKeywords, total=False):

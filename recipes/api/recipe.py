@@ -10,10 +10,10 @@ from recipes.api.partial import as_partial, plan_of
 from recipes.backend.built import Build
 from recipes.checks import faults_of
 from recipes.estimate import Estimate, estimate
+from recipes.resolving.earlier import kept_by
 from recipes.resolving.requests import replanned
 from recipes.spec.faults import RecipeError
 from recipes.spec.plan import A, D, Plan
-from recipes.stored.checkpoints import last_checkpoint
 
 if TYPE_CHECKING:
     import nemo_run as run
@@ -62,15 +62,11 @@ class Recipe(Plan[A, D]):
         self._load_stack()
         from recipes.backend.build import build
 
-        # A folder that an earlier release left is carried on with the batches that it would have had.
-        if (
-            self.saving.save
-            and not self.was_given("data_version")
-            and (left := last_checkpoint(Path(folder)))
-            and left.plan.data.data_version < self.data.data_version
-        ):
-            return build(self.replace(data_version=left.plan.data.data_version), Path(folder))
-        return build(self, Path(folder))
+        kept = kept_by(os.fspath(folder), self.family) if self.saving.save else {}  # by the run that is carried on
+        changes = {
+            name: value for name, value in kept.items() if value != self.settings[name] and not self.was_given(name)
+        }
+        return build(replanned(self, changes) if changes else self, Path(folder))
 
     def _load_stack(self) -> None:
         from recipes.backend import stack

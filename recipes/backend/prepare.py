@@ -50,8 +50,12 @@ def prepare(
     counts = {"samples": len(samples), "skipped": samples.items.skipped}
     order = sorted(range(len(samples)), key=samples.buckets.__getitem__) if samples.buckets else range(len(samples))
     buckets = [[*samples.media.sizes[bucket], count] for bucket, count in sorted(Counter(samples.buckets).items())]
-    source = samples.media.records.manifest if isinstance(samples.media.records, Cache) else plan.data
+    records = samples.media.records
+    source = records.manifest if isinstance(records, Cache) else plan.data
     reading: dict[str, Any] = {"data_version": source.data_version, "trigger": source.trigger, "buckets": buckets}
+    reading["has_repeats"] = (
+        records.manifest.has_repeats if isinstance(records, Cache) else records.distinct < len(records)
+    )
     manifest = Manifest(**settings_of(plan) | layout | counts | reading)
     if dist.get_rank() == 0:
         folder.mkdir(parents=True, exist_ok=True)

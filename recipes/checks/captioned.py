@@ -4,12 +4,15 @@ import json
 import os
 from pathlib import Path
 
-from recipes.checks.registry import findings_of, nearest_multiples, rule_for
+from recipes.checks.registry import nearest_multiples, rule_for
+from recipes.checks.samples import findings_in_data
 from recipes.files.paths import is_hub_id
 from recipes.models.denoiser import DenoiserPlan
+from recipes.resolving.scheduler import scheduler_of
 from recipes.spec.data import Captioned
-from recipes.spec.faults import Findings
+from recipes.spec.faults import Findings, either, shown
 from recipes.spec.options import flag
+from recipes.stored.weights import WeightsError
 
 
 @rule_for(Captioned)
@@ -51,6 +54,20 @@ def encoders(plan: DenoiserPlan) -> Findings:
 def captioned_files(plan: DenoiserPlan) -> Findings:
     """Every sample decodes and has a caption, or has features of the model's shapes. A cache matches the recipe."""
     if plan.data.path:
-        from recipes.checks.reading.captioned import examine
+        yield from findings_in_data(plan)
 
-        yield from findings_of(lambda: examine(plan))
+
+@rule_for(Captioned, reads_files=True)
+def scheduler(plan: DenoiserPlan) -> Findings:
+    """The scheduler of --init-from has an objective and a schedule of noise that this model trains on."""
+    try:
+        config = {} if plan.saving.resume else scheduler_of(plan)
+    except WeightsError as error:
+        if os.path.isdir(str(plan.saving.init_from)):  # or else the rule of --init-from says so
+            yield str(error), "correct it, or name the folder of the model alone"
+        return
+    for key, usual in plan.architecture.scheduler.items():
+        if config.get(key) not in (None, *usual):
+            found = f"the scheduler of --init-from has {key} {shown(config[key])}"
+            message = f"{found}, and {plan.model} trains with {either(usual)}"
+            yield message, "name the folder of the model alone, to train with that all the same"

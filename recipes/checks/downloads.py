@@ -55,7 +55,7 @@ def download_faults(plan: Plan, fetch: bool) -> list[Fault]:
 
 def _sources(plan: Plan[Any, Any]) -> Iterator[Download]:
     data, saving, published = plan.data, plan.saving, plan.architecture.published()
-    if saving.init_from and published and not saving.resume:
+    if saving.init_from and published and (not saving.resume or plan.tuning.finetune == "lora"):
         yield Download("init_from", saving.init_from, partial(_weights, published))
     if isinstance(data, Text) and data.tokenizer:
         marks_images = saving.init_from and plan.architecture.vision  # with the tokenizer's special tokens

@@ -1,6 +1,6 @@
 """Rules for the samples of any kind of data."""
 
-from recipes.checks.registry import rule, warning
+from recipes.checks.registry import findings_of, rule, warning
 from recipes.datasets.indexed import token_prefix
 from recipes.datasets.summary import summary_of
 from recipes.spec.data import DATA_VERSION, Data, Text
@@ -8,7 +8,6 @@ from recipes.spec.faults import Findings
 from recipes.spec.options import as_typed, flag
 from recipes.spec.plan import Plan
 
-CONVERSATIONS = 'give LLaVA\'s JSON: records with "image" and "conversations"'
 SINCE_VERSION_2 = ("pack", "buckets", "trigger", "caption_dropout")
 FOR_SAMPLES = ("skip_bad", "data_check", "data_encoding", "data_version", *SINCE_VERSION_2)
 
@@ -18,9 +17,10 @@ def has_samples(data: Data) -> bool:
     return data.path is not None and not (isinstance(data, Text) and token_prefix(data.location))
 
 
-def epochs(plan: Plan, count: float) -> float:
-    """How often a run goes through data that fills this many places in a batch."""
-    return plan.training.max_steps * plan.batch.global_batch_size / count
+def findings_in_data(plan: Plan) -> Findings:
+    from recipes.reading import examine
+
+    return findings_of(lambda: examine(plan))
 
 
 @rule

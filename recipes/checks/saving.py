@@ -1,6 +1,7 @@
 """Rules for published weights, checkpoints and resuming."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import asdict
 from math import prod
@@ -8,8 +9,8 @@ from typing import Any
 
 from recipes.checks.registry import findings_of, rule, rule_for, warning
 from recipes.spec.faults import Findings, RecipeError, some
-from recipes.spec.options import as_typed, flag
-from recipes.spec.plan import DETECTED, Plan
+from recipes.spec.options import as_typed, flag, options_of
+from recipes.spec.plan import DETECTED, SHARED_PARTS, Plan
 from recipes.spec.saving import SAVE_OPTIONS
 from recipes.stored.checkpoints import required_checkpoint
 from recipes.stored.configs import differences, own_config, unknown_keys
@@ -19,8 +20,30 @@ from recipes.stored.weights import WeightsError
 
 MODEL_OPTIONS = ("finetune", "freeze", "lora_rank", "lora_alpha", "init_from")
 SCHEDULE_OPTIONS = ("max_steps", "lr", "lr_schedule", "min_lr", "warmup_steps", "adam_beta1", "adam_beta2", "adam_eps")
-DATA_OPTIONS = ("data", "data_version", "pack", "buckets", "trigger", "caption_dropout")
-COURSE_OPTIONS = ("seed", *DATA_OPTIONS, "global_batch_size", "precision", "grad_precision", *SCHEDULE_OPTIONS)
+# A resumed run may change these with a warning. Any other option that bears on training needs --allow-changes.
+COURSE_OPTIONS = ("seed", "data", "global_batch_size", "precision", "grad_precision", *SCHEDULE_OPTIONS)
+# These leave the losses as they are, to rounding; or follow from others, or are compared as the architecture.
+NEUTRAL_PARTS = (
+    "hardware",
+    "parallelism",
+    "sharding",
+    "communication",
+    "kernels",
+    "memory",
+    "saving",
+    "records",
+    "custom",
+)
+NEUTRAL_OPTIONS = {
+    "micro_batch_size",
+    "per_device_batch_size",
+    "epochs",
+    "val_every",
+    "val_data",
+    "data_check",
+    "data_encoding",
+    "loader_processes",
+}
 
 
 @rule
@@ -114,6 +137,15 @@ def resume(plan: Plan) -> Findings:
         if old[name] != new[name]:
             fix = as_typed(name, old[name]) if old[name] is not None else f"drop {flag(name)}"
             yield f"{name} changes the model: {as_typed(name, new[name])}, and the checkpoint has {old[name]}", fix
+    base, published = required_checkpoint(str(plan.saving.resume)).manifest.get("base"), plan.architecture.published()
+    if base and published and os.path.isabs(source := str(before.saving.init_from)):  # an id is fetched at launch
+        try:
+            Source(Repository(source), published).require(base)
+        except WeightsError as error:
+            yield (
+                f"the checkpoint holds only adapters, and {error}",
+                f"put the model that the run started from back in {source}",
+            )
     for name in ("max_steps", "stop_after"):
         if new[name] is not None and new[name] <= step:
             yield (
@@ -121,6 +153,35 @@ def resume(plan: Plan) -> Findings:
                 as_typed(name, step + 1),
                 name,
             )
+
+
+@rule_for(object, reads_files=True)
+def resume_changes(plan: Plan) -> Findings:
+    """A resumed run has the data that it had, and each option that bears on training; or else --allow-changes."""
+    if plan.saving.allow_changes and not plan.saving.resume:
+        yield "--allow-changes has no effect without --resume", "drop --allow-changes", "resume"
+    elif not plan.saving.allow_changes and (changes := list(_changes(plan))):
+        yield (
+            f"this run would not be the one that was saved: {some(changes)}",
+            "undo that; or --allow-changes, if it is meant",
+        )
+
+
+def _changes(plan: Plan) -> Iterator[str]:
+    if not (saved := _saved(plan)) or saved[1].family != plan.family:
+        return
+    before, old, new = saved[1], saved[1].settings, plan.settings
+    neutral = {option.name for part in NEUTRAL_PARTS for option in options_of(SHARED_PARTS[part])}
+    for name in sorted(new.keys() - neutral - NEUTRAL_OPTIONS - {*MODEL_OPTIONS, *COURSE_OPTIONS}):
+        follows_other_data = before.data.path != plan.data.path and plan.implied_by(name)
+        if old[name] != new[name] and not follows_other_data:
+            yield f"{flag(name)} from {old[name]} to {new[name]}"
+    stored = required_checkpoint(str(plan.saving.resume)).manifest.get("data")
+    if stored and before.data.path == plan.data.path:
+        from recipes.reading.fingerprint import fingerprint
+
+        if fingerprint(plan) not in (stored, None):  # other rules name data that cannot be read
+            yield f"the samples in {plan.data.path} have been edited, reordered, added or removed"
 
 
 @warning

@@ -3,12 +3,9 @@
 import os
 from math import prod
 
-from recipes.checks.registry import findings_of, nearest_multiples, rule_for
-from recipes.checks.samples import CONVERSATIONS, epochs, has_samples
-from recipes.datasets.indexed import read_token_file, token_prefix
-from recipes.datasets.summary import Summary, remember
+from recipes.checks.registry import nearest_multiples, rule_for
+from recipes.checks.samples import findings_in_data, has_samples
 from recipes.files.paths import is_hub_id
-from recipes.files.text import DataError
 from recipes.models.transformer import Language, LanguagePlan, length_factors
 from recipes.spec.data import FIXED_LENGTH, Conversations, Text
 from recipes.spec.faults import Findings
@@ -81,35 +78,15 @@ def packing(plan: LanguagePlan) -> Findings:
 @rule_for(Text, reads_files=True)
 def token_files(plan: LanguagePlan) -> Findings:
     """A .bin matches its .idx, its first million tokens are in the vocabulary, and the model takes text alone."""
-    if not plan.data.path or not (prefix := token_prefix(plan.data.location)):
-        return
-    if plan.architecture.vision:
-        yield f"{prefix}.bin holds only tokens, and this model has a vision tower", CONVERSATIONS
-    try:
-        file = read_token_file(prefix)
-        tokens, vocabulary = file.first_tokens(), plan.architecture.vocabulary
-    except DataError as error:
-        yield str(error), "make the .bin and .idx again with Megatron's preprocess_data.py"
-        return
-    count, shape = (
-        -(-file.count // plan.data.seq_length),
-        f"{file.count:,} tokens, in sequences of {plan.data.seq_length:,}",
-    )
-    remember(plan.data, Summary(count, 0, True, epochs(plan, count), 0.0, 0, [shape]))
-    if not 0 <= min(tokens) <= max(tokens) < vocabulary:
-        yield (
-            f"{prefix}.bin has tokens from {min(tokens)} to {max(tokens)}, and the vocabulary has {vocabulary}",
-            "tokenize the text with this model's tokenizer",
-        )
+    if plan.data.path and not has_samples(plan.data):
+        yield from findings_in_data(plan)
 
 
 @rule_for(Text, reads_files=True)
 def records(plan: LanguagePlan) -> Findings:
     """Every record has something to train on, suits the model and its chat template, and has images that open."""
     if has_samples(plan.data):
-        from recipes.checks.reading.text import examine
-
-        yield from findings_of(lambda: examine(plan))
+        yield from findings_in_data(plan)
 
 
 @rule_for(Conversations)

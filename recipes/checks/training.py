@@ -58,3 +58,41 @@ def seeded_weights(plan: Plan) -> Findings:
     """Fine-tuning has weights to start from."""
     if plan.tuning.finetune != "none" and not plan.saving.init_from:
         yield "fine-tuning starts from seeded weights, not from a trained model", "--init-from FOLDER_OR_ID"
+
+
+@rule
+def epochs(plan: Plan) -> Findings:
+    """--epochs needs data that can be counted here, and stands in place of --max-steps."""
+    if plan.training.epochs is None or plan.implied_by("max_steps"):
+        return
+    if plan.was_given("max_steps"):
+        yield "--epochs and --max-steps both set the length of the run", "drop --max-steps"
+    else:
+        yield (
+            "--epochs needs --data that can be read and counted on this machine",
+            "drop --epochs, and give --max-steps",
+            "data",
+        )
+
+
+@rule
+def validation(plan: Plan) -> Findings:
+    """Validation has one source of samples beside --data, comes within the run, and does not go with CUDA graphs."""
+    data, every, steps = plan.data, plan.training.val_every, plan.training.max_steps
+    source = "--val-data" if data.val_data else "--val-fraction"
+    if not data.is_validated:
+        for name in filter(plan.settings.get, ("val_every", "keep_best")):
+            yield (
+                f"{flag(name)} has no effect without --val-data or --val-fraction",
+                f"drop {flag(name)}",
+                "val_data",
+                "val_fraction",
+            )
+    elif data.val_data and data.val_fraction:
+        yield "--val-data and --val-fraction both choose the held-out samples", "drop --val-fraction"
+    elif not data.path:
+        yield f"{source} has no meaning for a run on synthetic batches", f"drop {source}", "data"
+    elif plan.kernels.cuda_graphs:
+        yield f"{source} needs passes of another form than the one that --cuda-graphs replays", "drop --cuda-graphs"
+    if every and every > steps:
+        yield f"--val-every {every} comes after --max-steps {steps}", f"--val-every {steps}", "max_steps"

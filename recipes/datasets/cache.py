@@ -51,6 +51,7 @@ class Manifest:
     # A manifest may lack these.
     data_version: int = 1
     trigger: str | None = None
+    has_repeats: bool = False
     buckets: Sequence[Sequence[int]] = ()  # the height, width and samples of each. They are stored one after another.
 
     @cached_property
@@ -153,6 +154,8 @@ def mismatches(manifest: Manifest, plan: DenoiserPlan, folder: Path) -> Findings
     if plan.data.buckets != bool(manifest.buckets):
         theirs = as_typed("buckets", bool(manifest.buckets))
         yield f"{folder} was prepared with {theirs}", f"{theirs}; or {AGAIN}"
+    if plan.data.val_fraction and manifest.has_repeats:
+        yield f"{folder} holds repeats, so a held-out sample would be trained on too", "give --val-data"
     if plan.data.trigger not in (None, manifest.trigger):
         theirs = as_typed("trigger", manifest.trigger) if manifest.trigger else "no --trigger"
         yield f"{folder} was prepared with {theirs}, and its captions are encoded", f"drop --trigger; or {AGAIN}"

@@ -66,6 +66,7 @@ class Folder(Listed):
         records = [Record(os.path.relpath(each["file"], self.folder), each, self.folder) for each in kept]
         self.repeats: dict[str, int] = {}  # by folder, where there is more than one
         super().__init__([*(records if tables else self._repeated(records)), *flaws])
+        self._numbers = {id(record): number for number, record in enumerate(records)}
         named = {record.place for record in records}
         unlisted = {
             name: path for path in media if tables and (name := os.path.relpath(path, self.folder)) not in named
@@ -76,6 +77,18 @@ class Folder(Listed):
             self.notes = [(message, "list them, to train on them")]
         if held_out:
             leave_out_splits(self, list(held_out), self.folder)
+
+    @property
+    def distinct(self) -> int:
+        return len(self._numbers) if self.repeats else len(self)
+
+    def original(self, index: int) -> int:
+        return self._numbers.get(id(self.records[index]), index)
+
+    def named_files(self) -> list[Path]:
+        """The image or clip of each record, and its caption file."""
+        values = (value for record in self.records if isinstance(record, Record) for value in record.fields.values())
+        return [value for value in values if isinstance(value, Path)]
 
     def _split(self, found: list[Path]) -> tuple[list[Path], set[Path]]:
         """The files to train on, and those of the splits that are held out beside a folder called train."""

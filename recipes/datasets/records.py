@@ -58,6 +58,15 @@ class RecordSource:
     notes: Sequence[tuple[str, str]] = ()  # what was left out, and how to have it in
     files: Sequence[Path] = ()  # those that it reads, or that its notes account for
 
+    @property
+    def distinct(self) -> int:
+        """How many records there are without their repeats, which come after them."""
+        return len(self)
+
+    def original(self, index: int) -> int:
+        """The record that this one repeats; or itself."""
+        return index
+
     def __len__(self) -> int:
         raise NotImplementedError
 

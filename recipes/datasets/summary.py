@@ -39,6 +39,8 @@ class Summary:
     samples: int | None = None
     left_out: int | None = None
     is_whole: bool = False  # whether every sample was read
+    validation_samples: int = 0
+    sequences: int | None = None  # the places in a batch that an epoch fills
     epochs: float | None = None
     padding_fraction: float | None = None
     truncated: int | None = None
@@ -47,8 +49,8 @@ class Summary:
     previews: Callable[[], Iterator[Shown]] = lambda: iter(())
 
     def as_json(self) -> dict[str, Any]:
-        names = ("samples", "left_out", "epochs", "padding_fraction", "truncated")
-        return {name: getattr(self, name) for name in names} | {"validation_samples": 0}
+        names = ("samples", "left_out", "validation_samples", "epochs", "padding_fraction", "truncated")
+        return {name: getattr(self, name) for name in names}
 
 
 # That of the latest check. It spares the warnings and the plan a second pass over the files.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from recipes.datasets.files import Flaw, Undecodable
+from recipes.datasets.held_out import chosen
 from recipes.datasets.summary import Summary
 from recipes.files.paths import visible_files
 from recipes.spec.data import Data
@@ -66,6 +67,7 @@ class Survey:
     bad: list[int] = field(default_factory=list)
     places: dict[tuple[str, str, str], dict[str, None]] = field(default_factory=dict)  # of each kind of flaw
     has_undecodable: bool = False
+    kept: Sequence[int] = ()  # the records that are trained on
     # Of the good samples:
     kinds: Counter[str] = field(default_factory=Counter)
     unused: Counter[str] = field(default_factory=Counter)
@@ -122,7 +124,7 @@ def survey(reader: Reader, indices: Iterable[int]) -> Survey:
     return found
 
 
-def checked(reader: Reader, data: Data, most: int | None = None) -> tuple[Survey, Summary]:
+def checked(reader: Reader, data: Data, held_out: bool, most: int | None = None) -> tuple[Survey, Summary]:
     """Examine the first `most` samples and those known to be damaged. Bad ones are refused, or noted as skipped."""
     total = len(reader)
     count = min(total, 1 if not data.data_check else total if data.skip_bad or most is None else most)
@@ -132,7 +134,15 @@ def checked(reader: Reader, data: Data, most: int | None = None) -> tuple[Survey
     if not (data.skip_bad and may_skip):
         other_way = "; or --skip-bad" if found.kinds and may_skip else ""
         refuse((message, fix + other_way) for message, fix in found.findings())
-    summary = Summary(total - len(found.bad), len(found.bad), is_whole=count == total)
+    good = without(total, found.bad)
+    places = chosen(reader.records, good, data, held_out)
+    summary, found.kept = Summary(len(places), len(found.bad), is_whole=count == total), picked(good, places)
+    if data.val_fraction:
+        summary.validation_samples = len(chosen(reader.records, good, data, held_out=True))
+    if summary.is_whole:
+        found.sizes, found.image_tokens = (
+            array("i", picked(each, places)) for each in (found.sizes, found.image_tokens)
+        )
     counted = f"{'' if count == total else 'at least '}{len(found.bad):,} of {plural(total, 'sample')}"
     summary.notes += reader.records.notes
     summary.notes += [(f"skipping {counted}; {message}", fix) for message, fix in found.findings()]
@@ -140,6 +150,16 @@ def checked(reader: Reader, data: Data, most: int | None = None) -> tuple[Survey
     if summary.is_whole or not found.files:
         summary.notes += _unread_files(data.location, {*found.files, *map(os.path.abspath, reader.records.files)})
     return found, summary
+
+
+def without(count: int, bad: Sequence[int]) -> Sequence[int]:
+    left_out = set(bad)
+    return array("q", (index for index in range(count) if index not in left_out)) if left_out else range(count)
+
+
+def picked(values: Sequence[int], places: Sequence[int]) -> Sequence[int]:
+    """The values at these places, which are in order. It takes no memory if they are all."""
+    return values if len(places) == len(values) or not values else array("q", map(values.__getitem__, places))
 
 
 def refuse(findings: Iterable[Finding]) -> None:

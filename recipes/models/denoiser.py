@@ -1,7 +1,7 @@
 """What the architectures of diffusion models have in common."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -24,6 +24,10 @@ class Denoiser(Architecture):
     encoder_parameters: ClassVar[tuple[int, int]] = (0, 0)  # of the text encoders, and of the VAE
     frame_rate: ClassVar[int | None] = None  # a second, of the clips that it makes
     caption_tokenizer: ClassVar[str] = "tokenizer"  # the subfolder of the one that --text-length limits
+    scheduler: ClassVar[Mapping[str, tuple[Any, ...]]] = {  # the values that its scheduler's config may have
+        "num_train_timesteps": (1000,),
+        "prediction_type": ("flow_prediction",),
+    }
 
     def sizes(self, data: Captioned) -> Sequence[Size]:
         """The heights and widths that samples are cropped to."""

@@ -33,7 +33,7 @@ class Flux(Denoiser):
 
     caption_tokenizer = "tokenizer_2"
     backend = "recipes.backend.models.flux"
-    offers = frozenset({"fp8"})
+    offers = frozenset({"fp8", "flow_shift", "timesteps", "guidance"})
     encoder_parameters = (4_885_000_000, 84_000_000)  # T5-XXL's encoder and CLIP-L
     unsupported: ClassVar = {
         "pp": "NeMo's FLUX has no pipeline stages",

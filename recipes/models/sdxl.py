@@ -28,6 +28,15 @@ class Sdxl(Denoiser):
     clip_sizes: tuple[int, ...] = (768, 1280)
     size_features: int = 256  # for each of the six numbers of the size conditioning
 
+    offers = frozenset({"objective", "zero_snr"})
+    scheduler: ClassVar = {
+        "num_train_timesteps": (1000,),
+        "prediction_type": ("epsilon", "v_prediction"),
+        "beta_schedule": ("scaled_linear",),
+        "beta_start": (0.00085,),
+        "beta_end": (0.012,),
+        "trained_betas": (None,),
+    }
     backend = "recipes.backend.models.sdxl"
     unsupported: ClassVar = PLAIN_TORCH
     pixel_multiple = 32

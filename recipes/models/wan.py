@@ -24,6 +24,7 @@ PUBLISHED_NAMES = {
 class Wan(VideoTransformer):
     ffn: int
 
+    offers = frozenset({"flow_shift", "timesteps"})
     backend = "recipes.backend.models.wan"
     unsupported: ClassVar = {name: reason for name, reason in PLAIN_TORCH.items() if name != "cp"}
 

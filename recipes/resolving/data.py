@@ -1,16 +1,22 @@
 """The options that follow from what is at --data."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from recipes.datasets.cache import is_cache, read_manifest
+from recipes.datasets.cache import is_cache, read_manifest, source_digest
 from recipes.datasets.indexed import token_prefix
 from recipes.datasets.media import holds_features
 from recipes.datasets.text.documents import holds_plain_text
+from recipes.reading import summarize
 from recipes.spec.data import DATA_VERSION, FIXED_LENGTH, Captioned, Data, Text, TextOrConversations
 from recipes.spec.faults import RecipeError
 from recipes.spec.options import make_part
-from recipes.stored.checkpoints import last_checkpoint
+from recipes.spec.plan import Plan
+from recipes.stored.hub import Repository
+from recipes.stored.weights import WeightsError
+
+_counts: dict[object, int] = {}  # one command resolves many plans
 
 
 def implied_by_data(kind: type[Data], settings: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:
@@ -18,7 +24,7 @@ def implied_by_data(kind: type[Data], settings: Mapping[str, Any]) -> Iterator[t
     if issubclass(kind, Text) and token_prefix(make_part(kind, settings).location):
         yield from [("text_only", True, "--data")] if issubclass(kind, TextOrConversations) else []
         return
-    yield "data_version", _version(settings["resume"]), "a new run"
+    yield "data_version", DATA_VERSION, "a new run"
     data = make_part(kind, settings)
     if isinstance(data, Captioned):
         yield "encoded", holds_features(data.location, data.data_encoding), "--data"
@@ -31,13 +37,21 @@ def implied_by_data(kind: type[Data], settings: Mapping[str, Any]) -> Iterator[t
             yield "pack", False, "chats in --data"
 
 
-def _version(resumed: str | None) -> int:
-    """A resumed run reads its data as it did before. The rules name a checkpoint that cannot be read."""
-    try:
-        checkpoint = last_checkpoint(resumed) if resumed else None
-        return checkpoint.plan.data.data_version if checkpoint and checkpoint.plan.data.path else DATA_VERSION
-    except RecipeError:
-        return DATA_VERSION
+def sequences_of(plan: Plan) -> int | None:
+    """The places in a batch that an epoch fills. None for data that cannot be counted, which the rules then name."""
+    data = plan.data
+    if (key := (data, plan.architecture, source_digest(data.location))) not in _counts:
+        if isinstance(data, Text) and data.tokenizer:
+            with contextlib.suppress(WeightsError):
+                Repository(data.tokenizer).tokenizer()
+        try:
+            count = summarize(plan).sequences
+        except RecipeError:
+            return None
+        if count is None:
+            return None
+        _counts[key] = count
+    return _counts[key]
 
 
 def _has_buckets(data: Captioned) -> bool:

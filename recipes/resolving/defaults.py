@@ -4,14 +4,16 @@ import os
 from collections.abc import Mapping
 from fractions import Fraction
 from functools import cache
-from math import gcd, lcm, prod
+from math import ceil, gcd, lcm, prod
 from typing import Any
 
 from recipes.estimate.devices import BUILT_IN, devices
 from recipes.estimate.peak import USABLE
 from recipes.estimate.state import state_within
 from recipes.resolving.dimensions import resized
+from recipes.resolving.earlier import Implied, inherited
 from recipes.resolving.kernels import compile_obstacle, transformer_engine_flag
+from recipes.resolving.scheduler import implied_by_scheduler
 from recipes.spec.architecture import Architecture
 from recipes.spec.family import Family, Preset, find_family
 from recipes.spec.options import as_typed, flag, make_part
@@ -21,6 +23,7 @@ from recipes.spec.recording import PROFILED_STEPS
 from recipes.spec.saving import IMPLY_SAVE
 
 FSDP_NEEDS = ("fsdp", "distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
+LORA_LR = 1e-4  # adapters start at zero, and need about ten times the rate of a full fine-tuning
 
 
 class Settings(dict[str, Any]):
@@ -46,7 +49,8 @@ def resolve(
     """
     if given.get("micro_batch_size") == AUTO:
         given = {**given, "micro_batch_size": 1}  # until the sizer has the rest of the recipe to go by
-    plan = _resolve(family, preset, given, detected or {})
+    implied = inherited(given, family)
+    plan = _resolve(family, preset, given, detected or {}, implied)
     # Every data parallel rank holds the whole state unless FSDP is on, so turn it on where that would not fit.
     free_to_shard = (
         all(given.get(name, True) for name in FSDP_NEEDS)
@@ -56,8 +60,17 @@ def resolve(
         and plan.data_parallel_size * plan.parallelism.cp > 1
     )
     if free_to_shard and not plan.sharding.fsdp and not state_within(plan, USABLE):
-        return _resolve(family, preset, given, detected or {}, fsdp_reason="the size of the model")
-    return plan
+        implied["fsdp"] = True, "the size of the model"
+    if plan.saving.init_from and not plan.saving.resume:
+        implied |= implied_by_scheduler(plan)
+    if (epochs := plan.training.epochs) and plan.data.path and "max_steps" not in given:
+        from recipes.resolving.data import sequences_of
+
+        plan = _resolve(family, preset, given, detected or {}, implied)  # FSDP may change the batch
+        if count := sequences_of(plan):
+            steps = ceil(round(epochs * count / plan.batch.global_batch_size, 6))
+            implied["max_steps"] = max(steps, 1), "--epochs"
+    return _resolve(family, preset, given, detected or {}, implied) if implied else plan
 
 
 def revised(plan: P, changes: Mapping[str, Any]) -> P:
@@ -77,20 +90,25 @@ def _resolve(
     preset: Preset[A],
     given: Mapping[str, Any],
     detected: Mapping[str, Any],
-    fsdp_reason: str = "",
+    implied: Implied,
 ) -> Plan[A, D]:
     defaults = {name: option.default for name, option in family.options.items()} | dict(preset.defaults)
     if given.get("finetune", "none") != "none":
         defaults |= {**family.finetune_defaults, **(preset.defaults if preset.is_twin else {})}
     settings = Settings(defaults, {**detected, **given})
     settings.origins |= {name: DETECTED for name in detected if name not in given}
-    if fsdp_reason:
-        settings.imply("fsdp", True, fsdp_reason)
+    if settings["finetune"] == "lora" and not preset.is_twin and "lr" not in implied:
+        settings.imply("lr", LORA_LR, "--finetune lora")
+    for name, (value, reason) in implied.items():
+        settings.imply(name, value, reason)
+    if "max_steps" in implied:
+        settings.origins["max_steps"] = IMPLIED + "--epochs"  # even where that is its default
     if settings["data"]:
         from recipes.resolving.data import implied_by_data  # only when there is data, to keep a dry run quick
 
         for name, value, reason in implied_by_data(family.data, settings):
-            settings.imply(name, value, reason)
+            if name not in implied:
+                settings.imply(name, value, reason)
     if "arch" in detected and "arch" in given:
         settings["arch"] = (*detected["arch"], *given["arch"])
     whole = resized(preset.architecture, settings)

@@ -8,6 +8,7 @@ from recipes.spec.faults import refusal, shown
 from recipes.spec.options import option
 
 DATA_VERSION = 2
+OF_THE_NOISE = ("objective", "zero_snr", "flow_shift", "timesteps", "guidance")
 FIXED_LENGTH = ("cuda_graphs", "tp_comm_overlap")  # the options whose buffers are made for one length of sequence
 
 
@@ -25,6 +26,8 @@ class Data:
     """What a family trains on. Each kind of input extends this with its own options."""
 
     path: str | None = option(None, "training data; batches are synthetic without it", name="data", path=True)
+    val_data: str | None = option(None, "held-out data, whose loss is measured as the run goes", path=True)
+    val_fraction: float | None = option(None, "hold out this share of --data instead", least=0.000001, most=0.9)
     skip_bad: bool = option(
         False, "leave out and count the samples that are corrupt or incomplete, instead of refusing"
     )
@@ -40,6 +43,10 @@ class Data:
     data_version: int = option(
         1, "how --data is read; 2 for a new run, and what it started with for a resumed one", most=DATA_VERSION
     )
+
+    @property
+    def is_validated(self) -> bool:
+        return bool(self.val_data or self.val_fraction)
 
     @property
     def location(self) -> Path:
@@ -75,6 +82,32 @@ class Captioned(Data):
     )
     trigger: str | None = option(None, "words that replace [trigger] in a caption, or else start it")
     caption_dropout: float = option(0.0, "the share of samples that are trained on with no caption", least=0, most=1)
+    objective: str = option(
+        "noise",
+        "what the model predicts; follows the scheduler of --init-from",
+        choices=("noise", "v"),
+        synonyms={"epsilon": "noise", "v_prediction": "v"},
+        offered=True,
+    )
+    zero_snr: bool = option(
+        False, "leave no signal at the last timestep; follows the scheduler of --init-from", offered=True
+    )
+    flow_shift: float = option(
+        1.0,
+        "above 1, moves the timesteps towards noise; follows the scheduler of --init-from",
+        least=0.01,
+        most=100,
+        offered=True,
+    )
+    timesteps: str = option(
+        "logit-normal",
+        "how the timesteps of flow matching are drawn",
+        choices=("logit-normal", "uniform"),
+        offered=True,
+    )
+    guidance: float = option(
+        3.5, "the guidance that a distilled model is told in training", least=0, most=100, offered=True
+    )
 
     @property
     def suits_any_size(self) -> bool:

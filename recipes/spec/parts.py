@@ -186,6 +186,12 @@ class Batch:
 @dataclass(frozen=True)
 class Training:
     max_steps: int = option(100, "optimizer steps to run", aliases=("-ms", "--max_steps"))
+    epochs: float | None = option(
+        None, "passes over --data; sets --max-steps", least=0.000001, most=100_000, full_size=True
+    )
+    val_every: int | None = option(
+        None, "validate every N steps, and at the end; about ten times when unset", full_size=True
+    )
     seed: int = option(1234, "seed of the weights, the data order and the noise", least=0)
     precision: str = option(
         "bf16",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from recipes.spec.options import option
 
-SAVE_OPTIONS = ("save_every", "save_minutes", "keep_last", "stop_after")
+SAVE_OPTIONS = ("save_every", "save_minutes", "keep_last", "keep_best", "stop_after")
 # What makes a run worth keeping. One with none of these is a measurement, and writes no checkpoint.
 IMPLY_SAVE = (*SAVE_OPTIONS, "resume", "init_from", "data")
 
@@ -17,6 +17,9 @@ class Saving:
     resume: str | None = option(
         None, "carry on from a run folder's last checkpoint, with its plan", path=True, full_size=True
     )
+    allow_changes: bool = option(
+        False, "resume although the data, or an option that bears on training, has changed", full_size=True
+    )
     save: bool = option(
         False,
         "save a checkpoint at the end; on with --data, or with any other flag of this group",
@@ -25,6 +28,7 @@ class Saving:
     save_every: int | None = option(None, "also save every N steps")
     save_minutes: float | None = option(None, "also save when the last save is this old", least=0.001, most=100_000)
     keep_last: int = option(2, "checkpoints to keep; an old one goes only once a new one is complete")
+    keep_best: bool = option(False, "also save, and keep, the step with the lowest validation loss")
     stop_after: int | None = option(
         None, "save and stop after this step, on the schedule of --max-steps", full_size=True
     )

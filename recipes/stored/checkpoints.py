@@ -3,7 +3,7 @@
 `checkpoint.json` is written last and removed first, so a folder that has it is complete.
 """
 
-import json
+import contextlib
 import os
 import re
 import shutil
@@ -15,13 +15,16 @@ from pathlib import Path
 from typing import Any
 
 from recipes.files.atomic import write_json
-from recipes.spec.faults import refusal, shown
+from recipes.spec.faults import RecipeError, refusal
 from recipes.spec.plan import Plan
+from recipes.stored.objects import Kinds, read_object
 from recipes.stored.plans import plan_as_json, plan_from_json
 from recipes.stored.weights import tensors_in
 
 VERSION = 1
 FOLDER, MANIFEST, INDEX = "checkpoints", "checkpoint.json", "index.json"
+KINDS: Kinds = {"step": int, "position": int, "sizes": list, "plan": dict, "published": dict | None}
+EARLIER = "copy it again, or name an earlier checkpoint's folder"
 
 # Set on any rank, this makes all of them save and stop after the step that is under way.
 # A variable that a batch script sets if it can requeue a job that has saved and stopped.
@@ -40,23 +43,22 @@ class Checkpoint:
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
-        """The checked content of checkpoint.json: `step`, the `position` in the data, each rank's file `sizes`, the
-        `plan`, and the `published` config if there is one.
+        """The checked content of checkpoint.json.
+
+        Beside KINDS it may have a `val_loss`, and the fingerprints of the `data` and of a `base` that it leaves out.
         """
-        path, fix = self.path / MANIFEST, "name an earlier checkpoint's folder"
-        try:
-            manifest = json.loads(path.read_bytes())
-            version = manifest["version"]
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise refusal("checkpoint", f"cannot read {path}: {error}", fix) from None
-        if version != VERSION:
-            message = f"{path} has version {shown(version)}, and this release reads version {VERSION}"
-            raise refusal("checkpoint", message, "upgrade megarecipes")
+        manifest = read_object(self.path / MANIFEST, KINDS, "checkpoint", EARLIER, VERSION)
         for rank, size in enumerate(manifest["sizes"]):
             file = self.file(rank)
             if (found := file.stat().st_size if file.is_file() else 0) != size:
-                raise refusal("checkpoint", f"{file} has {found:,} of its {size:,} bytes", f"copy it again, or {fix}")
+                raise refusal("checkpoint", f"{file} has {found:,} of its {size:,} bytes", EARLIER)
+        self.holders  # noqa: B018  so that a damaged index is found before launch
         return manifest
+
+    @cached_property
+    def holders(self) -> dict[str, list[int]]:
+        """The ranks whose files hold a part of each tensor."""
+        return read_object(self.path / INDEX, {}, "checkpoint", EARLIER)
 
     @property
     def step(self) -> int:
@@ -107,6 +109,15 @@ def last_checkpoint(path: str | Path) -> Checkpoint | None:
     """A run folder's last complete checkpoint; or the one that `path` is."""
     candidates = [*checkpoints_of(Path(path)), Checkpoint(Path(path))]
     return next((checkpoint for checkpoint in reversed(candidates) if checkpoint.is_complete), None)
+
+
+def best_checkpoint(run: Path) -> Checkpoint | None:
+    """The complete checkpoint with the lowest validation loss, if any has one."""
+    validated = []
+    for each in checkpoints_of(run):
+        with contextlib.suppress(RecipeError):
+            validated += [each] if each.is_complete and each.manifest.get("val_loss") is not None else []
+    return min(validated, key=lambda each: each.manifest["val_loss"], default=None)
 
 
 def required_checkpoint(path: str | Path) -> Checkpoint:

@@ -106,7 +106,7 @@ def test_submission_through_ssh_from_a_profile(cluster, text, tmp_path):
     local = Path(outcome.json["run_dir"])
     assert (cluster.home / AWKWARD / local.name / "result.json").read_text() == (local / "result.json").read_text()
     assert "from afar" in call("report", local).stdout
-    assert "distributed_backend=gloo" in cluster.megarecipes("logs", local).json["logs"]["rank-0.log"]
+    assert "distributed_backend=gloo" in cluster.megarecipes("logs", local, "--follow").json["logs"]["rank-0.log"]
     assert not files_with(TOKEN, tmp_path, cluster.home / AWKWARD, cluster.home / ".nemo_run")
 
 

@@ -89,13 +89,14 @@ def test_attention_is_the_plain_one_with_no_repeated_keys_and_no_matrix(kind):
     from megatron.core.transformer.enums import AttnMaskType
 
     from recipes.backend.kernels.attention import Attention, Segments
+    from recipes.backend.kernels.fused_attention import attend_to_past
 
     attention = Attention(SimpleNamespace(softmax_scale=None, context_parallel_size=1), AttnMaskType.causal)
     query, key, value = (torch.randn(96, 1, heads, 8) for heads in (4, 2, 2))
     sets, allowed = numpy.random.default_rng(0).integers(5, size=96), torch.ones(96, 96).tril().bool()
     with torch.profiler.profile(record_shapes=True, profile_memory=True) as profile:
         if kind == "past":
-            found = attention._attend_to_past(query[32:], key, value)
+            found = attend_to_past(query[32:], key, value, None)
         else:
             found = attention(query, key, value, Segments.of(sets) if kind == "segments" else None)
     allowed = torch.from_numpy(sets == sets[:, None]) if kind == "segments" else allowed

@@ -122,7 +122,7 @@ def test_any_layout_imports_and_exports_to_the_bit(tmp_path, models, family, mod
 
 def test_a_resumed_run_keeps_what_it_imported_without_the_source(tmp_path, models, conversations):
     source = shutil.copytree(models.joinpath(*LLAMA4), tmp_path / "source")
-    shared = {"init_from": source, "data": conversations, "max_steps": 3, "finetune": "lora"}
+    shared = {"init_from": source, "data": conversations, "max_steps": 3, "finetune": "full"}
     unbroken = trained_in(tmp_path / "whole", recipe_of(*LLAMA4, **shared, num_gpus=1))
     first = trained_in(tmp_path / "a", recipe_of(*LLAMA4, **shared, fsdp_double_buffer=True, stop_after=1))
     shutil.rmtree(source)
@@ -215,3 +215,67 @@ def test_an_export_imports_neither_nemo_nor_megatron():
     modules = ", ".join(f"recipes.backend.published.{name}" for name in ("export", "llama3", "neva", "flux"))
     outcome = run(sys.executable, "-c", f"import sys, {modules}; print({{'nemo', 'megatron'}} & set(sys.modules))")
     assert outcome.stdout == "set()\n", outcome.stderr[-2000:]
+
+
+def test_a_lora_checkpoint_holds_the_adapters_and_knows_its_base(tmp_path, models, conversations):
+    from safetensors.numpy import load_file, save_file
+
+    source = shutil.copytree(models.joinpath(*QWEN), tmp_path / "source")
+    shared = {"init_from": source, "data": conversations, "max_steps": 3, "finetune": "lora", "global_batch_size": 2}
+    recipe = recipe_of(*QWEN, **shared, fsdp_double_buffer=True, stop_after=1)
+    first = trained_in(tmp_path / "a", recipe)
+    stored = [
+        array
+        for file in tmp_path.glob("a/checkpoints/*/rank-*")
+        for key, array in load_file(file).items()
+        if not key.startswith("random")
+    ]
+    assert sum(array.size for array in stored) == 3 * recipe.estimate().trained_parameters
+    first.steps += trained_in(tmp_path / "b", recipe_of(*QWEN, **shared, resume=tmp_path / "a", pp=2)).steps
+    assert_same_training(first, trained_in(tmp_path / "whole", recipe_of(*QWEN, **shared, num_gpus=1)))
+    weights = load_file(file := source / "model.safetensors")
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"] + 1}, file)
+    assert "no longer holds the weights" in dry_run("vlm --resume", tmp_path / "a").stderr
+    ((whole, alone),) = on_ranks(1, both_exports, tmp_path / "b")
+    assert "no longer holds the weights" in whole.stderr
+    assert sorted(path.name for path in Path(alone.json["output"]).iterdir()) == [
+        "adapter_config.json",
+        "adapter_model.safetensors",
+    ]
+
+
+def both_exports(run):
+    return call("export", run), call("export", run, "--adapter-only", "--json")
+
+
+def add_processor(folder):
+    import transformers as hf
+
+    from recipes.backend.data.tokenizers import byte_tokenizer
+
+    marks = [f"<|{mark}|>" for mark in ("im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")]
+    tokenizer = hf.Qwen2TokenizerFast(tokenizer_object=byte_tokenizer(marks).backend_tokenizer, eos_token="<|end|>")
+    hf.Qwen2_5_VLProcessor(
+        hf.Qwen2VLImageProcessor(max_pixels=9999), tokenizer, hf.Qwen2VLVideoProcessor()
+    ).save_pretrained(folder)
+    hf.GenerationConfig(do_sample=True, temperature=0.3, eos_token_id=7).save_pretrained(folder)
+
+
+def as_others_load_it(run):
+    from transformers import AutoProcessor, GenerationConfig
+
+    export = call("export", run, "--json").json["output"]
+    processor, generation = AutoProcessor.from_pretrained(export), GenerationConfig.from_pretrained(export)
+    asked = processor.tokenizer.apply_chat_template(
+        [{"role": "user", "content": "a"}], tokenize=False, add_generation_prompt=True
+    )
+    return processor.image_processor.max_pixels, generation.temperature, generation.eos_token_id, asked
+
+
+def test_an_export_has_its_processor_and_stops_where_an_answer_ends(tmp_path, models, conversations):
+    on_ranks(1, add_processor, source := shutil.copytree(models.joinpath(*QWEN), tmp_path / "source"))
+    trained_in(tmp_path, recipe_of(*QWEN, init_from=source, data=conversations, max_steps=1, **ONE_BATCH))
+    # After the 256 bytes come <|pad|>, <|end|>, <|im_start|> and <|im_end|>.
+    assert on_ranks(1, as_others_load_it, tmp_path) == [
+        (9999, 0.3, [7, 257, 259], "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n")
+    ]

@@ -1,6 +1,7 @@
 """The callback that loads a run's first weights, and saves its checkpoints."""
 
 import contextlib
+import math
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from torch import Tensor, distributed
 
+from recipes.backend.callbacks.validation import Validator
 from recipes.backend.patches.lightning import continue_after
 from recipes.backend.published.base import published_model
 from recipes.backend.published.importing import PublishedTiles
@@ -18,8 +20,9 @@ from recipes.backend.weights.files import StoredTiles, key_of
 from recipes.backend.weights.live import held_state, start_adam_at
 from recipes.backend.weights.tiles import SPARE, WEIGHT, Tile
 from recipes.backend.weights.writer import CheckpointWriter
+from recipes.reading.fingerprint import fingerprint
 from recipes.spec.plan import Plan
-from recipes.stored.checkpoints import Checkpoint, checkpoints_of, last_checkpoint, stop_requested
+from recipes.stored.checkpoints import Checkpoint, best_checkpoint, checkpoints_of, last_checkpoint, stop_requested
 from recipes.stored.weights import WeightsError
 
 RANDOM = "random"
@@ -32,8 +35,9 @@ class Checkpointer(pl.Callback):
     If the folder already has a checkpoint of the same plan, the run was requeued, and carries on from it.
     """
 
-    def __init__(self, plan: Plan, folder: Path) -> None:
-        self.plan, self.folder = plan, folder
+    def __init__(self, plan: Plan, folder: Path, validator: Validator | None = None) -> None:
+        self.plan, self.folder, self.validator = plan, folder, validator
+        self.base: str | None = None  # the fingerprint of --init-from, where checkpoints leave its weights out
         self.published: dict[str, Any] | None = None  # the config of the model that the run started from
         self.spare: dict[str, Tensor] = {}  # and those of its tensors that training does not use
         self.writer: CheckpointWriter | None = None
@@ -43,6 +47,9 @@ class Checkpointer(pl.Callback):
         own = self._own_checkpoint()
         if own and (not _is_same_run(own.plan, self.plan) or own.is_final):
             raise WeightsError(f"{own.path} is of another plan, or of a run that has ended; use a new folder")
+        self.data = fingerprint(self.plan) if saving.save and trainer.is_global_zero else None
+        if own and self.data and own.manifest.get("data") not in (None, self.data):
+            raise WeightsError(f"--data has changed since {own.path}; restore it, or --resume with --allow-changes")
         if checkpoint := own or self._resumed_checkpoint():
             self._restore(trainer, checkpoint)
         elif saving.init_from:
@@ -57,7 +64,8 @@ class Checkpointer(pl.Callback):
             for checkpoint in checkpoints_of(self.folder) if trainer.is_global_zero else ():
                 if not checkpoint.is_complete:
                     checkpoint.remove()
-            self.saved_at = time.monotonic()
+            best = best_checkpoint(self.folder)
+            self.saved_at, self.best_loss = time.monotonic(), best.manifest["val_loss"] if best else math.inf
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
         if not self.writer:
@@ -72,8 +80,16 @@ class Checkpointer(pl.Callback):
             stop_requested.set()  # on the ranks that no signal has reached too
         if stops or step in (saving.stop_after, trainer.max_steps):
             trainer.should_stop = True
-        if trainer.should_stop or is_old or (saving.save_every and step % saving.save_every == 0):
-            self._save(trainer, self.writer)
+        val_loss = (
+            self.validator.latest[1]
+            if self.validator and self.validator.latest and self.validator.latest[0] == step
+            else None
+        )
+        is_best = saving.keep_best and val_loss is not None and val_loss < self.best_loss
+        if is_best:
+            self.best_loss = val_loss
+        if trainer.should_stop or is_old or is_best or (saving.save_every and step % saving.save_every == 0):
+            self._save(trainer, self.writer, val_loss)
 
     def on_train_end(self, *args: Any) -> None:
         if self.writer:
@@ -92,28 +108,39 @@ class Checkpointer(pl.Callback):
     def _resumed_checkpoint(self) -> Checkpoint | None:
         return last_checkpoint(self.plan.saving.resume) if self.plan.saving.resume else None
 
-    def _save(self, trainer: pl.Trainer, writer: CheckpointWriter) -> None:
+    def _save(self, trainer: pl.Trainer, writer: CheckpointWriter, val_loss: float | None) -> None:
         for callback in trainer.callbacks:
             if hasattr(callback, "flush"):
                 callback.flush()  # a step whose loss is not finite must not be saved
         writer.wait()  # so that the host holds one copy at a time
-        tiles = [(held.kind, held.tile) for held in held_state(trainer) if held.saved]
+        tiles = [
+            (held.kind, held.tile) for held in held_state(trainer) if held.saved and (held.is_trained or not self.base)
+        ]
         tiles += [(RANDOM, Tile.whole(f"{trainer.global_rank}.{name}", s)) for name, s in _random_states().items()]
         tiles += [(SPARE, Tile.whole(name, tensor)) for name, tensor in self.spare.items() if trainer.is_global_zero]
         copies = {key_of(kind, tile): tile.values.to("cpu", copy=True) for kind, tile in tiles}
-        writer.start(trainer.global_step, copies, position=trainer.datamodule.position, published=self.published)
+        details = {"published": self.published, "base": self.base, "val_loss": val_loss, "data": self.data}
+        writer.start(trainer.global_step, copies, position=trainer.datamodule.position, **details)
         self.saved_at = time.monotonic()
 
     def _import(self, trainer: pl.Trainer) -> None:
         source = PublishedTiles(self.plan)
         source.fill([held.tile for held in held_state(trainer) if held.kind == WEIGHT])
-        self.published, self.spare = source.config, source.spare()
+        self.published = source.config
+        if self.plan.tuning.finetune == "lora":
+            self.base = source.fingerprint
+        else:
+            self.spare = source.spare()
 
     def _restore(self, trainer: pl.Trainer, checkpoint: Checkpoint) -> None:
         stored, step = StoredTiles(checkpoint), checkpoint.step
         start_adam_at(trainer, step)
-        for held in held_state(trainer):
-            stored.fill(held.kind, held.tile)
+        state, self.base = list(held_state(trainer)), checkpoint.manifest.get("base")
+        if self.base:
+            PublishedTiles(self.plan, self.base).fill([held.tile for held in state if not held.is_trained])
+        for held in state:
+            if held.is_trained or not self.base:
+                stored.fill(held.kind, held.tile)
         self.published = checkpoint.manifest["published"]
         self.spare = {name: stored.whole(SPARE, name) for name in stored.names(SPARE)}
         before = checkpoint.plan

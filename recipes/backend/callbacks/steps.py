@@ -78,6 +78,7 @@ class StepRecorder(pl.Callback):
         self.writer = MetricsWriter(self.record, self.loggers if trainer.is_global_zero else ())
 
     def on_train_batch_start(self, trainer: pl.Trainer, *args: Any) -> None:
+        self._hand_over()  # only now, since the last step may have been validated after its end
         self.waited, self.taken, self.start = _waited(trainer), trainer.datamodule.taken.copy(), now()
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
@@ -87,7 +88,6 @@ class StepRecorder(pl.Callback):
             torch.distributed.all_reduce(counts, group=parallel_state.get_data_parallel_group())
             values |= zip(COUNTED, _to_host(counts), strict=True)
         self.pending.append(Step(trainer.global_step, values, _waited(trainer) - self.waited, self.start, now()))
-        self._hand_over()
 
     def on_train_end(self, *args: Any) -> None:
         self.flush()
@@ -120,6 +120,8 @@ class StepRecorder(pl.Callback):
         }
 
     def _hand_over(self) -> None:
+        if self.pending and "val_loss" in self.logged:
+            self.pending[-1].values["val_loss"] = self.logged.pop("val_loss")
         while self.writer and self.pending and self.pending[0].end.query():
             step = self.pending.popleft()
             values = {

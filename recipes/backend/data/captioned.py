@@ -20,9 +20,9 @@ DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF1
 class CaptionedSamples:
     """Stored features; or else `caption` and 8-bit `pixels`, scaled to cover the size and cropped about the centre."""
 
-    def __init__(self, plan: DenoiserPlan) -> None:
+    def __init__(self, plan: DenoiserPlan, held_out: bool = False) -> None:
         self.media, self.text_dtype = Media(plan), dtype_of(plan)
-        self.items = usable(self.media, plan.data, sized=plan.data.buckets)
+        self.items = usable(self.media, plan.data, held_out, sized=plan.data.buckets)
         self.buckets = self.items.sizes if plan.data.buckets else ()
 
     def __len__(self) -> int:

@@ -42,17 +42,18 @@ def sample_of(tokens: Sequence[int], trained: Sequence[bool]) -> Sample:
 
 
 class Windows:
-    """A stream of tokens in pieces of one length. The last piece wraps round to the start."""
+    """A stream of tokens in pieces of one length. The last wraps round to the start, or else is shorter."""
 
-    def __init__(self, tokens: numpy.ndarray, length: int, vocabulary: int) -> None:
-        self.tokens, self.length, self.vocabulary = tokens, length, vocabulary
+    def __init__(self, tokens: numpy.ndarray, length: int, vocabulary: int, wraps: bool = True) -> None:
+        self.tokens, self.length, self.vocabulary, self.wraps = tokens, length, vocabulary, wraps
 
     def __len__(self) -> int:
-        return -(-len(self.tokens) // self.length)
+        return -(-(len(self.tokens) - (0 if self.wraps else 1)) // self.length)
 
     def __getitem__(self, index: int) -> Sample:
         start = index * self.length
         piece = self.tokens[numpy.arange(start, start + self.length + 1) % len(self.tokens)]
+        piece = piece if self.wraps else piece[: len(self.tokens) - start]
         # Under tensor parallelism, Megatron would embed an unknown token as zeros without a word.
         if not 0 <= piece.min() <= piece.max() < self.vocabulary:
             raise DataError(f"--data has a token outside the vocabulary of {self.vocabulary} near token {start:,}")

@@ -1,50 +1,53 @@
-"""A data set without the samples that --skip-bad leaves out."""
+"""A data set without the samples that --skip-bad leaves out, split between training and validation."""
 
-from bisect import bisect
+from array import array
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
 import torch.distributed as dist
 
-from recipes.datasets.survey import Reader, survey
+from recipes.datasets.held_out import chosen
+from recipes.datasets.survey import Reader, picked, survey, without
 from recipes.files.text import DataError
 from recipes.spec.data import Data
 
 
 class Usable(Sequence):
-    def __init__(self, reader: Reader, bad: Sequence[int] = (), sizes: Sequence[int] = ()) -> None:
-        self.reader, self.skipped, self.sizes = reader, len(bad), sizes
-        self._good_before = [index - count for count, index in enumerate(sorted(bad))]
+    def __init__(self, reader: Reader, indices: Sequence[int], sizes: Sequence[int], skipped: int) -> None:
+        self.reader, self.indices, self.sizes, self.skipped = reader, indices, sizes, skipped
 
     def __len__(self) -> int:
-        return len(self.reader) - self.skipped
+        return len(self.indices)
 
     def __getitem__(self, index: Any) -> Any:
-        return self.reader[index + bisect(self._good_before, index)]
+        return self.reader[self.indices[index]]
 
 
-def usable(reader: Reader, data: Data, sized: bool = False) -> Usable:
-    """The reader's samples, without the bad ones if --skip-bad is on, and with the size of each if `sized`.
+def usable(reader: Reader, data: Data, held_out: bool, sized: bool) -> Usable:
+    """The samples to train on, or else those to validate on; with the size of each if `sized`.
 
-    All ranks must call this together: each examines its share, so that they agree on what is left.
+    All ranks must call this together.
     """
-    if not data.skip_bad and (reader.known_sizes or not sized):
-        return Usable(reader, sizes=reader.known_sizes or ())
+    is_examined = data.skip_bad or (sized and not reader.known_sizes)
+    bad, sizes = _examined(reader, data) if is_examined else ([], reader.known_sizes or ())
+    good = without(len(reader), bad)
+    if not good:
+        raise DataError(f"--data {data.path} has no sample that can be trained on")
+    places = chosen(reader.records, good, data, held_out)
+    return Usable(reader, picked(good, places), picked(sizes, places), len(bad))
+
+
+def _examined(reader: Reader, data: Data) -> tuple[list[int], Sequence[int]]:
+    """The bad samples, and the sizes of the rest. Each rank examines its share."""
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     found = survey(reader, range(rank * len(reader) // ranks, (rank + 1) * len(reader) // ranks))
     shares = [(found.bad, found.sizes, [f"{message}; fix: {fix}" for message, fix in found.findings()])] * ranks
     if ranks > 1:
         dist.all_gather_object(shares, shares[0])
-    bad, sizes, findings = zip(*shares, strict=True)
-    kept, said = (
-        Usable(reader, [index for share in bad for index in share], sum(sizes[1:], sizes[0])),
-        [*chain(*findings)],
-    )
+    bad, sizes, findings = ([*chain(*each)] for each in zip(*shares, strict=True))
     if data.skip_bad:
-        print(f"skipping {kept.skipped:,} of {len(reader):,} samples", *said, sep="\n")
-    elif said:
-        raise DataError(said[0])
-    if not kept:
-        raise DataError(f"--data {data.path} has no sample that can be trained on")
-    return kept
+        print(f"skipping {len(bad):,} of {len(reader):,} samples", *findings, sep="\n")
+    elif findings:
+        raise DataError(findings[0])
+    return bad, array("i", sizes)

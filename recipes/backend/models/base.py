@@ -89,7 +89,8 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         """The random fields of one sample. The loader draws them, so they are the same on every device."""
         return {}
 
-    def samples(self) -> Samples:
+    def samples(self, held_out: bool = False) -> Samples:
+        """The samples to train on, or else those to validate on."""
         raise NotImplementedError
 
     @property

@@ -14,6 +14,7 @@ from recipes.backend.data.module import Sample, Samples
 from recipes.backend.models.base import RecipeModel
 from recipes.backend.seeds import generator_for
 from recipes.backend.strategy import dtype_of
+from recipes.datasets.held_out import validation_plan
 from recipes.models.denoiser import DenoiserPlan
 
 Encode = Callable[[Sample], Sample]
@@ -31,8 +32,9 @@ class DenoiserModel(RecipeModel):
         # A closure keeps the encoders out of the module tree, where FSDP and the optimizer would find them.
         return torch.no_grad()(self.encoders(Pipeline(self.plan.data.encoders, dtype_of(self.plan))))
 
-    def samples(self) -> Samples:
-        return CaptionedSamples(self.plan) if self.plan.data.path else SyntheticFeatures(self.plan)
+    def samples(self, held_out: bool = False) -> Samples:
+        plan = validation_plan(self.plan) if held_out else self.plan
+        return CaptionedSamples(plan, held_out) if plan.data.path else SyntheticFeatures(plan)
 
     def noise(self, seed: int, sample: Sample | None = None) -> Sample:
         data, sample = self.plan.data, sample or {}
@@ -44,6 +46,14 @@ class DenoiserModel(RecipeModel):
         """The noise of latents of this shape, and one standard normal that sets its level."""
         drawn = torch.randn(1 + prod(shape), generator=generator_for(seed))
         return {"level": drawn[0], "noise": drawn[1:].view(shape)}
+
+    def share(self, level: torch.Tensor) -> torch.Tensor:
+        """From a standard normal to a number between 0 and 1, drawn as --timesteps says."""
+        return torch.special.ndtr(level) if self.plan.data.timesteps == "uniform" else level.sigmoid()
+
+    def shifted(self, sigma: torch.Tensor) -> torch.Tensor:
+        shift = self.plan.data.flow_shift
+        return shift * sigma / (1 + (shift - 1) * sigma)
 
     def loss(self, predicted: torch.Tensor, target: torch.Tensor, batch: Sample) -> torch.Tensor:
         """The mean squared error, or the mean of the user's own loss. The first axis is that of the samples."""

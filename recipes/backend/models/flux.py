@@ -40,6 +40,7 @@ class Model(DenoiserModel, MegatronFluxModel):
             context_dim=flux.t5_size,
             vec_in_dim=flux.clip_size,
             guidance_embed=flux.guidance,
+            guidance_scale=plan.data.guidance,
             qk_layernorm=True,  # FLUX always has these norms; Megatron sums their gradients under TP only if told
             activation_func=tanh_gelu,
             **shared_config(plan),
@@ -73,12 +74,13 @@ class Model(DenoiserModel, MegatronFluxModel):
         return encode
 
     def draw(self, seed: int, shape: tuple[int, ...]) -> Sample:
-        """NeMo's draws, in its order: the noise, and then a logit-normal place among the scheduler's timesteps."""
+        """NeMo's draws, in its order: the noise, and then a place among the scheduler's timesteps."""
         generator = torch.Generator().manual_seed(seed)
         noise, level = (torch.randn(each, generator=generator) for each in (shape, 1))
         steps = self.scheduler.num_train_timesteps
-        place = (level.sigmoid() * steps).long().clamp(max=steps - 1)
-        return {"noise": noise, "timestep": self.scheduler.timesteps[place], "sigma": self.scheduler.sigmas[place]}
+        place = (self.share(level) * steps).long().clamp(max=steps - 1)
+        sigma = self.shifted(self.scheduler.sigmas[place])
+        return {"noise": noise, "timestep": sigma * steps, "sigma": sigma}
 
     def forward_step(self, batch: Sample) -> Tensor:
         """Flow matching, as in NeMo's own step. That one draws as it goes, and reads each timestep on the host."""

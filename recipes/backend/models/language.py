@@ -35,6 +35,7 @@ from recipes.backend.patches.torch import weight_behind
 from recipes.backend.seeds import generator_for
 from recipes.backend.strategy import dtype_of
 from recipes.backend.weights.shedding import Shedding
+from recipes.datasets.held_out import token_span, validation_plan
 from recipes.datasets.indexed import read_token_file, token_prefix
 from recipes.datasets.text.samples import TextSamples
 from recipes.datasets.text.sequences import pads_by_step
@@ -220,8 +221,9 @@ class LanguageModel(RecipeModel):
     def vocabulary(self) -> LoadedVocabulary:
         return LoadedVocabulary(self.plan)
 
-    def samples(self) -> Samples:
-        model, data = self.plan.architecture, self.plan.data
+    def samples(self, held_out: bool = False) -> Samples:
+        plan = validation_plan(self.plan) if held_out else self.plan
+        model, data = plan.architecture, plan.data
         picture = self.picture if model.vision else None
         if data.path is None:
             side = isqrt(model.most_image_tokens(data)) * 2 * PATCH if model.vision else 0
@@ -230,10 +232,11 @@ class LanguageModel(RecipeModel):
             return SyntheticText(words, data.seq_length, self.plan.training.seed, picture, side)
         if prefix := token_prefix(data.location):
             file = read_token_file(prefix)
-            return Windows(numpy.memmap(file.path, file.type_code, mode="r"), data.seq_length, model.vocabulary)
+            stored = numpy.memmap(file.path, file.type_code, mode="r")[token_span(file.count, data, held_out)]
+            return Windows(stored, data.seq_length, model.vocabulary, wraps=not held_out)
         vocabulary, is_first = self.vocabulary, data.data_version == 1
-        reader = TextSamples(self.plan, vocabulary)
-        documents = usable(reader, data, sized=bool(data.pack) or pads_by_step(self.plan))
+        reader = TextSamples(plan, vocabulary)
+        documents = usable(reader, data, held_out, sized=bool(data.pack) or pads_by_step(self.plan))
         if documents[0].is_plain and data.pack is None:
             texts = (each.turns[0].text for each in documents)
             tokens = (
@@ -241,7 +244,7 @@ class LanguageModel(RecipeModel):
                 for each in texts
             )
             stream = numpy.concatenate([numpy.array(each, numpy.int32) for each in tokens])
-            return Windows(stream, data.seq_length, model.vocabulary)
+            return Windows(stream, data.seq_length, model.vocabulary, wraps=not held_out)
         if is_first:
             return first_version.Dialogues(documents, vocabulary, data.seq_length, picture)
         return Sequences(reader, documents, self.pixels)

@@ -1,4 +1,4 @@
-"""diffusers' SDXL UNet, trained to predict the noise, with size and crop conditioning."""
+"""diffusers' SDXL UNet, trained to predict the noise or v, with size and crop conditioning."""
 
 import torch
 from diffusers import DDPMScheduler, UNet2DConditionModel
@@ -26,7 +26,9 @@ class Model(DenoiserModel):
     def __init__(self, plan: Plan[Sdxl, CaptionedClips]) -> None:
         super().__init__(plan)
         self.config = placeholder_config(plan)
-        self.noise_schedule = DDPMScheduler(beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear")
+        self.noise_schedule = DDPMScheduler(
+            beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", rescale_betas_zero_snr=plan.data.zero_snr
+        )
 
     def network(self, vp_stage: int | None) -> nn.Module:
         unet = UNet2DConditionModel.from_config(self.plan.architecture.published().config)
@@ -70,7 +72,10 @@ class Model(DenoiserModel):
                 "time_ids": size_conditioning(batch.get("original_size", target), target),
             },
         )
-        return self.loss(predicted, noise, batch)
+        is_v = self.plan.data.objective == "v"
+        return self.loss(
+            predicted, self.noise_schedule.get_velocity(latents, noise, timesteps) if is_v else noise, batch
+        )
 
 
 def size_conditioning(original: Tensor, target: Tensor) -> Tensor:

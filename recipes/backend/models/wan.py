@@ -39,7 +39,7 @@ class Model(VideoModel):
     def forward_step(self, batch: Sample) -> Tensor:
         latents, dtype = batch["latents"], dtype_of(self.plan)
         noise, level = batch["noise"], batch["level"]
-        time = level.sigmoid()  # logit-normal
+        time = self.shifted(self.share(level))
         predicted = self(
             hidden_states=torch.lerp(latents, noise, time.view(-1, 1, 1, 1, 1)).to(dtype),
             timestep=time * 1000,

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from recipes.backend.published.base import published_model
+from recipes.backend.published.importing import PublishedTiles
 from recipes.backend.published.links import Link
 from recipes.backend.weights.files import StoredTiles, write_tensors
 from recipes.backend.weights.tiles import MOMENTS, SPARE, WEIGHT
@@ -22,18 +23,18 @@ ADAPTER = "adapter"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def export(checkpoint: Checkpoint, folder: Path, dtype: str | None = None) -> list[str]:
+def export(checkpoint: Checkpoint, folder: Path, dtype: str | None = None, adapter_only: bool = False) -> list[str]:
     """Write the checkpoint's model to a folder, which appears once it is whole. Returns what had to be left out."""
     try:
         with drafted(folder) as draft:
             draft.mkdir(parents=True)
-            return Exporter(checkpoint, dtype).write(draft)
+            return Exporter(checkpoint, dtype, adapter_only).write(draft)
     except OSError as error:
         raise WeightsError(f"cannot write {folder}: {error.strerror}") from None
 
 
 class Exporter:
-    def __init__(self, checkpoint: Checkpoint, dtype: str | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, dtype: str | None, adapter_only: bool) -> None:
         self.stored, self.plan = StoredTiles(checkpoint), checkpoint.plan
         self.model = published_model(self.plan, checkpoint.manifest["published"])
         self.dtype = DTYPES[dtype] if dtype else self.model.dtype
@@ -44,9 +45,15 @@ class Exporter:
         used = {link.ours for link in self.model.linked}
         if unused := [name for name in self.names if name not in used and ".lora_" not in name]:
             raise WeightsError(f"the published model has no place for {unused[0]}")
+        base = checkpoint.manifest.get("base")
+        self.base = PublishedTiles(self.plan, base) if base and not adapter_only else None
+        self.adapter_only = adapter_only
         self._merged = lru_cache(maxsize=1)(self._merge)
 
     def write(self, folder: Path) -> list[str]:
+        if self.adapter_only:
+            self._write_adapter(folder)
+            return []
         stem = self.model.published.stem
         shards, files = list(self._shards()), dict[str, str]()
         for number, names in enumerate(shards, start=1):
@@ -62,10 +69,13 @@ class Exporter:
             )
         if self.plan.tuning.finetune == "lora":
             (folder / ADAPTER).mkdir()
-            trained = set(self.stored.names(MOMENTS[0]))
-            whole = {link.theirs: self._tensor(link.theirs) for link in self.model.linked if link.ours in trained}
-            self.model.save_adapters(folder / ADAPTER, self._adapters(), whole)
+            self._write_adapter(folder / ADAPTER)
         return self.model.save_config(folder, self.dtype)
+
+    def _write_adapter(self, folder: Path) -> None:
+        trained = set(self.stored.names(MOMENTS[0]))
+        whole = {link.theirs: self._tensor(link.theirs) for link in self.model.linked if link.ours in trained}
+        self.model.save_adapters(folder, self._adapters(), whole)
 
     def _bytes(self, name: str) -> int:
         return torch.Size(self.model.shapes[name]).numel() * self.dtype.itemsize
@@ -83,10 +93,15 @@ class Exporter:
         if name in self.spare:
             return self.stored.whole(SPARE, name).to(self.dtype)
         # One without links takes no part in the output. It stays zero unless the run started from published weights.
-        tensor = torch.zeros(self.model.shapes[name], dtype=self.dtype)
+        tensor = (
+            self.base.tensor(name).to(torch.float32, copy=True) if self.base else torch.zeros(self.model.shapes[name])
+        )
         for link in self.links.get(name, ()):
-            link.view(tensor).copy_(link.part(self._merged(link.ours)))
-        return tensor
+            if link.ours in self.names or not self.base:
+                link.view(tensor).copy_(link.part(self._merged(link.ours)))
+            elif factors := self._factors(link.ours):
+                link.view(tensor).add_(link.part(factors[1]) @ factors[0])
+        return tensor.to(self.dtype)
 
     def _merge(self, name: str) -> Tensor:
         weight = self.stored.whole(WEIGHT, name)

@@ -21,9 +21,13 @@ FLOATS = ("F32", "BF16", "F16", "F64")
 
 
 class PublishedTiles:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, fingerprint: str | None = None) -> None:
+        """With a `fingerprint`, they must be those very weights."""
         published, name = published_of(plan), str(plan.saving.init_from)
         source = Source(Repository(name), published)
+        if fingerprint:
+            source.require(fingerprint)
+        self.fingerprint = fingerprint or source.fingerprint()
         self.config, self.model = source.config, published_model(plan, source.config)
         if found := differences(published, self.model.full_config()):
             raise WeightsError(f"--init-from {name} is not {plan.model}: {some(found)}")
@@ -59,17 +63,17 @@ class PublishedTiles:
 
     def spare(self) -> dict[str, Tensor]:
         used = {link.theirs for link in self.model.linked}
-        return {name: self._tensor(name) for name in self.model.shapes if name not in used}
+        return {name: self.tensor(name) for name in self.model.shapes if name not in used}
 
     def _joined(self, links: list[Link], shape: tuple[int, ...]) -> Tensor:
         if links[0].rows is None:
-            return links[0].view(self._tensor(links[0].theirs)).reshape(shape)
+            return links[0].view(self.tensor(links[0].theirs)).reshape(shape)
         joined = torch.empty(shape)
         for link in links:
-            joined[link.rows] = link.view(self._tensor(link.theirs)).float()
+            joined[link.rows] = link.view(self.tensor(link.theirs)).float()
         return joined
 
-    def _tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str) -> Tensor:
         """Read a published tensor. The file is opened anew, so that its pages leave this process with the tensor."""
         key, file, _ = self.stored[self.model.stored_name(name)]
         return safe_open(file, "pt").get_tensor(key)

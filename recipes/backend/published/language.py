@@ -1,12 +1,15 @@
 """What transformers' language and vision-language models share."""
 
+import contextlib
 import copy
+import shutil
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from recipes.backend.data.tokenizers import LoadedVocabulary
@@ -19,8 +22,19 @@ from recipes.datasets.text.template import Template, template_for
 from recipes.files.atomic import write_json
 from recipes.files.text import DataError
 from recipes.models.transformer import LanguagePlan
+from recipes.stored.hub import Repository
+from recipes.stored.weights import WeightsError
 
 NEW_TOKENS = 64
+
+
+COMPANIONS = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.json",
+)
 
 
 class PublishedLanguage(PublishedModel):
@@ -93,7 +107,31 @@ class PublishedLanguage(PublishedModel):
             )
         config.update({"architectures": [type(self.skeleton).__name__], "dtype": dtype})
         config.save_pretrained(folder)
+        self._copy_companions(folder)
+        if not left_out:
+            self._save_generation_config(folder)
         return left_out
+
+    def _copy_companions(self, folder: Path) -> None:
+        """The files of the published model that training does not change."""
+        for name in COMPANIONS if self.plan.saving.init_from else ():
+            with contextlib.suppress(WeightsError):  # a whole checkpoint outlives the model that it started from
+                if file := Repository(str(self.plan.saving.init_from)).file("", name):
+                    shutil.copyfile(file, folder / name)
+
+    def _save_generation_config(self, folder: Path) -> None:
+        """Generation also stops at the token that ends the answers that were trained on."""
+        has_own = (folder / COMPANIONS[0]).exists()
+        config = (
+            GenerationConfig.from_pretrained(folder)
+            if has_own
+            else GenerationConfig.from_model_config(self.skeleton.config)
+        )
+        own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        is_chat = self.plan.data.pack is not None or self.plan.architecture.vision
+        ends = [*own, *self.vocabulary.end, *(self.vocabulary.end_of_answer() if is_chat else ())]
+        config.eos_token_id = [end for end in dict.fromkeys(ends) if end is not None]
+        write_json(folder / COMPANIONS[0], config.to_diff_dict() | {"_from_model_config": False})
 
     def save_adapters(self, folder: Path, adapters: dict[str, Tensor], trained: dict[str, Tensor]) -> None:
         """Write the adapters in PEFT's layout."""
@@ -128,9 +166,7 @@ class PublishedLanguage(PublishedModel):
             asked = template.render([{"role": USER, "content": MEDIUM * bool(image) + request.prompt}], prompt=True)
             before, _, after = asked.partition(MEDIUM)
             tokens = words.markup(before) + image + words.markup(after)
-            ends = ends + [
-                end for end in words.markup(chat.end_of_turn)[:1] if end in words.core.get_added_tokens_decoder()
-            ]
+            ends = ends + words.end_of_answer()
         if (room := self.plan.data.seq_length - len(tokens)) < 1:
             raise DataError(
                 f"the prompt takes {len(tokens)} tokens, and the run's --seq-length is {len(tokens) + room}"

@@ -23,13 +23,18 @@ class Model(PublishedDenoiser):
         )
         for tokenizer in tokenizers:
             tokenizer.model_max_length = self.plan.data.text_length  # the pipeline has no argument for it
+        usual = self.scheduler(
+            EulerDiscreteScheduler(beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear")
+        )
+        objective = "v_prediction" if self.plan.data.objective == "v" else "epsilon"
+        trained = {"prediction_type": objective, "rescale_betas_zero_snr": self.plan.data.zero_snr}
         return StableDiffusionXLPipeline(
             encoders.image_vae(network.config.in_channels),
             encoders.clip("text_encoder", CLIPTextModel, sizes[0]),
             encoders.clip("text_encoder_2", CLIPTextModelWithProjection, sizes[1]),
             *tokenizers,
             network,
-            self.scheduler(EulerDiscreteScheduler(beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear")),
+            EulerDiscreteScheduler.from_config(usual.config, **trained),
         )
 
     def sampling(self) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Tiles in safetensors files. A tile's key is `KIND/NAME@SHAPE@ROW,COLUMN`."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -11,24 +10,31 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from xxhash import xxh3_64_hexdigest
 
 from recipes.backend.weights.tiles import Tile
 from recipes.files.atomic import drafted
-from recipes.stored.checkpoints import INDEX, Checkpoint
+from recipes.stored.checkpoints import Checkpoint
 from recipes.stored.weights import WeightsError
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Write a safetensors file atomically. Raises OSError."""
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], checked: bool = False) -> None:
+    """Write a safetensors file atomically; if `checked`, with checksums in its metadata. Raises OSError."""
+    tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
+    checksums = {key: _checksum(tensor) for key, tensor in tensors.items() if checked}
     with drafted(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode  # the library would leave the file readable by its owner alone
         try:
-            save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, draft, {"format": "pt"})
+            save_file(tensors, draft, {"format": "pt", **checksums})
         except SafetensorError as error:
             number = re.search(r"os error (\d+)", str(error))
             raise OSError(int(number[1]), os.strerror(int(number[1]))) if number else error from None
         draft.chmod(mode)
+
+
+def _checksum(tensor: Tensor) -> str:
+    return xxh3_64_hexdigest(tensor.flatten().view(torch.uint8).numpy())
 
 
 def key_of(kind: str, tile: Tile) -> str:
@@ -40,7 +46,8 @@ class StoredTiles:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.holders: dict[str, list[int]] = json.loads((checkpoint.path / INDEX).read_bytes())
+        self.holders: dict[str, list[int]] = checkpoint.holders
+        self._unverified: dict[int, tuple[Path, str]] = {}  # by the id of a stored tile, its file and its checksum
         self._tiles_of_rank = cache(self._open)
 
     def names(self, kind: str) -> list[str]:
@@ -52,6 +59,7 @@ class StoredTiles:
             if stored.shape != tile.shape:
                 raise WeightsError(f"{self.checkpoint.path} has {tile.name} as {stored.shape}, not {tile.shape}")
             if shared := tile.overlap(stored.row, stored.column, *stored.values.shape):
+                self._verify(stored)
                 filled += tile.window(*shared).copy_(stored.window(*shared)).numel()
         if filled != tile.values.numel():
             raise WeightsError(f"{self.checkpoint.path} does not hold each value of {kind}/{tile.name} once")
@@ -62,15 +70,32 @@ class StoredTiles:
         self.fill(kind, Tile.whole(name, tensor))
         return tensor
 
+    def _verify(self, tile: Tile) -> None:
+        """Each tile is verified when it is first read. The earliest checkpoints have no checksums."""
+        file, checksum = self._unverified.pop(id(tile), (None, None))
+        if file and _checksum(tile.values) != checksum:
+            raise _damaged(file, f"{tile.name} is not what was saved")
+
     def _tiles(self, kind: str, name: str) -> list[Tile]:
         if (key := f"{kind}/{name}") not in self.holders:
             raise WeightsError(f"{self.checkpoint.path} lacks {key}")
         return [tile for rank in self.holders[key] for tile in self._tiles_of_rank(rank)[key]]
 
     def _open(self, rank: int) -> dict[str, list[Tile]]:
-        file, tiles = safe_open(self.checkpoint.file(rank), "pt"), dict[str, list[Tile]]()
+        path, tiles = self.checkpoint.file(rank), dict[str, list[Tile]]()
+        try:
+            file = safe_open(path, "pt")
+        except SafetensorError as error:
+            raise _damaged(path, str(error)) from None
+        checksums = file.metadata() or {}
         for key in file.offset_keys():
             name, *numbers = key.split("@")
             shape, (row, column) = (tuple(map(int, text.split(","))) for text in numbers)
-            tiles.setdefault(name, []).append(Tile(name, shape, row, column, file.get_tensor(key)))
+            tiles.setdefault(name, []).append(tile := Tile(name, shape, row, column, file.get_tensor(key)))
+            if key in checksums:
+                self._unverified[id(tile)] = path, checksums[key]
         return tiles
+
+
+def _damaged(file: Path, what: str) -> WeightsError:
+    return WeightsError(f"{file} is damaged: {what}; copy it again, or name an earlier folder in {file.parents[1]}")

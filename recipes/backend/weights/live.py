@@ -19,6 +19,7 @@ class Held(NamedTuple):
     kind: str  # WEIGHT, or one of MOMENTS
     tile: Tile  # a view of the live tensor
     saved: bool  # by this rank; or else another rank has it too, or it is the rounded copy of an fp32 weight
+    is_trained: bool
 
 
 class Share(NamedTuple):
@@ -44,7 +45,10 @@ def held_state(trainer: pl.Trainer) -> Iterator[Held]:
     def held(kind: str, share: Share, is_master: bool = True) -> Iterator[Held]:
         place = places[share.parameter]
         saved = is_master and not place.is_duplicate and (share.is_unique or not place.is_replica)
-        return (Held(kind, tile, saved) for tile in place.tiles(flat(share.values), share.start))
+        return (
+            Held(kind, tile, saved, share.parameter.requires_grad)
+            for tile in place.tiles(flat(share.values), share.start)
+        )
 
     for share in (share for chunk in chunks for share in _model_shares(chunk.module)):
         yield from held(WEIGHT, share, is_master=not share.parameter.requires_grad)

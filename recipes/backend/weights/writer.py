@@ -10,7 +10,7 @@ from torch import Tensor
 
 from recipes.backend.weights.files import write_tensors
 from recipes.spec.plan import Plan
-from recipes.stored.checkpoints import Checkpoint, checkpoints_of
+from recipes.stored.checkpoints import Checkpoint, best_checkpoint, checkpoints_of
 from recipes.stored.weights import WeightsError
 
 PATIENCE_SECONDS = 1800  # for another rank's file, after which it is taken to be on another file system
@@ -37,14 +37,15 @@ class CheckpointWriter:
         checkpoint = Checkpoint.at(self.run, step)
         try:
             checkpoint.path.mkdir(parents=True, exist_ok=True)
-            write_tensors(checkpoint.file(self.rank), tensors)
+            write_tensors(checkpoint.file(self.rank), tensors, checked=True)
             if self.rank == 0:
                 self._await_ranks(checkpoint)
                 checkpoint.complete(self.plan, step=step, **details)
-                for old in [each for each in checkpoints_of(self.run) if each.is_complete][
-                    : -self.plan.saving.keep_last
-                ]:
-                    old.remove()
+                saving, complete = self.plan.saving, [each for each in checkpoints_of(self.run) if each.is_complete]
+                best = best_checkpoint(self.run) if saving.keep_best else None
+                for old in complete[: -saving.keep_last]:
+                    if old != best:
+                        old.remove()
         except OSError as error:
             if not checkpoint.is_complete:
                 checkpoint.remove()  # which leaves room for the log and the result

@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from recipes.datasets.text.forms import ANSWER, MEDIUM, USER
 from recipes.datasets.text.template import Template, template_for
 from recipes.files.text import DataError, read_text
 from recipes.models.transformer import Chat, Language
@@ -98,6 +99,12 @@ class Vocabulary:
         """The tokens of an image or a clip: its placeholders, in the family's frame."""
         opening, _, closing = self.chat.image or ("", "", "")
         return self.markup(opening) + [PLACEHOLDER] * count + self.markup(closing)
+
+    def end_of_answer(self) -> list[int]:
+        """The special token that the template puts after an answer, if there is one."""
+        text = self.template.render([{"role": USER, "content": "?"}, {"role": ANSWER, "content": MEDIUM}])
+        special = self.core.get_added_tokens_decoder()
+        return [token for token in self.markup(text.partition(MEDIUM)[2]) if token in special][:1]
 
     def lacking(self) -> list[str]:
         """The special tokens of the family's markup that chats would be written in, and that this tokenizer lacks."""

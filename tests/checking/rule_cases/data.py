@@ -9,6 +9,13 @@ BROKEN = [
     ("data-version", "flux --buckets --data-version 1 --data photos", "no effect under --data-version 1"),
     ("packing", "llm --model llama3-8b --cuda-graphs --pack --data chats.jsonl", "needs batches of one form"),
     ("packing", "llm --model llama3-8b --tp 2 --tp-comm-overlap --no-pack --data chats.jsonl", "batches of one form"),
+    ("epochs", "llm --epochs 2", "needs --data that can be read"),
+    ("validation", "llm --val-every 2", "no effect without --val-data"),
+    ("validation", "llm --val-fraction 0.1", "synthetic batches"),
+    ("validation", "llm --data a --val-data b --val-fraction 0.1", "both choose"),
+    ("validation", "llm --data a --val-fraction 0.1 --val-every 50 --max-steps 20", "comes after"),
+    ("validation", "llm --model llama3-8b --data a --val-fraction 0.1 --cuda-graphs", "another form"),
+    ("guidance", "flux --model flux-schnell --guidance 1", "no guidance embedding"),
     ("encoders", "flux --encoded", "no effect on synthetic batches"),
     ("per-device-batch", f"flux --model flux-dev {SHARE} 0.25", "does not split its sequence"),
     ("per-device-batch", f"diffusion --model wan-14b {SHARE} 0.3", "0.3 x 1 (devices) = 0.3 samples"),
@@ -17,4 +24,4 @@ BROKEN = [
     ("per-device-batch", f"llm --model llama3-8b {SHARE} 2 --global-batch-size 8", "is not --global-batch-size 8"),
     ("per-device-batch", f"flux --model flux-dev {SHARE} 3 --micro-batch-size 2", "2 (micro batch)"),
 ]
-ON_FILES = {"data-notes"}
+ON_FILES = {"data-notes", "scheduler"}

@@ -1,12 +1,12 @@
 """Reads the data of a language model, and works out what a run makes of it."""
 
 from importlib.util import find_spec
-from itertools import islice
 from typing import TYPE_CHECKING
 
-from recipes.checks.samples import CONVERSATIONS, epochs
+from recipes.datasets.held_out import token_span
+from recipes.datasets.indexed import read_token_file, token_prefix
 from recipes.datasets.order import index_at
-from recipes.datasets.summary import Summary, remember
+from recipes.datasets.summary import Summary
 from recipes.datasets.survey import Survey, checked, refuse
 from recipes.datasets.text.forms import ANSWER, IMAGE, PLAIN, VIDEO
 from recipes.datasets.text.samples import CUT, TextSamples
@@ -23,14 +23,15 @@ if TYPE_CHECKING:
 MOST_FOLLOWED = 8192  # samples of a run, to find its padding
 MOST_TOKENIZED = 1000  # documents of plain text, to find its tokens
 MUCH_PADDING = 0.3
+CONVERSATIONS = 'give LLaVA\'s JSON: records with "image" and "conversations"'
 
 
-def examine(plan: LanguagePlan) -> None:
-    """Raises RecipeError for data that cannot be trained on, and else remembers its summary."""
-    remember(plan.data, Summary())
+def summarize(plan: LanguagePlan, held_out: bool) -> Summary:
+    if prefix := token_prefix(plan.data.location):
+        return _of_token_file(plan, prefix)
     vocabulary, notes = _vocabulary(plan)
     reader = TextSamples(plan, vocabulary)
-    found, summary = checked(reader, plan.data)
+    found, summary = checked(reader, plan.data, held_out)
     refuse(_unsuited(plan, found))
     summary.notes += notes
     is_stream = found.kinds[PLAIN] and plan.data.pack is None
@@ -38,19 +39,44 @@ def examine(plan: LanguagePlan) -> None:
         message = f"the tokenizer has no chat template, and lacks {some(lacking)} of {plan.model}'s markup"
         summary.notes.append((message, "give a --tokenizer that has a template"))
     if plan.data.data_version == 1:
-        summary.epochs = None if is_stream else epochs(plan, len(reader) - len(found.bad))
+        summary.sequences = None if is_stream else summary.samples
     elif vocabulary:
-        bad = set(found.bad)
-        good = (index for index in range(len(reader)) if index not in bad)
         if summary.is_whole and is_stream:
             _add_stream(
-                summary, plan, found, [len(reader.tokens(reader[each]).ids) for each in islice(good, MOST_TOKENIZED)]
+                summary, plan, found, [len(reader.tokens(reader[each]).ids) for each in found.kept[:MOST_TOKENIZED]]
             )
         elif summary.is_whole:
             _add_sequences(summary, plan, found)
-        summary.previews = lambda: (reader.shown(index) for index in range(len(reader)) if index not in bad)
+        summary.previews = lambda: (reader.shown(index) for index in found.kept)
+    if not summary.is_whole and found.kinds[ANSWER] and not plan.data.pack:
+        summary.sequences = summary.samples
     summary.shapes = summary.shapes or [f"sequences of up to {plan.data.seq_length:,} tokens"]
-    remember(plan.data, summary)
+    return summary
+
+
+def _of_token_file(plan: LanguagePlan, prefix: str) -> Summary:
+    data, vocabulary = plan.data, plan.architecture.vocabulary
+    found = (
+        [(f"{prefix}.bin holds only tokens, and this model has a vision tower", CONVERSATIONS)]
+        if plan.architecture.vision
+        else []
+    )
+    try:
+        file = read_token_file(prefix)
+        tokens = file.first_tokens()
+        if not 0 <= min(tokens) <= max(tokens) < vocabulary:
+            message = (
+                f"{prefix}.bin has tokens from {min(tokens)} to {max(tokens)}, and the vocabulary has {vocabulary}"
+            )
+            found.append((message, "tokenize the text with this model's tokenizer"))
+    except DataError as error:
+        found.append((str(error), "make the .bin and .idx again with Megatron's preprocess_data.py"))
+    refuse(found)
+    if (trained := token_span(file.count, data, held_out=False).stop) < 1:
+        refuse([(f"--val-fraction leaves none of {file.count} tokens to train on", "give --val-data")])
+    count, held = (-(-each // data.seq_length) for each in (trained, file.count - trained))
+    shapes = [f"{trained:,} tokens, in sequences of {data.seq_length:,}"]
+    return Summary(count, 0, True, held, count, padding_fraction=0.0, truncated=0, shapes=shapes)
 
 
 def _vocabulary(plan: LanguagePlan) -> tuple["Vocabulary | None", list[Finding]]:
@@ -87,11 +113,7 @@ def _unsuited(plan: LanguagePlan, found: Survey) -> Findings:
 def _add_stream(summary: Summary, plan: LanguagePlan, found: Survey, first_lengths: list[int]) -> None:
     """The sizes of plain text are in characters. The first documents tell how many make a token."""
     tokens = round(sum(found.sizes) * sum(first_lengths) / sum(found.sizes[: len(first_lengths)]))
-    summary.epochs, summary.padding_fraction, summary.truncated = (
-        epochs(plan, -(-tokens // plan.data.seq_length)),
-        0.0,
-        0,
-    )
+    summary.sequences, summary.padding_fraction, summary.truncated = -(-tokens // plan.data.seq_length), 0.0, 0
     about = "about " if len(first_lengths) < len(found.sizes) else ""
     summary.shapes = [f"{about}{tokens:,} tokens, joined and cut into sequences of {plan.data.seq_length:,}"]
 
@@ -99,7 +121,7 @@ def _add_stream(summary: Summary, plan: LanguagePlan, found: Survey, first_lengt
 def _add_sequences(summary: Summary, plan: LanguagePlan, found: Survey) -> None:
     data, lengths, batch = plan.data, found.sizes, plan.batch
     rows = packs(lengths, data.seq_length) if data.pack else [[index] for index in range(len(lengths))]
-    summary.epochs, summary.truncated = epochs(plan, len(rows)), found.notes[CUT]
+    summary.sequences, summary.truncated = len(rows), found.notes[CUT]
     summary.shapes = [f"{sum(lengths):,} tokens, and up to {max(lengths):,} in a sample"]
     if data.varies_in_size:
         size = batch.global_batch_size if pads_by_step(plan) else batch.micro_batch_size

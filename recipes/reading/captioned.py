@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from math import prod
 
-from recipes.checks.samples import epochs
 from recipes.datasets.cache import Cache
 from recipes.datasets.folder import Folder
 from recipes.datasets.images import cropped
 from recipes.datasets.media import CROPPED, STORED, UNENCODED, Media, Raw
-from recipes.datasets.summary import ShownImage, Summary, remember
+from recipes.datasets.summary import ShownImage, Summary
 from recipes.datasets.survey import Facts, Note, Survey, checked, refuse
 from recipes.files.paths import is_hub_id
 from recipes.files.text import DataError
@@ -41,23 +40,24 @@ class Counted(Media):
         return facts
 
 
-def examine(plan: DenoiserPlan) -> None:
-    """Raises RecipeError for data that cannot be trained on, and else remembers its summary."""
-    remember(plan.data, Summary())
+def summarize(plan: DenoiserPlan, held_out: bool) -> Summary:
     data, media = plan.data, Counted(plan)
     sample_bytes = FP32 * sum(map(prod, media.shapes.values()))
-    found, summary = checked(media, data, max(CHECKED_BYTES // sample_bytes, 1) if data.encoded else None)
+    found, summary = checked(media, data, held_out, max(CHECKED_BYTES // sample_bytes, 1) if data.encoded else None)
     refuse(_unsuited(plan, media, found))
+    if held_out and data.encoded and not found.kinds[STORED]:
+        refuse([("the samples are not encoded, and those of --data are", "run `megarecipes prepare` on them too")])
     if count := found.kinds[UNENCODED]:
-        lacking = f"{count:,} of the {plural(len(found.sizes), 'record')} read lack {' or '.join(media.shapes)}"
+        lacking = (
+            f"{count:,} of the {plural(count + found.kinds[STORED], 'record')} read lack {' or '.join(media.shapes)}"
+        )
         message = f"{lacking}, so their {media.noun}s and captions are encoded at every step"
         summary.notes.append((message, "encode them once, with `megarecipes prepare`", "encoded"))
-    summary.epochs, summary.shapes = epochs(plan, len(media) - len(found.bad)), list(_shapes(media, found, summary))
+    summary.sequences, summary.shapes = summary.samples, list(_shapes(media, found, summary))
     if summary.is_whole and media.count_tokens and not found.kinds[STORED]:
         summary.truncated = found.notes[CUT]
-    bad = set(found.bad)
-    summary.previews = lambda: (_shown(media, index) for index in range(len(media)) if index not in bad)
-    remember(data, summary)
+    summary.previews = lambda: (_shown(media, index) for index in found.kept)
+    return summary
 
 
 def _unsuited(plan: DenoiserPlan, media: Media, found: Survey) -> Findings:
@@ -83,7 +83,7 @@ def _unsuited(plan: DenoiserPlan, media: Media, found: Survey) -> Findings:
 
 
 def _shapes(media: Media, found: Survey, summary: Summary) -> Iterator[str]:
-    counts = Counter(media.known_sizes or found.sizes)
+    counts = Counter(map(media.known_sizes.__getitem__, found.kept) if media.known_sizes else found.sizes)
     if len(media.sizes) == 1:
         yield "{} x {}".format(*media.sizes[0])
     else:

@@ -1,0 +1,32 @@
+"""A resumed run keeps the values that it had, where a new run of a later release would get others."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from recipes.spec.family import Family
+from recipes.spec.faults import RecipeError
+from recipes.stored.checkpoints import last_checkpoint
+
+Implied = dict[str, tuple[Any, str]]  # by option, a value and the reason for it
+KEPT = ("data_version", "lr", "objective", "zero_snr", "flow_shift")
+
+
+def kept_by(run: str, family: str) -> dict[str, Any]:
+    """Those values of a run's last checkpoint. The rules name one that cannot be read."""
+    try:
+        plan = checkpoint.plan if (checkpoint := last_checkpoint(run)) else None
+    except RecipeError:
+        return {}
+    if not plan or plan.family != family:
+        return {}
+    kept = {name: value for name, value in plan.settings.items() if name in KEPT}
+    if not plan.data.path:
+        del kept["data_version"]
+    if plan.was_given("lr"):  # then it is for the user to give again
+        del kept["lr"]
+    return kept
+
+
+def inherited(given: Mapping[str, Any], family: Family) -> Implied:
+    kept = kept_by(given["resume"], family.name) if given.get("resume") else {}
+    return {name: (value, "--resume") for name, value in kept.items()}
