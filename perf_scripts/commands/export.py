@@ -25,7 +25,7 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     if parsed.output and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise refusal("export", f"{folder} exists already", "give --output a new folder")
     if parsed.output or not folder.exists():
-        write(checkpoint, folder, parsed.dtype, alone)
+        print(*write(checkpoint, folder, parsed.dtype, alone), sep="", end="")
     report |= {"state": "exported", "step": checkpoint.step, "output": str(folder)}
     print(f"step {checkpoint.step} of {checkpoint.plan.model} is in {folder}")
     if is_lora and not alone:
@@ -52,12 +52,12 @@ def default_folder(checkpoint: Checkpoint, dtype: str | None = None) -> Path:
     )
 
 
-def write(checkpoint: Checkpoint, folder: Path, dtype: str | None = None, adapter_only: bool = False) -> None:
+def write(checkpoint: Checkpoint, folder: Path, dtype: str | None = None, adapter_only: bool = False) -> list[str]:
+    """Export. Returns a line for each thing that had to be left out."""
     from recipes.backend.published.export import export
 
     try:
-        for what in export(checkpoint, folder, dtype, adapter_only):
-            print(f"left out {what}")
+        return [f"left out {what}\n" for what in export(checkpoint, folder, dtype, adapter_only)]
     except WeightsError as error:
         raise refusal(
             "export", str(error), "export to another --output, from an earlier checkpoint, or with --adapter-only"

@@ -1,6 +1,9 @@
 """make an image, a clip or an answer from a run's last checkpoint"""
 
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +33,16 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     suffix = _suffix(plan)
     if faults := _faults(plan, parsed, suffix):
         raise RecipeError(faults)
-    stack.load(cpu=not local_gpus())
-    from recipes.backend.published.base import Request
-    from recipes.backend.published.sample import sample, save_frames
-
-    if not export.exists():
-        write(checkpoint, export)
-    request = Request(parsed.prompt, parsed.seed or 0, parsed.steps, parsed.image, chat=not suffix and _answers(plan))
+    request = {"prompt": parsed.prompt, "seed": parsed.seed or 0, "steps": parsed.steps, "image": parsed.image}
     try:
-        made = sample(checkpoint, export, request)
+        with _libraries_writing_to(export.parent / "sample.log"):
+            stack.load(cpu=not local_gpus())
+            from recipes.backend.published.base import Request
+            from recipes.backend.published.sample import sample, save_frames
+
+            left_out = [] if export.exists() else write(checkpoint, export)
+            made = sample(checkpoint, export, Request(**request, chat=not suffix and _answers(plan)))
+        print(*left_out, sep="", end="")
         report |= {"state": "sampled", "step": checkpoint.step, "export": str(export)}
         if suffix is None:
             report["text"] = made
@@ -50,6 +54,24 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     except (DataError, OSError) as error:
         raise refusal("sample", str(error), "mend that, and sample again; the export is kept") from None
     print(made)
+
+
+@contextmanager
+def _libraries_writing_to(log: Path) -> Iterator[None]:
+    """Send all that this process prints to a file. The libraries warn of much that is no concern of a sample's."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    kept = {number: os.dup(number) for number in (1, 2)}
+    with open(log, "w") as file:
+        try:
+            for number in kept:
+                os.dup2(file.fileno(), number)
+            yield
+        finally:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            for number, copy in kept.items():
+                os.dup2(copy, number)
+                os.close(copy)
 
 
 def _suffix(plan: Plan) -> str | None:

@@ -17,6 +17,7 @@ from recipes.spec.faults import plural, refusal, some
 CPU_NOISE, GPU_NOISE = 0.10, 0.02
 # How far rounding moves the loss of a short run.
 LOSS_TOLERANCE = {"fp32": 0.001, "bf16": 0.02, "fp8": 0.05}
+OF_TRAINING_ALONE = ("pack", "caption_dropout", "loader_processes", "data_check")
 # What is read back from a run and is no measurement.
 IN_EFFECT = ("device", "backend", "transformer_engine", "fsdp", "fsdp_double_buffer", "nccl_ub", "allocator")
 
@@ -48,10 +49,16 @@ class Side:
         peaks = [peak for run in self.runs if (peak := figures_of(run).peak_bytes)]
         return median(peaks) if peaks else None
 
+    @property
+    def val_loss(self) -> float | None:
+        """The last validation loss, as the median of the runs."""
+        found = [loss for run in self.runs if (loss := figures_of(run).val_loss) is not None]
+        return median(found) if found else None
+
     def timings(self, runs: Sequence[Run] | None = None) -> list[list[float]]:
-        """Each run's step times, divided by the batch, so that batches of different sizes compare."""
+        """Each run's step times, divided by its samples, so that batches of different sizes compare."""
         batch = self.recipe.batch.global_batch_size
-        return [[step["seconds"] / batch for step in run.timed] for run in runs or self.runs]
+        return [[step["seconds"] / step.get("samples", batch) for step in run.timed] for run in runs or self.runs]
 
     def losses(self) -> dict[int, float]:
         by_step: dict[int, list[float]] = {}
@@ -97,6 +104,12 @@ class Comparison:
         tolerance = max(LOSS_TOLERANCE[side.recipe.training.precision] for side in (self.a, self.b))
         return None if self.loss_difference is None else self.loss_difference <= tolerance
 
+    @property
+    def val_loss_ratio(self) -> float | None:
+        """None unless both sides were validated on the same samples, with the same kind of loss."""
+        before, after = self.a.val_loss, self.b.val_loss
+        return after / before if before and after and _held_out(self.a.recipe) == _held_out(self.b.recipe) else None
+
     def regressions(self, threshold: float) -> list[str]:
         """Which of time, memory and loss are worse in B by more than this share. A slowdown must also be detectable."""
         changes = {
@@ -104,15 +117,17 @@ class Comparison:
             "memory": (self.memory_ratio or 1) - 1,
             "loss": 0 if self.losses_agree else self.loss_difference or 0,
         }
+        if self.val_loss_ratio:  # which tells whether training that went otherwise went worse
+            changes |= {"loss": 0, "validation loss": self.val_loss_ratio - 1}
         return [name for name, change in changes.items() if change > threshold]
 
     def as_json(self) -> dict[str, Any]:
         sides = {
             key: {"name": side.name, "runs": [str(run.path) for run in side.runs], "left_out": side.left_out}
-            | {"step_seconds": side.step_seconds, "peak_bytes": side.peak_bytes}
+            | {"step_seconds": side.step_seconds, "peak_bytes": side.peak_bytes, "val_loss": side.val_loss}
             for key, side in {"a": self.a, "b": self.b}.items()
         }
-        facts = ("method", "device", "differences", "memory_ratio", "loss_difference", "losses_agree")
+        facts = ("method", "device", "differences", "memory_ratio", "loss_difference", "losses_agree", "val_loss_ratio")
         found = {name: getattr(self, name) for name in facts}
         return {**sides, "verdict": self.ratio.verdict, "ratio": asdict(self.ratio), **found}
 
@@ -147,6 +162,11 @@ class Comparison:
                 "peak memory",
                 f"{size(a.peak_bytes)} -> {size(b.peak_bytes)}, {b.peak_bytes / a.peak_bytes - 1:+.1%}",
             ]
+        if a.val_loss is not None and b.val_loss is not None:
+            change = (
+                f"{self.val_loss_ratio - 1:+.1%}" if self.val_loss_ratio else "not comparable: it is measured otherwise"
+            )
+            yield ["validation loss", f"{a.val_loss:.4f} -> {b.val_loss:.4f}, {change}"]
         if self.loss_difference is None:
             yield ["losses", "not comparable: the model, data, seed, batch or steps differ"]
         elif not self.loss_difference:
@@ -190,6 +210,12 @@ def _facts(side: Side) -> dict[str, dict[str, Any]]:
 
 def _course(recipe: Recipe) -> tuple[object, ...]:
     return recipe.architecture, recipe.data, recipe.training.seed, recipe.batch.global_batch_size
+
+
+def _held_out(recipe: Recipe) -> dict[str, Any]:
+    """The settings that a validation loss follows, beside the weights."""
+    data = vars(recipe.data) | ({"path": None} if recipe.data.val_data else {})
+    return {name: value for name, value in data.items() if name not in OF_TRAINING_ALONE}
 
 
 def _shown(value: object) -> str:

@@ -9,6 +9,7 @@ from perf_scripts.results.runs import FINISHED, Run
 from perf_scripts.results.tables import TEXT_COLUMNS, Table
 from recipes.estimate.devices import size
 from recipes.spec.faults import plural
+from recipes.spec.options import as_typed
 
 MOST_PLOTTED = 48
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8064c8", "#808080")
@@ -55,9 +56,20 @@ def as_html(runs: Sequence[Run], figures: Sequence[Figures]) -> str:
         "</table></div>",
         *(f"<p>{text(note)}</p>" for note in notes),
         *_plots(runs[:MOST_PLOTTED], figures[:MOST_PLOTTED]),
+        *_settings(runs[:MOST_PLOTTED]),
         "</html>",
     ]
     return "\n".join(parts) + "\n"
+
+
+def _settings(runs: Sequence[Run]) -> list[str]:
+    """For each group of runs, the options that are not their plain defaults."""
+    parts = ["<h2>Settings</h2>"]
+    for name, recipe in {run.group: run.recipe for run in runs if run.recipe}.items():
+        flags = " ".join(as_typed(option, value) for option, value in recipe.changed(lambda _: True).items())
+        line = f"{recipe.family} --model {recipe.model} {flags}"
+        parts.append(f"<details><summary>{text(name)}</summary><code>{text(line)}</code></details>")
+    return parts
 
 
 def _plots(runs: Sequence[Run], figures: Sequence[Figures]) -> list[str]:

@@ -87,6 +87,10 @@ def show_results(sweep: SweepFolder, report: dict[str, Any]) -> None:
         memory = size(side.peak_bytes) if side.peak_bytes else "-"
         figures = [str(len(side.runs)), str(side.runs[0].device), f"{side.step_seconds:.4g}", memory]
         rows.append([cell.name, *figures, *(_judged(found) if found else ["1", "baseline", ""])])
+    losses = [sides[cell].val_loss if cell in sides else None for cell in sweep.cells]
+    if any(losses):
+        column = ["validation loss", *(f"{loss:.4f}" if loss else "-" for loss in losses)]
+        rows = [[*row, text] for row, text in zip(rows, column, strict=True)]
     print("\n".join(aligned(rows, right=(1, 3, 4))))
 
 

@@ -79,10 +79,12 @@ def _samples(recipe: Recipe) -> list[tuple[str, str]]:
 
 
 def _learning(recipe: Recipe) -> str:
-    tuning, rate = recipe.tuning, f"at a rate of {recipe.optimizer.lr:g}"
-    return (
-        f"{rate}; LoRA of rank {tuning.lora_rank}, alpha {tuning.lora_alpha:g}" if tuning.finetune == "lora" else rate
-    )
+    tuning, text = recipe.tuning, f"at a rate of {recipe.optimizer.lr:g}"
+    if tuning.finetune != "lora":
+        return text
+    factor, reason = recipe.architecture.exported_rank
+    exported = f"; exported as rank {factor * tuning.lora_rank}, since {reason}" if factor > 1 else ""
+    return f"{text}; LoRA of rank {tuning.lora_rank}, alpha {tuning.lora_alpha:g}{exported}"
 
 
 def _weights(recipe: Recipe) -> str:
@@ -171,7 +173,7 @@ def outcome(result: dict[str, Any], steps: list[dict[str, Any]]) -> str:
         rows.append(
             ("validation", f"{validated[-1]['loss']:.4f} at last; lowest at step {best['step']}, {best['loss']:.4f}")
         )
-    if live := result["effective"]:
+    if steps and (live := result["effective"]):
         seconds = statistics.median(step["seconds"] for step in past_warm_up(steps) or steps)
         device = "CPU" if live["device"] == "cpu" else live["device"]
         rows += [("step time", f"{seconds:.3f} s, median, on {device}"), ("in effect", _sharding(live))]

@@ -32,6 +32,7 @@ class Flux(Denoiser):
     guidance: bool = True
 
     caption_tokenizer = "tokenizer_2"
+    exported_rank = 2, "diffusers joins two of its layers, and scales mixed ranks wrongly"
     backend = "recipes.backend.models.flux"
     offers = frozenset({"fp8", "flow_shift", "timesteps", "guidance"})
     encoder_parameters = (4_885_000_000, 84_000_000)  # T5-XXL's encoder and CLIP-L

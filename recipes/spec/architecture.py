@@ -73,6 +73,9 @@ class Architecture(ABC):
     # The options marked `offered` that its adapter hands on, and "fp8" if it can compute in that.
     offers: ClassVar[frozenset[str]] = frozenset()
 
+    # What an exported adapter's rank is a multiple of --lora-rank by, and why.
+    exported_rank: ClassVar[tuple[int, str]] = (1, "")
+
     # The fields that --num-layers and --hidden-size stand for, where it has such.
     size_fields: ClassVar[Mapping[str, str]] = {}
 

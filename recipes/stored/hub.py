@@ -59,11 +59,12 @@ class Repository:
         advice = "; pickled weights (.bin, .pt, .ckpt) are never read"
         raise self.lacks(os.path.join(folder, f"{stem}.safetensors"), advice)
 
-    def model(self, folder: str, stem: str) -> Path:
-        """The folder on this machine that has a model's config and weights."""
+    def model(self, folder: str, stem: str) -> tuple[Path, str | None]:
+        """The folder on this machine that has a model's config and weights, and their variant, such as fp16."""
         if not self.file(folder, CONFIG):
             raise self.lacks(os.path.join(folder, CONFIG))
-        return self.weights(folder, stem)[0].parent
+        first = self.weights(folder, stem)[0]
+        return first.parent, next((each[1:] for each in VARIANTS if each and each in first.name), None)
 
     def tokenizer(self, folder: str = "") -> Path:
         """The folder on this machine that has a tokenizer. Given an id, transformers would ask the Hub about it."""

@@ -1,5 +1,7 @@
 """The statistics, on seeded simulated timings, and the command."""
 
+import json
+
 import numpy
 import pytest
 from scipy import signal, stats
@@ -134,3 +136,24 @@ def test_what_cannot_be_compared_is_refused(tmp_path):
     for arguments in ([mixed], [failed], [a, "--noise", 1], [a, "--threshold", "nan"], [tmp_path / "none"]):
         outcome = call("compare", a, *arguments)
         assert outcome.status == 2 and "fix: " in outcome.stderr
+
+
+def test_packed_steps_are_judged_by_their_samples(tmp_path):
+    padded, packed = (
+        stored_run(tmp_path, [seconds] * 12, samples=count, tokens=9 * count) for seconds, count in ((1, 4), (2, 80))
+    )
+    assert call("compare", padded.path, packed.path, "--json").json["ratio"]["value"] == pytest.approx(0.1)
+    (found,) = json.loads(call("report", packed.path, "--format", "json").stdout)["runs"]
+    assert (found["samples_per_second"], found["tokens_per_second"], found["tflops_per_device"]) == (40, 360, None)
+
+
+def test_the_gate_goes_by_validation_loss_where_it_compares(tmp_path, text):
+    def validated(loss, val_loss, **options):
+        recipe = recipe_of("llm", data=text, **{"val_fraction": 0.2} | options)
+        return stored_run(tmp_path, [1] * 12, recipe, loss=loss, val_loss=val_loss).path
+
+    first, better = validated(2, 2.0), validated(3, 1.5, lr=0.01)
+    assert call("compare", first, better, "--threshold", 5, "--json").json["regressions"] == []
+    assert call("compare", better, first, "--threshold", 5, "--json").json["regressions"] == ["validation loss"]
+    assert "2.0000 -> 1.5000, not comparable" in call("compare", first, validated(2, 1.5, val_fraction=0.5)).stdout
+    assert "--val-fraction 0.2" in call("report", first, "--format", "html").stdout

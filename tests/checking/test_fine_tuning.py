@@ -73,7 +73,7 @@ def test_held_out_data_is_checked_as_the_rest_is(tmp_path, chats):
 
 def test_lora_has_a_rate_of_its_own_which_the_plan_shows():
     assert (
-        "at a rate of 0.0001; LoRA of rank 16, alpha 32"
+        "at a rate of 0.0001; LoRA of rank 16, alpha 32; exported as rank 32, since"
         in call(*["flux", "--model", "flux-dev", "--finetune", "lora", "--dry-run"]).stdout
     )
     assert recipe_of("flux", "flux-dev", finetune="full").optimizer.lr == 1e-5

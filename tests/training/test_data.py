@@ -87,6 +87,8 @@ def test_encoders_load_from_a_pipelines_folder(tmp_path, real_data, family, mode
     shared = {"data": real_data(family, model), "num_gpus": 1, "max_steps": 4}
     seeded = recipe_of(family, model, **shared)
     on_ranks(1, save_pipeline, seeded, tmp_path / "same")
+    for file in (tmp_path / "same").glob("*/*.safetensors") if family == "flux" else ():
+        file.rename(file.with_suffix(".fp16.safetensors"))  # some pipelines are kept only in that variant
     assert trained(recipe_of(family, model, **shared, encoders=tmp_path / "same")).losses == trained(seeded).losses
     # The folder is really what is read: another scale for the latents gives another loss.
     config = (tmp_path / "same").rename(tmp_path / "other") / "vae" / "config.json"

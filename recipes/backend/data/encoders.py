@@ -34,8 +34,10 @@ class Pipeline:
                 model = small().to(dtype or self.dtype)
         else:
             with self._loading(subfolder):
-                folder = Repository(self.source).model(subfolder, encoder_stem(subfolder))
-                model = cls.from_pretrained(folder, torch_dtype=dtype or self.dtype, use_safetensors=True)
+                folder, variant = Repository(self.source).model(subfolder, encoder_stem(subfolder))
+                model = cls.from_pretrained(
+                    folder, torch_dtype=dtype or self.dtype, use_safetensors=True, variant=variant
+                )
         return model.requires_grad_(False).eval().cuda()
 
     def tokenizer(self, subfolder: str) -> Any:
