@@ -28,7 +28,6 @@ LOST_PEER = re.compile(r"Connection (closed|reset) by|remote process exited|^Dis
 KINDS: dict[str, Kinds] = {
     "result.json": {"state": str, "losses": list, "effective": dict | None, "error": dict | None},
     "job.json": {"id": str | None, "login": dict, "run_dir": str},
-    "work.json": {"function": str},
     "error": {"rank": int, "message": str, "time": float | int},
 }
 

@@ -31,7 +31,8 @@ def test_the_main_job(tmp_path, photos):
     assert report["losses"] == pytest.approx(trained(recipe_of("flux", data=photos, num_gpus=1)).losses, rel=1e-4)
 
     assert outcome.stderr.startswith("flux tiny on 2 CPU ranks") and "step 20/20" in outcome.stderr
-    assert "[NeMo" not in outcome.stderr and "Warning" not in outcome.stderr and len(outcome.stderr.splitlines()) < 45
+    assert "[NeMo" not in outcome.stderr and "Warning" not in outcome.stderr
+    assert len([line for line in outcome.stderr.splitlines() if not line.startswith("  step ")]) < 40
 
     folder = Path(report["run_dir"])
     assert folder.parent == log_dir

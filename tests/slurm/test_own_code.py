@@ -25,7 +25,9 @@ def submit(task, folder=None, **options):
     print("folder", folder.path)
     return folder
 
-says = 'echo "rank $RANK of $WORLD_SIZE, $MINE, $1, $TOKENIZERS_PARALLELISM, $MEGARECIPES_RUN_DIR"; exit $((RANK * 7))'
+says = 'echo "rank $RANK of $WORLD_SIZE, $MINE, $1, $TOKENIZERS_PARALLELISM, $MEGARECIPES_RUN_DIR"'
+# Rank 0 ends first, or srun would kill it, and report that status.
+says += '; [ $RANK = 0 ] && exec touch done; until [ -e done ]; do sleep 0.1; done; sleep 2; exit 7'
 first = submit(run.Script(inline=says, args=["a b $(id)"], env={"MINE": "it's"}), gpus_per_node=1)
 saves = "[ -e saved ] && exit 0; trap 'touch saved; exit 0' USR1; touch started; while :; do sleep 0.1; done"
 submit(run.Script(inline=saves), num_gpus=1, save=True)
