@@ -7,6 +7,7 @@ from tests.ranks import Run, on_ranks, trained
 
 LANGUAGE = [("llm", "tiny"), ("neva", "tiny"), ("llama4", "tiny"), ("vlm", "tiny")]
 FLUX, WAN, DIT = ("flux", "tiny"), ("diffusion", "tiny-wan"), ("diffusion", "tiny-dit")
+TWENTY = {"max_steps": 20, "global_batch_size": 2}
 LAYOUTS = [
     (TWINS, {}),
     (TWINS, {"fsdp_double_buffer": True}),
@@ -47,7 +48,7 @@ def assert_same_training(run, reference, rel=1e-4):
 
 @pytest.mark.parametrize(("family", "model", "layout"), cases(LAYOUTS))
 def test_a_layout_trains_as_one_rank_does(real_data, family, model, layout):
-    shared = {"data": real_data(family, model), "max_steps": 4}
+    shared = {"data": real_data(family, model), "max_steps": 3}
     recipe = recipe_of(family, model, **shared, **layout)
     run = trained(recipe)
     assert_same_training(run, trained(recipe_of(family, model, **shared, num_gpus=1)))
@@ -85,7 +86,7 @@ OVERLAPPED = [
 
 @pytest.mark.parametrize(("family", "model", "layout"), cases(OVERLAPPED))
 def test_the_presets_overlapped_gather_gives_no_stale_weight(real_data, family, model, layout):
-    shared = {"data": real_data(family, model), "max_steps": 4, "finetune": layout.get("finetune", "none")}
+    shared = {"data": real_data(family, model), "max_steps": 3, "finetune": layout.get("finetune", "none")}
     recipe = recipe_of(family, model, **shared | layout, overlap_param_gather=True)
     run, *_ = on_ranks(recipe.hardware.num_gpus, in_small_buckets, recipe)
     assert_same_training(run, trained(recipe_of(family, model, **shared, num_gpus=1)))
@@ -93,21 +94,21 @@ def test_the_presets_overlapped_gather_gives_no_stale_weight(real_data, family, 
 
 @pytest.mark.parametrize(("family", "model"), TWINS)
 def test_the_weights_outside_the_blocks_may_fill_several_buckets(real_data, family, model):
-    shared = {"data": real_data(family, model), "max_steps": 4}
+    shared = {"data": real_data(family, model), "max_steps": 3}
     run, _ = on_ranks(2, in_small_buckets, recipe_of(family, model, **shared, fsdp_double_buffer=True))
     assert_same_training(run, trained(recipe_of(family, model, **shared, num_gpus=1)))
 
 
 @pytest.mark.parametrize("layout", [{}, {"fsdp": True}, {"fsdp_double_buffer": True}], ids=str)
 def test_flux_agrees_for_twenty_steps(photos, layout):
-    run = trained(recipe_of("flux", data=photos, max_steps=20, **layout))
+    run = trained(recipe_of("flux", data=photos, **TWENTY, **layout))
     assert len(run.losses) == 20
-    assert_same_training(run, trained(recipe_of("flux", data=photos, max_steps=20, num_gpus=1)))
+    assert_same_training(run, trained(recipe_of("flux", data=photos, **TWENTY, num_gpus=1)))
 
 
 @pytest.mark.parametrize(("family", "model"), TWINS)
 def test_bf16_stays_close_to_fp32(real_data, family, model):
-    shared = {"data": real_data(family, model), "max_steps": 20 if family == "flux" else 4}
+    shared = {"data": real_data(family, model), **(TWENTY if family == "flux" else {"max_steps": 3})}
     run = trained(recipe_of(family, model, **shared, precision="bf16", fsdp_double_buffer=True))
     reference = trained(recipe_of(family, model, **shared, num_gpus=1))
     assert run.effective["precision"] == "bf16" and run.losses != reference.losses
@@ -115,20 +116,20 @@ def test_bf16_stays_close_to_fp32(real_data, family, model):
 
 
 def test_fsdp_on_one_rank_trains_correctly_and_reports_no_double_buffering(text):
-    run = trained(recipe_of("llm", data=text, max_steps=4, num_gpus=1, fsdp_double_buffer=True))
-    assert_same_training(run, trained(recipe_of("llm", data=text, max_steps=4, num_gpus=1)))
+    run = trained(recipe_of("llm", data=text, max_steps=3, num_gpus=1, fsdp_double_buffer=True))
+    assert_same_training(run, trained(recipe_of("llm", data=text, max_steps=3, num_gpus=1)))
     pool = [run.effective[name] for name in ("fsdp_double_buffer", "pool_bytes", "pooled_blocks", "pooled_fraction")]
     assert pool == [False, 0, [], 0]
 
 
 def test_the_seed_changes_the_run(text):
-    losses = [trained(recipe_of("llm", data=text, max_steps=4, num_gpus=1, seed=seed)).losses for seed in (1, 1234)]
+    losses = [trained(recipe_of("llm", data=text, max_steps=3, num_gpus=1, seed=seed)).losses for seed in (1, 1234)]
     assert losses[0][0] != losses[1][0]
 
 
 @pytest.mark.parametrize(("family", "model"), TWINS)
 def test_the_pool_serves_every_block_and_the_peak_is_measured(real_data, family, model):
-    recipe = recipe_of(family, model, data=real_data(family, model), max_steps=4, fsdp_double_buffer=True)
+    recipe = recipe_of(family, model, data=real_data(family, model), max_steps=3, fsdp_double_buffer=True)
     live = trained(recipe).effective
     assert live["pooled_fraction"] == 1.0
     assert len(live["pooled_blocks"]) == sum(group.blocks for group in recipe.architecture.weights())

@@ -9,6 +9,7 @@ from tests.ranks import trained
 from tests.training.probes import probed
 from tests.training.test_layouts import DIT, FLUX, LANGUAGE, WAN, assert_same_training, cases
 
+ONE_SAMPLE = {"num_gpus": 1, "global_batch_size": 1}
 SAVINGS = [
     (TWINS, {"recompute": "full"}),
     (TWINS, {"recompute": "selective"}),
@@ -50,7 +51,7 @@ def measure(real_data):
     measured = {}
 
     def measure(family, model, **options):
-        recipe = recipe_of(family, model, data=real_data(family, model), max_steps=2, num_gpus=1, **options)
+        recipe = recipe_of(family, model, data=real_data(family, model), max_steps=2, **ONE_SAMPLE, **options)
         if recipe not in measured:
             measured[recipe] = probed(recipe, saved_bytes)
         return measured[recipe]
@@ -98,7 +99,7 @@ def trained_state(model, trainer):
     ("family", "model", "options"), cases([(TWINS, {"finetune": "lora"}), (LANGUAGE, {"finetune": "full"})])
 )
 def test_only_what_is_trained_changes_and_has_optimizer_state(real_data, family, model, options):
-    recipe = recipe_of(family, model, data=real_data(family, model), max_steps=3, num_gpus=1, **options)
+    recipe = recipe_of(family, model, data=real_data(family, model), max_steps=3, **ONE_SAMPLE, **options)
     found, estimate = probed(recipe, trained_state), recipe.estimate()
     assert (found["parameters"], found["with_state"]) == (estimate.parameters, estimate.trained_parameters)
     assert found["changed"] and not any("vision_model" in name for name in found["changed"])

@@ -37,7 +37,7 @@ def in_parts(folder, twin, shared, *parts):
 
 @pytest.mark.parametrize("twin", TWINS, ids="-".join)
 def test_ten_steps_on_two_ranks_and_ten_on_one_are_twenty(tmp_path, real_data, twin):
-    shared = {"data": real_data(*twin), "max_steps": 20}
+    shared = {"data": real_data(*twin), "max_steps": 20, "global_batch_size": 2}
     run = in_parts(tmp_path, twin, shared, (DOUBLE_BUFFERED, 10), (ONE_RANK, None))
     # The routers' choices magnify the rounding that a layout changes.
     assert_same_training(run, trained(recipe_of(*twin, **shared, **ONE_RANK)), rel=1e-3 if twin == LLAMA4 else 2e-4)
@@ -134,10 +134,10 @@ def killed_somewhere(folder, recipe, victim, step, delay, in_save):
 
     write = writer.write_tensors
 
-    def write_and_die(path, tensors):
+    def write_and_die(path, tensors, **options):
         if int(path.parent.name.removeprefix("step-")) == step:
             die(delay * (0.01 if in_save else 0.3))
-        write(path, tensors)
+        write(path, tensors, **options)
 
     writer.write_tensors = write_and_die
     train(recipe, folder, lambda metrics: None)

@@ -3,8 +3,8 @@
 The webdataset package only streams, so it cannot give sample n. It also unpickles members, which this never does.
 """
 
-import ast
 import json
+import re
 import struct
 import tarfile
 from collections.abc import Iterator, Sequence
@@ -54,7 +54,7 @@ class WebDataset(Scanned):
                 parts[extension] = _decode(extension.rpartition(".")[2], read_at(shard, *span), name, self.encoding)
             except EncodingError as error:
                 raise Undecodable(error) from None
-            except (ValueError, SyntaxError, TypeError, KeyError, RecursionError, struct.error):
+            except (ValueError, TypeError, KeyError, RecursionError, struct.error):
                 raise Flaw("member", "cannot be read", name, REPLACE) from None
         return Record(place, self.fields(parts), shard.parent)
 
@@ -111,7 +111,9 @@ def _array(data: bytes) -> Tensor | None:
     length = struct.Struct("<H" if data[6:7] == b"\x01" else "<I")
     start = 8 + length.size
     end = start + length.unpack_from(data, 8)[0]
-    header = ast.literal_eval(data[start : min(end, 4096)].decode())
+    # `ast.literal_eval` fails now and then on threads, in Python 3.11.
+    literal = data[start : min(end, 4096)].decode().translate(str.maketrans("'()", '"[]'))
+    header = json.loads(re.sub(r",\s*(?=[]}])", "", literal).replace("True", "true").replace("False", "false"))
     if header["fortran_order"] or str(header["descr"]) not in NPY_TYPES:
         return None
     return Tensor(NPY_TYPES[header["descr"]], tuple(header["shape"]), data[end:])
