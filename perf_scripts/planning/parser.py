@@ -42,6 +42,7 @@ SHOW_SETTINGS = _switch(
 SHOW_SAMPLES = Option(
     "show_samples", "show_samples", int, None, "show the first samples of --data as the model will see them", most=1000
 )
+TRACE = _switch("trace", "also find the peak memory from one step of the full model on fake tensors, with no GPU")
 CONFIG = _text("config", "FILE", "YAML or a saved plan.json; flags win over it")
 CLUSTER = _text("cluster", "NAME", "a cluster's profile; turns Slurm on")
 SET = Option("set", "assignments", tuple, (), "any key of a config, such as optimizer.lr=1e-4", placeholder="KEY=VALUE")
@@ -49,7 +50,20 @@ AB = _text("ab", "FLAG", "time a switch on against off, or FLAG=A,B")
 REPEATS = Option("repeats", "repeats", int, None, "runs of each setting; 6 with --ab, and 3 in a sweep", most=1000)
 FRESH = _switch("fresh", "measure again, and do not go on from the same command's earlier runs")
 # These say what to do with a plan, and each is a field of `Command`.
-COMMAND_OPTIONS = (DRY_RUN, REHEARSE, WRITE_ONLY, SHOW_SETTINGS, SHOW_SAMPLES, CONFIG, CLUSTER, SET, AB, REPEATS, FRESH)
+COMMAND_OPTIONS = (
+    DRY_RUN,
+    REHEARSE,
+    WRITE_ONLY,
+    SHOW_SETTINGS,
+    SHOW_SAMPLES,
+    TRACE,
+    CONFIG,
+    CLUSTER,
+    SET,
+    AB,
+    REPEATS,
+    FRESH,
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,7 @@ class Command:
     write_only: bool = False
     show_settings: bool = False
     show_samples: object = None
+    trace: bool = False
     ab: str | None = None
     repeats: object = None
     fresh: bool = False
