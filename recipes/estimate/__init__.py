@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from recipes.estimate.passes import flops_per_step
-from recipes.estimate.peak import Bytes, peak
+from recipes.estimate.peak import Bytes, fullest
+from recipes.estimate.reserve import Reserve, reserve
 from recipes.estimate.state import adapter_parameters, is_trained, weight_bytes
 from recipes.spec.plan import Plan
 from recipes.spec.work import FP32
@@ -16,17 +17,19 @@ class Estimate:
     flops_per_step: int
     bytes: Bytes  # on the fullest device
     peak_bytes: int  # their sum
+    reserve: Reserve  # the parts of `bytes.reserve`
 
 
 def estimate(plan: Plan) -> Estimate:
-    groups, fullest = plan.architecture.groups, peak(plan)
+    groups, (stage, held) = plan.architecture.groups, fullest(plan)
     adapters = sum(adapter_parameters(plan, group) * max(group.blocks, 1) for group in groups)
     return Estimate(
         parameters=plan.architecture.parameters + adapters,
         trained_parameters=sum(group.parameters for group in groups if is_trained(plan, group)) + adapters,
         flops_per_step=flops_per_step(plan),
-        bytes=fullest,
-        peak_bytes=fullest.total,
+        bytes=held,
+        peak_bytes=held.total,
+        reserve=reserve(plan, stage, held.total - held.reserve),
     )
 
 

@@ -1,15 +1,14 @@
 """Everything that one device holds at its fullest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from recipes.estimate.devices import GB
 from recipes.estimate.passes import activation_bytes, logit_values
+from recipes.estimate.reserve import reserve
 from recipes.estimate.state import StateBytes, fp8_weight_bytes, gathered_bytes, state_bytes, weight_bytes
 from recipes.spec.plan import Plan
 from recipes.spec.work import FP32
 
-# Assumed, for CUDA's context, NCCL's own buffers and the libraries' workspaces.
-RESERVE = 3 * GB
 # The share of a device that a plan may take without a warning. The rest is for fragmentation and the estimate's error.
 USABLE = 0.9
 
@@ -25,19 +24,25 @@ class Bytes(StateBytes):
 
 def stage_bytes(plan: Plan, stage: int) -> Bytes:
     width = weight_bytes(plan)
-    return Bytes(
+    tensors = Bytes(
         **vars(state_bytes(plan, stage)),
         gathered=round(gathered_bytes(plan) + fp8_weight_bytes(plan, stage)),
         activations=round(activation_bytes(plan, stage)),
         # One chunk of them, beside its gradient. Unless it is compiled, the loss works on three fp32 copies.
         logits=round(logit_values(plan, stage) * (2 * width + (0 if plan.kernels.compile else 3 * FP32))),
         encoders=plan.architecture.encoder_bytes(plan.data, width),
-        reserve=0 if plan.hardware.is_cpu else RESERVE,
+        reserve=0,
     )
+    return replace(tensors, reserve=reserve(plan, stage, tensors.total).total)
+
+
+def fullest(plan: Plan) -> tuple[int, Bytes]:
+    """The pipeline stage that holds the most, and its bytes."""
+    return max(((stage, stage_bytes(plan, stage)) for stage in {0, plan.parallelism.pp - 1}), key=lambda x: x[1].total)
 
 
 def peak(plan: Plan) -> Bytes:
-    return max((stage_bytes(plan, stage) for stage in {0, plan.parallelism.pp - 1}), key=lambda each: each.total)
+    return fullest(plan)[1]
 
 
 def fits(plan: Plan) -> bool:
