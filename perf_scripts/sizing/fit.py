@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import floor
-from statistics import linear_regression, median
+from types import ModuleType
 from typing import NamedTuple
 
 from recipes.estimate.devices import size
@@ -10,6 +10,7 @@ from recipes.spec.faults import plural, refusal
 
 LEAST_SIZES = 3  # two always lie on a line, so a wrong one would go unseen
 IMPOSSIBLE = 1.5  # times above or below the line through most readings
+NOISE = 0.03  # of the line, or three deviations of the readings if that is more
 FLAT = 0.01  # of the highest reading
 
 
@@ -29,17 +30,20 @@ class Fit:
     left_out: list[tuple[Reading, str]]  # each with the reason
 
     def bytes_at(self, batch_size: int) -> float:
-        return self.intercept + self.slope * batch_size
+        """The line's value, and no less than a batch of up to this size was seen to take."""
+        seen = (reading.bytes for reading in self.used if reading.batch_size <= batch_size)
+        return max([self.intercept + self.slope * batch_size, *seen])
 
     def largest_within(self, capacity: float) -> int:
-        return max(floor((capacity - self.intercept) / self.slope), 0)
+        below = (reading.batch_size - 1 for reading in self.used if reading.bytes > capacity)
+        return max(min([floor((capacity - self.intercept) / self.slope), *below]), 0)
 
     def extrapolates(self, batch_size: int) -> bool:
         return not min(self.used).batch_size <= batch_size <= max(self.used).batch_size
 
 
 def fit(readings: list[Reading]) -> Fit:
-    """Fit a line to the sound readings. Raises RecipeError where too few are sound."""
+    """The line that most readings follow, raised to cover their noise. Raises RecipeError where too few are sound."""
     reasons = dict.fromkeys(_capped(_enough(readings)), "capped by the device")
     rest = _enough([reading for reading in readings if reading not in reasons])
     slope, intercept = _repeated_medians(rest)
@@ -47,11 +51,21 @@ def fit(readings: list[Reading]) -> Fit:
         expected = intercept + slope * reading.batch_size
         if not expected / IMPOSSIBLE <= reading.bytes <= expected * IMPOSSIBLE or not reading.bytes:
             reasons[reading] = f"impossible; the others give {size(expected)}"
-    used = _enough([reading for reading in rest if reading not in reasons])
-    slope, intercept = linear_regression([each.batch_size for each in used], [each.bytes for each in used])
+    possible = _enough([reading for reading in rest if reading not in reasons])
+    slope, intercept = _repeated_medians(possible)
     if slope < 1:
         raise refusal("observations", "the readings do not grow with the batch", "measure larger batches too")
-    return Fit(slope, intercept, used, [(reading, reasons[reading]) for reading in readings if reading in reasons])
+    misses = {each: each.bytes - intercept - slope * each.batch_size for each in possible}
+    deviation = float(_statistics().median_abs_deviation([misses[each] for each in possible], scale="normal"))
+    near = [each for each in possible if abs(misses[each]) <= max(NOISE * each.bytes, 3 * deviation)]
+    for reading in set(possible) - set(near):
+        # A high reading may be true. It stays as a floor, unless as large a batch was seen to take less.
+        is_refuted = any(each.batch_size >= reading.batch_size and each.bytes < reading.bytes for each in near)
+        if misses[reading] < 0 or is_refuted:
+            reasons[reading] = f"an outlier; the others give {size(reading.bytes - misses[reading])}"
+    margin = max([2 * deviation, *(misses[each] for each in near)])
+    used = [reading for reading in possible if reading not in reasons]
+    return Fit(slope, intercept + margin, used, [(each, reasons[each]) for each in readings if each in reasons])
 
 
 def _enough(readings: list[Reading]) -> list[Reading]:
@@ -70,5 +84,13 @@ def _capped(readings: list[Reading]) -> list[Reading]:
 
 def _repeated_medians(readings: list[Reading]) -> tuple[float, float]:
     """The slope and intercept by Siegel's method, which holds while fewer than half of the readings are wrong."""
-    slope = median(median((b - y) / (a - x) for a, b in readings if a != x) for x, y in readings)
-    return slope, median(y - slope * x for x, y in readings)
+    line = _statistics().siegelslopes([each.bytes for each in readings], [each.batch_size for each in readings])
+    return float(line.slope), float(line.intercept)
+
+
+def _statistics() -> ModuleType:
+    try:
+        from scipy import stats  # too slow for the checking path
+    except ImportError:
+        raise refusal("scipy", "a fit to measured peaks needs SciPy", "pip install scipy") from None
+    return stats

@@ -1,6 +1,5 @@
 """The options of the batch sizer. They lead to a number in the plan, and are no part of it."""
 
-import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,9 +42,12 @@ class Sizing:
             return fit(readings_in(Path(self.observations), self.name, like=recipe))
         if self.name:
             raise refusal("auto-batch", "--name has no effect without --observations", "drop --name")
-        with contextlib.suppress(RecipeError):  # too few earlier runs, so the estimate decides
+        try:
             return fit(from_runs(Path(os.path.expanduser(log_dir)), None, like=recipe))
-        return None
+        except RecipeError as error:
+            if error.faults[0].rule != "observations":
+                raise
+            return None  # too few earlier runs, so the estimate decides
 
 
 def doubts(line: Fit, batch_size: int) -> list[Fault]:
