@@ -14,10 +14,11 @@ from typing import Any
 from recipes.api.recipe import Recipe
 from recipes.checks.hardware import other_vendor
 from recipes.estimate import checkpoint_bytes
-from recipes.estimate.devices import GB, devices, size, vendor_of
+from recipes.estimate.devices import GB, describes, device_in, size, vendor_of
 from recipes.files.paths import absolute
 from recipes.spec.accelerators import AMD, KINDS, Kind
 from recipes.spec.faults import Fault, plural
+from recipes.spec.plan import DETECTED
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,12 @@ class LocalGpu:
     @property
     def kind(self) -> str:
         """Its name in the table of GPUs, or else the driver's name for it."""
-        words = re.findall(r"[a-z0-9]+", self.name.lower())
-        known = [name for start, name in KINDS[self.vendor].names.items() if self.name.startswith(start)]
-        return next((word for word in known + words if word in devices()), "-".join(words))
+        known = (name for start, name in KINDS[self.vendor].names.items() if self.name.startswith(start))
+        return next(known, None) or device_in(self.name) or "-".join(re.findall(r"[a-z0-9]+", self.name.lower()))
+
+    def is_a(self, gpu: str) -> bool:
+        """Whether a plan for `gpu` is meant for it. An H100 NVL is an h100 too."""
+        return gpu == self.kind or describes(gpu, self.name)
 
 
 @cache
@@ -81,10 +85,12 @@ def _chosen(gpus: list[LocalGpu], visible: str) -> list[LocalGpu]:
 def detected_options(given: dict[str, Any]) -> dict[str, Any]:
     """The hardware options that describe this machine; none if it has no GPU, or `given` names another kind."""
     gpus = local_gpus()
-    if not gpus or given.get("gpu", gpus[0].kind) != gpus[0].kind:
+    if not gpus or not gpus[0].is_a(given.get("gpu", gpus[0].kind)):
         return {}
     found = {"gpu": gpus[0].kind, "gpu_memory_gb": gpus[0].memory_gb}
-    return found if "num_gpus" in given else found | {"num_gpus": len(gpus), "gpus_per_node": len(gpus)}
+    if "num_gpus" not in given:
+        return found | {"num_gpus": len(gpus), "gpus_per_node": len(gpus)}
+    return found | ({"gpus_per_node": given["num_gpus"]} if given["num_gpus"] <= len(gpus) else {})
 
 
 def machine_faults(recipe: Recipe) -> list[Fault]:
@@ -99,12 +105,21 @@ def machine_faults(recipe: Recipe) -> list[Fault]:
     if len(gpus) < hardware.num_gpus:
         fix = f"--num-gpus {len(gpus)}, or --rehearse" if gpus else "--launcher slurm; or --rehearse, on CPU ranks here"
         return [Fault("machine", f"the plan takes {hardware}, and this machine has {plural(len(gpus), 'GPU')}", fix)]
-    if gpus[0].kind != hardware.gpu:
+    if not gpus[0].is_a(hardware.gpu):
         return [Fault("machine", f"the plan takes {hardware}, and this machine has {gpus[0].name}", "drop --gpu")]
     if vendor_of(hardware.gpu) != gpus[0].vendor:
         fix = f"list {hardware.gpu} in devices.yaml, with `vendor: {gpus[0].vendor}`"
         return [Fault("machine", f"{gpus[0].name} is not in the table of devices", fix)]
     return []
+
+
+def idle_gpus(recipe: Recipe) -> list[Fault]:
+    """A warning if the layout, and no --num-gpus, leaves some of this machine's GPUs unused."""
+    used = recipe.hardware.num_gpus
+    if recipe.origin("num_gpus") != DETECTED or used >= len(local_gpus()):
+        return []
+    message = f"this layout can use {used} of the {len(local_gpus())} GPUs here"
+    return [Fault("idle-gpus", message, f"parallel sizes whose product divides {len(local_gpus())}")]
 
 
 def launch_faults(recipe: Recipe) -> list[Fault]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from launchers.machine import build_faults, detected_options, disk_faults, launch_faults, machine_faults
+from launchers.machine import build_faults, detected_options, disk_faults, idle_gpus, launch_faults, machine_faults
 from launchers.nsys import nsys_faults
 from launchers.overlay.folder import Overlay
 from launchers.settings import Launch
@@ -100,7 +100,8 @@ def judge(family: Family, command: Command) -> Verdict:
     # Defaults stand in for the values that were refused, and faults of theirs would only mislead.
     refused = values.keys() - given.keys()
     faults += [fault for fault in found if refused.isdisjoint(fault.options)]
-    verdict = Verdict(recipe, launch, cluster, faults + list(launch.faults()), warnings_of(recipe) + doubts, reason)
+    warnings = warnings_of(recipe) + doubts + idle_gpus(recipe)
+    verdict = Verdict(recipe, launch, cluster, faults + list(launch.faults()), warnings, reason)
     with with_variables(launch.variables):  # which may move the Hugging Face cache
         if cluster:
             _plan_for_slurm(verdict, cluster)

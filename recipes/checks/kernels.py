@@ -1,6 +1,6 @@
 """Rules for the choice of kernels, compiling, FP8, CUDA graphs and Transformer Engine's fusions."""
 
-from recipes.checks.registry import rule
+from recipes.checks.registry import rule, warning
 from recipes.estimate.devices import devices
 from recipes.resolving.kernels import compile_obstacle
 from recipes.spec.faults import Findings
@@ -55,7 +55,7 @@ def not_offered(plan: Plan) -> Findings:
 
 @rule
 def fp8_gpu(plan: Plan) -> Findings:
-    """FP8 needs Ada or newer; its sub-channel recipe, Hopper or newer; MXFP8, Blackwell."""
+    """FP8 needs Ada or newer; its sub-channel recipe, Hopper or newer; MXFP8, a Blackwell of the data centre."""
     gpu, scaling = devices().get(plan.hardware.gpu), plan.kernels.fp8_recipe
     least, generation = FP8_NEEDS[scaling]
     if plan.training.precision == "fp8" and gpu and gpu.capability and gpu.capability < least:
@@ -66,6 +66,17 @@ def fp8_gpu(plan: Plan) -> Findings:
             "gpu",
             "fp8_recipe",
         )
+    elif plan.training.precision == "fp8" and scaling == "mxfp8" and gpu and (gpu.capability or 0) >= 12:
+        message = f"Transformer Engine has no MXFP8 for {plan.hardware.gpu}, of compute capability {gpu.capability}"
+        yield message, "--fp8-recipe cs", "gpu", "fp8_recipe"
+
+
+@warning
+def fp8_unknown(plan: Plan) -> Findings:
+    """FP8 is asked of a GPU whose compute capability is not known."""
+    gpu = devices().get(plan.hardware.gpu)
+    if plan.training.precision == "fp8" and not plan.hardware.is_cpu and not (gpu and gpu.capability):
+        yield f"it is not known whether {plan.hardware.gpu} has FP8", "give its capability in devices.yaml"
 
 
 @rule

@@ -3,6 +3,7 @@
 from math import gcd
 
 from recipes.checks.registry import divisors, rule, warning
+from recipes.estimate.devices import devices
 from recipes.spec.faults import Findings
 from recipes.spec.options import as_typed
 from recipes.spec.plan import Plan
@@ -74,3 +75,17 @@ def tensor_parallel_across_nodes(plan: Plan) -> Findings:
     tp, per_node = plan.parallelism.tp, plan.hardware.gpus_per_node
     if plan.hardware.nodes > 1 and per_node % tp:
         yield f"--tp {tp} spans nodes of {per_node} GPUs", f"--tp {gcd(tp, per_node)}, unless NVLink joins the nodes"
+
+
+@warning
+def no_nvlink(plan: Plan) -> Findings:
+    """TP and EP exchange activations in every layer, and user buffers are for switches. PCIe serves neither well."""
+    gpu = plan.hardware.gpu
+    if not (joined := getattr(devices().get(gpu), "nvlink_gpus", None)):
+        return
+    lack = f"{gpu} has no NVLink" if joined == 1 else f"NVLink joins at most {joined} of {gpu}"
+    for name in ("tp", "ep"):
+        if (size := getattr(plan.parallelism, name)) > joined:
+            yield f"{as_typed(name, size)} waits for PCIe in every layer: {lack}", as_typed(name, gcd(size, joined))
+    if plan.sharding.nccl_ub and not plan.communication.sharp:
+        yield f"--nccl-ub has no NVLink switch to reduce in: {lack}", "drop --nccl-ub"

@@ -1,6 +1,7 @@
 """The devices that can be named. Figures are their makers' nominal ones; users add their own in devices.yaml."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from recipes.spec.accelerators import AMD, INTEL, KINDS, NVIDIA
-from recipes.spec.faults import Fault, RecipeError, refusal
+from recipes.spec.faults import Fault, RecipeError, did_you_mean, either, refusal, shown
 from recipes.spec.options import accept, make_part, option, options_of
 from recipes.spec.yaml import plain_key, read_yaml, user_folder
 
@@ -26,6 +27,7 @@ class Device:
     per_node: int = option(8, "devices in a node", most=1024)
     rack_nodes: int | None = option(None, "nodes in one NVLink domain, where NVLink leaves the node", most=1024)
     vendor: str = option(NVIDIA, "its maker", choices=tuple(KINDS))
+    nvlink_gpus: int | None = option(None, "devices that NVLink joins: 1 for none; the node's when unset", most=1024)
 
 
 BUILT_IN = {
@@ -35,6 +37,19 @@ BUILT_IN = {
     "b200": Device(180, 2250, 4500, 10.0, 900, 50),
     "gb200": Device(186, 2450, 4900, 10.0, 900, 50, per_node=4, rack_nodes=18),
     "gb300": Device(279, 2450, 4900, 10.3, 900, 100, per_node=4, rack_nodes=18),
+    "gh200": Device(96, 989, 1979, 9.0, 450, 50, per_node=1),
+    "a100-40gb": Device(40, 312, None, 8.0, 300, 25),
+    # These are cards on PCIe. A bridge can join the H100s in pairs.
+    "h100-pcie": Device(80, 756, 1513, 9.0, 64, nvlink_gpus=2),
+    "h100-nvl": Device(94, 835, 1670, 9.0, 64, nvlink_gpus=2),
+    "a10": Device(24, 125, None, 8.6, nvlink_gpus=1),
+    "l4": Device(24, 121, 242, 8.9, nvlink_gpus=1),
+    "l40s": Device(48, 362, 733, 8.9, nvlink_gpus=1),
+    "rtx-6000-ada": Device(48, 364, 728, 8.9, nvlink_gpus=1),
+    "rtx-pro-6000": Device(96, 503, 1007, 12.0, 64, nvlink_gpus=1),
+    # GeForce cards halve their rates when they sum in fp32, as training does.
+    "rtx-4090": Device(24, 165, 330, 8.9, nvlink_gpus=1),
+    "rtx-5090": Device(32, 209, 419, 12.0, 64, nvlink_gpus=1),
     "mi300x": Device(192, 1300, 2610, None, 448, 50, vendor=AMD),
     "gaudi2": Device(96, 432, 865, None, 262, 37, vendor=INTEL),
     "gaudi3": Device(128, 1677, 1677, None, 525, 75, vendor=INTEL),
@@ -51,6 +66,20 @@ def vendor_of(gpu: str) -> str:
     return devices()[gpu].vendor if gpu in devices() else NVIDIA
 
 
+def describes(name: str, text: str) -> bool:
+    """Whether a driver's or a site's name for a device has every word of `name`: RTX_4090 and rtx4090 have rtx-4090."""
+    return set(_words(name)) <= set(_words(text))
+
+
+def device_in(text: str) -> str | None:
+    """The device of the table that says most about this name: h100-nvl for NVIDIA H100 NVL."""
+    return max((name for name in devices() if describes(name, text)), key=len, default=None)
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"rtx|[a-z0-9]+", text.lower())
+
+
 @cache
 def _with_those_in(folder: str) -> Mapping[str, Device]:
     path = Path(folder, "devices.yaml")
@@ -59,11 +88,15 @@ def _with_those_in(folder: str) -> Mapping[str, Device]:
 
 
 def _device(path: Path, name: str, entry: Any) -> Device:
-    """Read an entry of devices.yaml. One under a built-in name changes only the figures that it gives."""
+    """Read an entry of devices.yaml. One that has a built-in name, or is `like` one, gives only what differs."""
     if not isinstance(entry, dict):
         raise refusal("device", f"{path}: {name} has no figures", f"write `{name}: {{memory_gb: 48, tflops: 362}}`")
-    known, base = {each.name: each for each in options_of(Device)}, BUILT_IN.get(name.strip().lower())
+    known = {each.name: each for each in options_of(Device)}
     typed = {plain_key(key): value for key, value in entry.items()}
+    like = str(typed.pop("like", None) or name).strip().lower()
+    if not (base := BUILT_IN.get(like)) and like != name.strip().lower():
+        fix = did_you_mean(like, BUILT_IN, f"name {either(BUILT_IN)}")
+        raise refusal("device", f"{path}: {name} is like {shown(like)}, which is not built in", fix)
     parsed = {key: known[key].parse(v) if key in known and isinstance(v, str) else v for key, v in typed.items()}
     values, faults = accept(known, parsed, "a device")
     faults += [Fault("", f"{key} is missing", f"add {key}") for key in REQUIRED if not base and not typed.get(key)]

@@ -8,7 +8,6 @@ from math import ceil, gcd, lcm, prod
 from typing import Any
 
 from recipes.estimate.devices import BUILT_IN, devices
-from recipes.estimate.peak import USABLE
 from recipes.estimate.state import state_within
 from recipes.resolving.dimensions import resized
 from recipes.resolving.earlier import Implied, inherited
@@ -23,6 +22,7 @@ from recipes.spec.recording import PROFILED_STEPS
 from recipes.spec.saving import IMPLY_SAVE
 
 FSDP_NEEDS = ("fsdp", "distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
+MOST_STATE = 2 / 3  # of a GPU, before FSDP turns itself on. Activations need the rest.
 LORA_LR = 1e-4  # adapters start at zero, and need about ten times the rate of a full fine-tuning
 
 
@@ -51,15 +51,17 @@ def resolve(
         given = {**given, "micro_batch_size": 1}  # until the sizer has the rest of the recipe to go by
     implied = inherited(given, family)
     plan = _resolve(family, preset, given, detected or {}, implied)
-    # Every data parallel rank holds the whole state unless FSDP is on, so turn it on where that would not fit.
+    # Every data parallel rank holds the whole state unless FSDP is on, so turn it on where that leaves little room.
     free_to_shard = (
         all(given.get(name, True) for name in FSDP_NEEDS)
         and not given.get("cuda_graphs")
         and not (given.get("nccl_ub") and given.get("fsdp_double_buffer") is False)
+        and not (plan.training.grad_precision == "bf16" and plan.parallelism.tp > 1)
+        and given.get("etp", plan.parallelism.tp) == plan.parallelism.tp
         and plan.parallelism.pp == plan.parallelism.ep == 1
         and plan.data_parallel_size * plan.parallelism.cp > 1
     )
-    if free_to_shard and not plan.sharding.fsdp and not state_within(plan, USABLE):
+    if free_to_shard and not plan.sharding.fsdp and not state_within(plan, MOST_STATE):
         implied["fsdp"] = True, "the size of the model"
     if plan.saving.init_from and not plan.saving.resume:
         implied |= implied_by_scheduler(plan)
@@ -80,6 +82,8 @@ def revised(plan: P, changes: Mapping[str, Any]) -> P:
     device: dict[str, Any] = {"gpu": plan.hardware.gpu, "gpu_memory_gb": plan.hardware.gpu_memory_gb}
     if plan.origin("num_gpus") == DETECTED:
         device |= {"num_gpus": plan.hardware.num_gpus}
+    if plan.origin("gpus_per_node") == DETECTED and "num_gpus" not in changes:
+        device |= {"gpus_per_node": plan.hardware.gpus_per_node}
     if plan.origin("arch") == DETECTED:
         device |= {"arch": plan.custom.arch}
     return plan.like(resolve(family, family.preset(plan.model), kept | dict(changes), device))
@@ -95,6 +99,8 @@ def _resolve(
     defaults = {name: option.default for name, option in family.options.items()} | dict(preset.defaults)
     if given.get("finetune", "none") != "none":
         defaults |= {**family.finetune_defaults, **(preset.defaults if preset.is_twin else {})}
+    if "num_gpus" in detected and "num_gpus" not in given:
+        detected = {**detected, **_usable(detected, given)}
     settings = Settings(defaults, {**detected, **given})
     settings.origins |= {name: DETECTED for name in detected if name not in given}
     if settings["finetune"] == "lora" and not preset.is_twin and "lr" not in implied:
@@ -128,6 +134,13 @@ def _resolve(
     _imply_kernels(settings, family, architecture)
     parts = {name: make_part(part, settings) for name, part in family.parts.items()}
     return Plan(family.name, preset.name, architecture, **parts, origins=tuple(settings.origins.items()))
+
+
+def _usable(detected: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, int]:
+    """As many of the devices at hand as the given layout can use. All of them if it needs more, for a rule to say."""
+    tp, pp, cp, ep = (given.get(name, 1) for name in ("tp", "pp", "cp", "ep"))
+    needed, count = lcm(tp * cp, given.get("etp", tp) * ep) * pp, detected["num_gpus"]
+    return {name: count // needed * needed or count for name in ("num_gpus", "gpus_per_node") if name in detected}
 
 
 def _imply_sharding(settings: Settings) -> None:
@@ -235,10 +248,18 @@ def _imply_hardware(settings: Settings) -> None:
     needed = lcm(settings["tp"] * settings["cp"], settings["etp"] * settings["ep"]) * settings["pp"]
     if settings["fsdp"] and settings["cp"] == 1:
         needed *= 2  # FSDP needs two replicas to shard between
-    settings.imply("num_gpus", _round_up(settings["num_gpus"], needed), "the layout")
-    count, known = settings["num_gpus"], devices().get(settings["gpu"])
+    count, known = _round_up(settings["num_gpus"], needed), devices().get(settings["gpu"])
+    per_node = known.per_node if known else 8
+    if "gpus_per_node" in settings.given:
+        count = _round_up(count, lcm(needed, settings["gpus_per_node"]))
+    elif settings["gpu"] != CPU and count > per_node:
+        # A preset of one node stays on a part of one, if the layout can. Any other takes whole nodes.
+        stays = max(settings["num_gpus"], needed) <= per_node
+        count = per_node // needed * needed if stays else _round_up(count, lcm(needed, per_node))
+    settings.imply("num_gpus", count, "the layout")
     if "gpus_per_node" not in settings.given:
-        settings["gpus_per_node"] = count if settings["gpu"] == CPU else min(count, known.per_node if known else 8)
+        count = settings["num_gpus"]
+        settings["gpus_per_node"] = count if settings["gpu"] == CPU else min(count, per_node)
     if known and "gpu_memory_gb" not in settings.given:
         settings["gpu_memory_gb"] = float(known.memory_gb)
 

@@ -36,8 +36,7 @@ def replanned(plan: P, changes: Mapping[str, Any]) -> P:
     """Resolve again from what was given, with these changes. `model` is one of them, and None unsets an option."""
     kept = {name: value for name, value in plan.settings.items() if plan.was_given(name)}
     if "gpu" not in changes:  # a plan from the command line keeps the machine that it found
-        kept |= {
-            name: plan.settings[name] for name in ("gpu", "gpu_memory_gb", "num_gpus") if plan.origin(name) == DETECTED
-        }
+        found = ("gpu", "gpu_memory_gb", "num_gpus", *(() if "num_gpus" in changes else ("gpus_per_node",)))
+        kept |= {name: plan.settings[name] for name in found if plan.origin(name) == DETECTED}
     options = {"model": None if plan.origin("arch") == DETECTED else plan.model} | kept | dict(changes)
     return plan.like(plan_for(find_family(plan.family), options.pop("model"), options))

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from launchers import machine
 from perf_scripts.cli.reference import reference
 from perf_scripts.planning.parser import all_options
-from tests.helpers import FAMILIES, FULL_PRESETS, PRESETS, ROOT, call, dry_run, run, script
+from recipes.checks import warnings_of
+from tests.helpers import FAMILIES, FULL_PRESETS, PRESETS, ROOT, call, dry_run, recipe_of, run, script
 
 
 @pytest.mark.parametrize(("family", "model"), FULL_PRESETS)
@@ -16,6 +17,29 @@ def test_every_preset_passes_with_its_default_layout(family, model):
     outcome = dry_run(f"{family} --model {model}")
     assert (outcome.status, outcome.json["faults"], outcome.json["plan"]["model"]) == (0, [], model)
     assert outcome.json["estimate"]["parameters"] > 10**8 < outcome.json["estimate"]["peak_bytes"]
+
+
+@pytest.mark.parametrize("finetune", ["none", "full", "lora"])
+@pytest.mark.parametrize(("family", "model"), FULL_PRESETS)
+def test_no_preset_warns_of_its_own_memory(family, model, finetune):
+    assert "little-room" not in [each.rule for each in warnings_of(recipe_of(family, model, finetune=finetune))]
+
+
+@pytest.mark.parametrize(
+    ("line", "count", "per_node"),
+    [
+        ("diffusion --model wan-1.3b --cp 3", 6, 6),
+        ("vlm --model qwen25vl-7b --pp 7", 7, 7),
+        ("vlm --model qwen25vl-7b --pp 14", 56, 8),
+        ("llm --model llama3-70b --pp 5", 80, 8),
+        ("llm --model llama3-8b --gpus-per-node 6", 12, 6),
+        ("diffusion --model wan-1.3b --cp 3 --gpu gb200", 12, 4),
+    ],
+)
+def test_the_number_of_gpus_follows_the_layout(line, count, per_node):
+    report = dry_run(line).json
+    hardware = report["plan"]["hardware"]
+    assert (report["faults"], hardware["num_gpus"], hardware["gpus_per_node"]) == ([], count, per_node)
 
 
 def test_list_shows_every_preset():
@@ -125,7 +149,38 @@ def test_the_largest_preset_that_fits_the_gpus_is_chosen(gpus):
     assert hardware_and_model("flux") == ("h100", 8, "flux-dev")
     assert hardware_and_model("flux --gpu cpu") == ("cpu", 2, "tiny")
     gpus(1, "NVIDIA GeForce RTX 4090", 24564)
-    assert hardware_and_model("flux --fsdp-double-buffer") == ("nvidia-geforce-rtx-4090", 1, "tiny")
+    assert hardware_and_model("flux --fsdp-double-buffer") == ("rtx-4090", 1, "tiny")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "earlier"),
+    [
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb", "a100"),
+        ("NVIDIA A100-SXM4-80GB", "a100", "a100"),
+        ("NVIDIA H100 PCIe", "h100-pcie", "h100"),
+        ("NVIDIA H100 NVL", "h100-nvl", "h100"),
+        ("NVIDIA GH200 480GB", "gh200", "nvidia-gh200-480gb"),
+        ("NVIDIA L4", "l4", "nvidia-l4"),
+        ("NVIDIA L40S", "l40s", "nvidia-l40s"),
+        ("NVIDIA L40", "nvidia-l40", "nvidia-l40"),
+        ("NVIDIA A10", "a10", "nvidia-a10"),
+        ("NVIDIA GeForce RTX 5090", "rtx-5090", "nvidia-geforce-rtx-5090"),
+        ("NVIDIA RTX 6000 Ada Generation", "rtx-6000-ada", "nvidia-rtx-6000-ada-generation"),
+        ("NVIDIA RTX PRO 6000 Blackwell", "rtx-pro-6000", "nvidia-rtx-pro-6000-blackwell"),
+    ],
+)
+def test_a_card_is_known_by_its_drivers_name_and_still_takes_plans_under_its_earlier_one(gpus, name, kind, earlier):
+    gpus(2, name)
+    assert hardware_and_model("llm --model tiny") == (kind, 2, "tiny")
+    report = dry_run(f"llm --model tiny --num-gpus 2 --gpu {earlier}").json
+    assert report["faults"] == report["warnings"] == []
+
+
+def test_a_layout_takes_as_many_of_the_machines_gpus_as_it_can_use(gpus):
+    gpus(8)
+    report = dry_run("diffusion --model wan-1.3b --cp 3").json
+    assert (report["faults"], report["plan"]["hardware"]["num_gpus"]) == ([], 6)
+    assert [each["rule"] for each in report["warnings"]] == ["idle-gpus"]
 
 
 @pytest.mark.parametrize(("visible", "count"), [("3,1", 2), ("0,9,1", 1), ("GPU-2a", 1), ("-1", 0)])

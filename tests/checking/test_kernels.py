@@ -69,7 +69,8 @@ def test_a_config_names_the_option_or_its_section(tmp_path):
 
 
 def test_bf16_gradients_take_half_the_bytes():
-    full, half = (recipe_of("llm", "llama3-8b", grad_precision=each).estimate().bytes for each in ("fp32", "bf16"))
+    recipes = (recipe_of("llm", "llama3-8b", fsdp=False, grad_precision=each) for each in ("fp32", "bf16"))
+    full, half = (recipe.estimate().bytes for recipe in recipes)
     assert (full.gradients, half.gradients) == (4 * 8_030_261_248, 2 * 8_030_261_248)
 
 

@@ -110,7 +110,7 @@ def test_fine_tuning_freezes_the_vision_tower_and_pretraining_does_not():
 
 def test_state_bytes_by_hand():
     n = 8_030_261_248
-    ddp = llm.pretrain_recipe("llama3-8b", num_gpus=8).estimate().bytes
+    ddp = llm.pretrain_recipe("llama3-8b", num_gpus=8, fsdp=False).estimate().bytes
     assert (ddp.weights, ddp.gradients, ddp.optimizer) == (2 * n, 4 * n, 12 * n // 8)
     sharded = flux.pretrain_recipe("flux-dev", num_gpus=16, fsdp_double_buffer=True).estimate().bytes
     assert sharded.weights + sharded.gradients + sharded.optimizer == 18 * 11_901_408_320 // 16

@@ -87,7 +87,7 @@ def test_every_rule_has_a_case():
         "llm --save-every 50 --max-steps many",
         "llm --model llama3-8b --fp8-recipe cs --precision f8",
         "flux --model flux-dev --no-fsdp --num-gpus 6x4",
-        "flux --model flux-dev --gpu l40s --gpu-memory-gb 48GB",
+        "flux --model flux-dev --gpu a40 --gpu-memory-gb 48GB",
     ],
 )
 def test_the_default_that_stands_in_for_a_refused_value_causes_no_fault(line):

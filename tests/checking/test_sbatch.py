@@ -13,7 +13,8 @@ BARE = "--python /opt/venv/bin/python"
 SITES = {
     "flux-bare-metal": f"flux --fsdp-double-buffer --launcher slurm --account A --partition P {BARE}",
     "flux-cpu-ranks": f"flux --gpu cpu --gpus-per-node 1 --launcher slurm {BARE}",
-    "neva-apptainer": "neva --container apptainer -i /images/gpu.sif --mounts /scratch --gpu-request gpus-per-node",
+    "neva-apptainer": "neva --no-fsdp --container apptainer -i /images/gpu.sif --mounts /scratch "
+    "--gpu-request gpus-per-node",
     "llama4-gb200-pyxis": "llama4 -g gb200 -i registry#gpu:1 -cm /a:/b,/c --mpi pmix --cpu-bind ldoms -t 2:00:00 -vb",
     "vlm-no-gres": f"vlm --gpu-request none --qos high --constraint ib&fast --reservation r1 --cpus-per-task 12 {BARE}",
     "diffusion-through-ssh": "diffusion --host me@login --data /data -i a.sqsh --sbatch mem=0;dependency=afterok:7",

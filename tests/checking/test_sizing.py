@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launchers.run_folder import RunFolder
+from perf_scripts.sizing.fit import Reading, fit
 from recipes import RecipeError, diffusion, llm
 from tests.helpers import FULL_PRESETS, call, dry_run, recipe_of
 
@@ -65,6 +66,24 @@ def test_impossible_readings_are_named_and_left_out(scaling):
     assert [(each["batch_size"], each["bytes"] / MIB) for each in outcome.json["left_out"]] == [
         reading for reading in DIFFUSION if reading[1] == 1823
     ]
+
+
+@pytest.mark.parametrize("factor", [0.7, 0.9, 1.1, 1.25, 1.45])
+@pytest.mark.parametrize("place", range(6))
+def test_one_outlier_does_not_move_the_size(place, factor):
+    """Batch 50 takes 60,000 by this line, and no reading of a smaller batch comes near that."""
+    readings = [Reading(n, (10_000 + 1000 * n) * MIB) for n in (1, 2, 4, 8, 16, 24)]
+    readings[place] = readings[place]._replace(bytes=readings[place].bytes * factor)
+    assert fit(readings).largest_within(60_100 * MIB) == 50
+
+
+def test_the_fit_errs_on_the_safe_side():
+    noisy = [Reading(n, (10_000 + 1000 * n + 200 * (-1) ** n) * MIB) for n in range(1, 10)]
+    assert all(fit(noisy).bytes_at(n) >= measured for n, measured in noisy)
+    # Nothing shows that the jump at the largest batch is false, so that batch is not chosen for less memory.
+    jump = [Reading(n, mib * MIB) for n, mib in [(1, 11_000), (2, 12_000), (4, 14_000), (8, 18_000), (16, 35_000)]]
+    assert fit(jump).largest_within(30_000 * MIB) == 15
+    assert fit([*jump, Reading(20, 30_000 * MIB)]).largest_within(30_100 * MIB) == 20
 
 
 def test_capped_readings_are_left_out_and_extrapolation_is_said(scaling):
@@ -171,17 +190,24 @@ def own_devices(tmp_path, monkeypatch):
 
 
 def test_users_extend_the_table_of_devices(own_devices):
-    own_devices("L40S: {Memory-GB: 48, tflops: 362, capability: 8.9, per_node: 4}\na100: {memory_gb: 40}")
-    outcome = dry_run("llm --model llama3-8b --gpu l40s --precision fp8 --fp8-recipe ss")
+    own_devices("L40: {Memory-GB: 48, tflops: 362, capability: 8.9, per_node: 4}\na100: {memory_gb: 40}")
+    outcome = dry_run("llm --model llama3-8b --gpu l40 --precision fp8 --fp8-recipe ss")
     assert outcome.rules == ["fp8-gpu"]
-    assert outcome.json["plan"]["hardware"] == {"gpu": "l40s", "num_gpus": 8, "gpus_per_node": 4, "gpu_memory_gb": 48}
+    assert outcome.json["plan"]["hardware"] == {"gpu": "l40", "num_gpus": 8, "gpus_per_node": 4, "gpu_memory_gb": 48}
     assert dry_run("llm --model llama3-8b --gpu a100").json["plan"]["hardware"]["gpu_memory_gb"] == 40
 
 
+def test_a_device_may_be_like_another(own_devices):
+    own_devices("a40: {like: A10, memory_gb: 48, nvlink_gpus: 2}")
+    line = "llm --model llama3-8b --gpu a40 --cp 1"
+    assert dry_run(f"{line} --precision fp8").rules == ["fp8-gpu"]
+    assert ["no-nvlink" in dry_run(f"{line} --tp {tp}").stderr for tp in (2, 4)] == [False, True]
+
+
 def test_a_broken_device_is_named(own_devices):
-    own_devices("l40s: {memory: 48, tflops: fast}")
+    own_devices("a40: {memory: 48, tflops: fast}")
     outcome = dry_run("llm")
-    assert outcome.rules == ["device"] * 3 and "devices.yaml, l40s: memory_gb is missing" in outcome.stderr
+    assert outcome.rules == ["device"] * 3 and "devices.yaml, a40: memory_gb is missing" in outcome.stderr
 
 
 def test_a_launch_on_another_makers_device_is_refused(tmp_path):

@@ -71,6 +71,8 @@ BROKEN = [
     ("not-offered", "flux --model flux-dev --cuda-graphs", "would not reach"),
     ("fp8-gpu", "llm --model llama3-8b --gpu a100 --precision fp8", "Ada (compute capability 8.9)"),
     ("fp8-gpu", "llm --model llama3-8b --precision fp8 --fp8-recipe mxfp8", "h100 has 9.0"),
+    ("fp8-gpu", "llm --model smollm2-135m --gpu a10 --precision fp8", "a10 has 8.6"),
+    ("fp8-gpu", "llm --model smollm2-135m --gpu rtx-5090 --precision fp8 --fp8-recipe mxfp8", "no MXFP8"),
     ("fp8-details", "llm --model llama3-8b --fp8-recipe cs", "no effect"),
     ("fp8-details", "llm --model llama3-8b --keep-fp8-transpose-cache", "no effect"),
     ("fp8-activations", "llm --model llama3-8b --precision fp8 --recompute full", "--recompute full"),
@@ -93,6 +95,9 @@ UNWISE = [
     ("pooled-share", "flux --model flux-dev --fsdp-double-buffer --double-buffer-pool megatron"),
     ("little-room", "llm --model llama3-8b --num-gpus 4 --cp 1 --no-fsdp"),
     ("other-vendor", "llm --model llama3-8b --gpu mi300x"),
+    ("no-nvlink", "llm --model llama3-8b --gpu l40s --tp 2"),
+    ("no-nvlink", "flux --model flux-dev --gpu h100-nvl --nccl-ub"),
+    ("fp8-unknown", "llm --model llama3-8b --gpu h800 --gpu-memory-gb 80 --precision fp8"),
     ("seeded-weights", "llm --finetune full"),
 ]
 ENVIRONMENT = [
