@@ -63,6 +63,10 @@ class RunFolder:
                 write_bytes(recipe.custom.copy_in(folder.path), recipe.custom.file.read_bytes())
             if work:
                 folder._write("work.json", work)
+            if recipe.data.path:
+                from recipes.reading import hand_over
+
+                hand_over(recipe, folder.path)
         except OSError as error:
             message = f"cannot create a run folder in {log_dir}: {error.strerror}"
             raise refusal("log-dir", message, "give --log-dir a folder that you can write to") from None

@@ -20,6 +20,7 @@ from launchers.task import LAUNCHER_PID, STOP_SECONDS
 from recipes.api.recipe import Recipe
 from recipes.backend.loading import import_training
 from recipes.checks.installed import stack_faults
+from recipes.datasets.index.store import use_run_folder
 from recipes.stored.checkpoints import stop_on_notice, stop_requested
 from recipes.stored.weights import WeightsError
 
@@ -46,6 +47,7 @@ def main(folder: RunFolder, rank: int) -> int:
         reads_network = rank == 0 and recipe.hardware.nodes > 1 and not recipe.hardware.is_cpu
         if reads_network:
             network.log_the_choice()
+        use_run_folder(folder.path)
         import_training(recipe)
         effective = _work(folder, recipe, folder.add_step if rank == 0 else lambda metrics: None)
         if effective:

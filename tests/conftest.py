@@ -5,6 +5,8 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
+from pathlib import Path
 
 import av
 import numpy
@@ -32,6 +34,17 @@ CAPTIONS = {
     "coffee": "a cup of coffee on a red saucer",
     "rocket": "a rocket on its launch pad",
 }
+
+
+def pytest_configure(config):
+    """Keep the indexes of the tests' data out of the user's cache. What other tools have downloaded stays in reach."""
+    theirs = Path(os.getenv("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    ours = tempfile.TemporaryDirectory(prefix="cache-")
+    config.add_cleanup(ours.cleanup)
+    for path in theirs.glob("*"):
+        if path.name != "megarecipes":
+            Path(ours.name, path.name).symlink_to(path)
+    os.environ["XDG_CACHE_HOME"] = ours.name
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -23,7 +23,12 @@ def input_paths(recipe: Recipe) -> list[str]:
     paths = recipe.changed(lambda option: option.path and option.name != "memory_profile_dir")
     if getattr(recipe.data, "encoded", False) and not os.path.exists(paths.get("encoders", "")):
         paths.pop("encoders", None)  # they only name what made the features
-    named = [value for name, value in paths.items() if name in ("data", "val_data") or not is_hub_id(value)]
+    named = []
+    for name, value in paths.items():
+        if name == "data":
+            named += [source.path for source in recipe.data.sources]
+        elif name == "val_data" or not is_hub_id(value):
+            named.append(value)
     return list(dict.fromkeys(named))
 
 

@@ -56,6 +56,8 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     command, output = _parse(family, arguments[1:])
     verdict = judge(family, command)
     recipe, cluster = verdict.recipe, verdict.cluster
+    if len(recipe.data.sources) > 1:
+        raise refusal("usage", "prepare takes one source of --data", "prepare a cache of each, and mix those")
     # No denoiser is built, so its size does not matter. Nor does it in a conversion on CPU ranks.
     verdict.warnings = [each for each in verdict.warnings if each.rule in ABOUT_DATA and "encoded" not in each.options]
     converts_full_size = _plan_of(verdict).data.encoded and not family.preset(recipe.model).is_twin

@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -24,6 +23,7 @@ from recipes.datasets.formats.example import example_of
 from recipes.datasets.formats.safetensors import CHECKSUMS, checksum
 from recipes.datasets.formats.tfrecord import framed
 from recipes.datasets.records import Tensor
+from recipes.datasets.views import Joined
 from recipes.files.atomic import write_once
 from recipes.files.text import DataError
 from recipes.models.denoiser import DenoiserPlan
@@ -48,8 +48,9 @@ def prepare(
     dist.broadcast_object_list(digest)
     layout: dict[str, Any] = {"source_digest": digest[0], "format": format, "shard_size": shard_size}
     counts = {"samples": len(samples), "skipped": samples.items.skipped}
-    order = sorted(range(len(samples)), key=samples.buckets.__getitem__) if samples.buckets else range(len(samples))
-    buckets = [[*samples.media.sizes[bucket], count] for bucket, count in sorted(Counter(samples.buckets).items())]
+    members = dict(sorted(samples.buckets.members.items())) if samples.buckets else {}
+    order = Joined(list(members.values())) if members else range(len(samples))
+    buckets = [[*samples.media.sizes[bucket], len(places)] for bucket, places in members.items()]
     records = samples.media.records
     source = records.manifest if isinstance(records, Cache) else plan.data
     reading: dict[str, Any] = {"data_version": source.data_version, "trigger": source.trigger, "buckets": buckets}

@@ -1,5 +1,7 @@
 """Rules for the samples of any kind of data."""
 
+from pathlib import Path
+
 from recipes.checks.registry import findings_of, rule, warning
 from recipes.datasets.indexed import token_prefix
 from recipes.datasets.summary import summary_of
@@ -14,7 +16,11 @@ FOR_SAMPLES = ("skip_bad", "data_check", "data_encoding", "data_version", *SINCE
 
 def has_samples(data: Data) -> bool:
     """Whether the data is made of samples that can be read one by one. Synthetic batches and token files are not."""
-    return data.path is not None and not (isinstance(data, Text) and token_prefix(data.location))
+    return len(_token_files(data)) < len(data.sources)
+
+
+def _token_files(data: Data) -> list[str]:
+    return [source.path for source in data.sources if isinstance(data, Text) and token_prefix(Path(source.path))]
 
 
 def findings_in_data(plan: Plan) -> Findings:
@@ -42,6 +48,17 @@ def data_version(plan: Plan) -> Findings:
                 f"{typed} has no effect under --data-version 1",
                 f"--data-version {DATA_VERSION}, which changes the batches",
             )
+
+
+@rule
+def mixture(plan: Plan) -> Findings:
+    """Several sources of --data take no buckets, and token files mix only with plain text that is joined and cut."""
+    if len(plan.data.sources) > 1 and plan.settings.get("buckets"):
+        yield "--buckets takes one source of --data", "put the sources in one folder, or train without buckets"
+    if has_samples(plan.data) and (tokens := _token_files(plan.data)) and plan.settings["pack"] is not None:
+        typed = as_typed("pack", plan.settings["pack"])
+        message = f"{tokens[0]} is one stream of tokens, and under {typed} the other sources are separate samples"
+        yield message, "mix token files only with plain text, and without --pack or --no-pack"
 
 
 @warning

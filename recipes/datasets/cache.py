@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from recipes.datasets.formats import require_crc32c, safetensors, tfrecord
+from recipes.datasets.index.stamps import digest_of
 from recipes.datasets.records import Record, RecordSource
 from recipes.files.paths import visible_files
 from recipes.files.text import DataError, read_text
@@ -228,6 +229,10 @@ class Cache(RecordSource):
         if self.manifest.format == "tfrecord":
             require_crc32c()
         self.files = [folder / name for name in (MANIFEST, *map(self.manifest.name, range(self.manifest.shards)))]
+
+    @cached_property
+    def state(self) -> str:  # type: ignore[override]
+        return digest_of(self.files)
 
     @property
     def suspects(self) -> list[int]:  # type: ignore[override]

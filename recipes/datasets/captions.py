@@ -5,9 +5,10 @@ from pathlib import Path
 
 from recipes.datasets.fields import Fields
 from recipes.datasets.files import CAPTION_KEYS, Flaw, Undecodable
-from recipes.datasets.survey import Facts, Note
+from recipes.datasets.reader import Facts, Note
 from recipes.files.text import DataError, EncodingError, read_text
 
+MOST_BYTES = 2**20
 CLASS_NAME = "Class name"  # in capitals, which no field of a user's has
 TRIGGER_MARK = re.compile(r"\[trigger\]", re.IGNORECASE)
 NAMED_BY_FOLDER = Note("with no caption file, and captioned with the folder's name", "none, or add the files")
@@ -19,6 +20,8 @@ SEVERAL_LINES = Note("with several lines of caption, which are trained on as one
 def caption_of(fields: Fields, trigger: str | None, facts: Facts) -> str:
     """The caption, or an empty text. What is worth knowing of it is added to `facts`."""
     caption = _written(fields, facts).strip()
+    if len(caption) > MOST_BYTES:
+        raise Flaw("caption", f"above the limit of {MOST_BYTES:,} characters", fields.place, "shorten each")
     if "\n" in caption:
         facts.notes.append(SEVERAL_LINES)
     if not trigger:
@@ -35,7 +38,7 @@ def _written(fields: Fields, facts: Facts) -> str:
     if isinstance(fields.left.get("caption_file"), Path):
         facts.files.append(file := fields.take("caption_file"))
         try:
-            return read_text(file, encoding=fields.encoding)
+            return read_text(file, MOST_BYTES, fields.encoding)
         except EncodingError as error:
             raise Undecodable(error) from None
         except DataError as error:

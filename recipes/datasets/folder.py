@@ -1,23 +1,33 @@
 """A folder of images or clips with captions: `x.png` beside `x.txt`, or a table that lists both."""
 
+import json
 import os
 import re
+from array import array
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recipes.datasets import files
 from recipes.datasets.captions import CLASS_NAME
 from recipes.datasets.fields import Fields
 from recipes.datasets.files import Flaw
-from recipes.datasets.formats import leave_out_splits
-from recipes.datasets.records import Listed, Record
+from recipes.datasets.formats import in_listed_order, splits_note
+from recipes.datasets.index.file import Writer
+from recipes.datasets.index.progress import Progress
+from recipes.datasets.index.scratch import first_of, key_of, path_of, scratch
+from recipes.datasets.index.stamps import Stamp, folders_below, suffix_of
+from recipes.datasets.index.store import stored
+from recipes.datasets.json_records import read_records
+from recipes.datasets.records import Record, RecordSource
 from recipes.datasets.tables import read_rows
-from recipes.files.paths import visible_files
-from recipes.files.text import DataError, EncodingError
+from recipes.files.text import DataError
 from recipes.spec.data import Captioned
 from recipes.spec.faults import plural, refusal, some
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
 
 TABLES = ("metadata.jsonl", "metadata.csv", "metadata.tsv")
 FILE_KEYS = ("file_name", "filename", "file", "image", "video", "path", "image_path", "video_path")
@@ -36,115 +46,192 @@ def is_loose(folder: Path) -> bool:
 
     If so, any archive there is not the data.
     """
-    return any(
-        path.with_suffix(".txt").exists()
-        or any((parent / name).exists() for parent in (folder, path.parent) for name in TABLES)
-        for path in visible_files(folder)
-        if path.suffix.lower() in USUAL_SUFFIXES
-    )
+    for parent, names in folders_below(folder):
+        has_table = any(os.path.exists(f"{each}/{name}") for each in (folder, parent) for name in TABLES)
+        for name in names:
+            if (suffix := suffix_of(name)) in USUAL_SUFFIXES and (
+                has_table or os.path.exists(f"{parent}/{name[: -len(suffix)]}.txt")
+            ):
+                return True
+    return False
 
 
-class Folder(Listed):
-    """The images or clips of a folder, each as often as it is repeated.
+class Folder(RecordSource):
+    """The images or clips of a folder: all of them, then those that are repeated, and so on.
 
     Each record has the field `file`, and a table's columns, a `caption_file` or its folder's CLASS_NAME.
     """
 
-    def __init__(self, data: Captioned, suffixes: Collection[str]) -> None:
-        self.folder, self.data = data.location, data
-        found, held_out = self._split(list(visible_files(self.folder)))
-        media = [path for path in found if path.suffix.lower() in suffixes]
-        tables = [path for path in found if path.name.lower() in TABLES]
-        in_folder = Counter(table.parent for table in tables)
-        if twice := [str(table) for table in tables if in_folder[table.parent] > 1]:
-            raise refusal("data", f"{some(twice)} describe the same folder", "keep one")
-        flaws: list[Flaw] = []
-        listed = (
-            [each for table in tables for each in self._listed(table, flaws)] if tables else self._beside(media, found)
-        )
-        kept = sorted((each for each in listed if each["file"] not in held_out), key=lambda each: each["file"])
-        records = [Record(os.path.relpath(each["file"], self.folder), each, self.folder) for each in kept]
-        self.repeats: dict[str, int] = {}  # by folder, where there is more than one
-        super().__init__([*(records if tables else self._repeated(records)), *flaws])
-        self._numbers = {id(record): number for number, record in enumerate(records)}
-        named = {record.place for record in records}
-        unlisted = {
-            name: path for path in media if tables and (name := os.path.relpath(path, self.folder)) not in named
-        }
-        self.files = [*tables, *unlisted.values()]
-        if unlisted:
-            message = f"{tables[0].name} leaves out {plural(len(unlisted), 'file')}: {some(list(unlisted))}"
-            self.notes = [(message, "list them, to train on them")]
-        if held_out:
-            leave_out_splits(self, list(held_out), self.folder)
+    def __init__(self, data: Captioned, suffixes: Collection[str], stamp: Stamp) -> None:
+        self.folder, self.stamp = data.location, stamp
+        settings = data.data_version, data.data_encoding, data.skip_bad, bool(data.trigger), data.frame_count > 1
+        # The formats that Pillow reads may differ between here and the nodes. Only those in the folder matter.
+        self.state = stamp.digest, settings, sorted(set(suffixes) & set(stamp.suffixes))
+        index = stored("folder", (self.folder, settings), self.state, _Listing(data, suffixes).write)
+        self._blobs, self._originals, facts = index.blobs(), index.column("originals"), index.facts
+        self._count, self.suspects = facts["count"], range(facts["count"] - facts["flaws"], facts["count"])
+        self.repeats: dict[str, int] = facts["repeats"]  # by folder, where there is more than one
+        self.files, self.notes = list(map(Path, facts["tables"])), list(map(tuple, facts["notes"]))
 
     @property
     def distinct(self) -> int:
-        return len(self._numbers) if self.repeats else len(self)
+        return self._count
 
     def original(self, index: int) -> int:
-        return self._numbers.get(id(self.records[index]), index)
+        return index if index < self._count else self._originals[index - self._count]
 
-    def named_files(self) -> list[Path]:
+    def __len__(self) -> int:
+        return self._count + len(self._originals)
+
+    def __getitem__(self, index: int) -> Record:
+        found = json.loads(self._blobs[self.original(index)])
+        if isinstance(found, list):
+            raise Flaw(*found)
+        paths = {name: Path(path) for name, path in found["paths"].items()}
+        return Record(found["place"], found["fields"] | paths, self.folder)
+
+    def all_files(self) -> Iterator[str | Path]:
+        yield from self.files
+        yield from (path_of(self._blobs[number]) for number in range(self._count, len(self._blobs)))
+
+    def named_files(self) -> Iterator[str]:
         """The image or clip of each record, and its caption file."""
-        values = (value for record in self.records if isinstance(record, Record) for value in record.fields.values())
-        return [value for value in values if isinstance(value, Path)]
+        for number in range(self.suspects.start):  # type: ignore[attr-defined]
+            yield from json.loads(self._blobs[number])["paths"].values()
 
-    def _split(self, found: list[Path]) -> tuple[list[Path], set[Path]]:
-        """The files to train on, and those of the splits that are held out beside a folder called train."""
-        parts = {
-            each: set(each.relative_to(self.folder).as_posix().lower().split("/")) for each in {p.parent for p in found}
-        }
-        if self.data.data_version == 1 or not any(names & TRAINING for names in parts.values()):
-            return found, set()
-        held_out = {path for path in found if parts[path.parent] & HELD_OUT and not parts[path.parent] & TRAINING}
-        return [path for path in found if path not in held_out], held_out
 
-    def _listed(self, table: Path, flaws: list[Flaw]) -> Iterator[dict[str, Any]]:
-        is_json, encoding = table.suffix.lower() == ".jsonl", self.data.data_encoding
+class _Listing:
+    """Writes a folder's index: a blob for each record, in the order of their files, then one for each file left out."""
+
+    def __init__(self, data: Captioned, suffixes: Collection[str]) -> None:
+        self.data, self.folder, self.suffixes = data, data.location, suffixes
+        self.captions = (".txt",) if data.data_version == 1 else (".caption", ".txt")  # the last wins
+        self.tables: list[Path] = []
+
+    def write(self, writer: Writer) -> dict[str, Any]:
+        with (
+            Progress(f"listing {self.folder}", None, "files") as self.progress,
+            scratch(
+                "media (file BLOB PRIMARY KEY) WITHOUT ROWID",
+                "captions (stem BLOB, rank INT, file BLOB, PRIMARY KEY (stem, rank, file)) WITHOUT ROWID",
+                "held_out (file BLOB PRIMARY KEY) WITHOUT ROWID",
+                "listed (file BLOB, number INT, place BLOB, record BLOB, PRIMARY KEY (file, number)) WITHOUT ROWID",
+                "flaws (record BLOB)",
+            ) as database,
+        ):
+            self._find_files(database)
+            facts = self._write_records(writer, self._listed(database) if self.tables else self._beside(database))
+            count = writer.blobs
+            for (flaw,) in database.execute("SELECT record FROM flaws"):
+                writer.add_blob(flaw)
+            facts |= {"count": writer.blobs, "flaws": writer.blobs - count, "tables": list(map(str, self.tables))}
+            return facts | {"notes": list(self._write_left_out(writer, database))}
+
+    def _find_files(self, database: "Connection") -> None:
+        has_training = self.data.data_version > 1 and any(
+            self._parts(parent) & TRAINING and next(names, None) for parent, names in folders_below(self.folder)
+        )
+        for parent, names in folders_below(self.folder):
+            is_held_out = has_training and self._parts(parent) & HELD_OUT and not self._parts(parent) & TRAINING
+            for name in names:
+                path, suffix = os.path.join(parent, name).removeprefix("./"), suffix_of(name)
+                if is_held_out:
+                    database.execute("INSERT INTO held_out VALUES (?)", [key_of(path)])
+                elif suffix in self.suffixes:
+                    database.execute("INSERT INTO media VALUES (?)", [key_of(path)])
+                elif suffix in self.captions:
+                    row = key_of(path[: -len(suffix)]), self.captions.index(suffix), key_of(path)
+                    database.execute("INSERT INTO captions VALUES (?, ?, ?)", row)
+                elif name.lower() in TABLES:
+                    self.tables.append(Path(path))
+                self.progress.add(1)
+        self.tables.sort(key=in_listed_order)
+        in_folder = Counter(table.parent for table in self.tables)
+        if twice := [str(table) for table in self.tables if in_folder[table.parent] > 1]:
+            raise refusal("data", f"{some(twice)} describe the same folder", "keep one")
+
+    def _parts(self, parent: str) -> set[str]:
+        return set(os.path.relpath(parent, self.folder).lower().split("/"))
+
+    def _listed(self, database: "Connection") -> Iterator[tuple[bytes, re.Match | None]]:
+        rows = ((table, row) for table in self.tables for row in self._rows(table))
+        for number, (table, row) in enumerate(rows):
+            try:
+                file, fields = _file_and_fields(row, table.parent)
+            except Flaw as flaw:
+                database.execute("INSERT INTO flaws VALUES (?)", [json.dumps(flaw.args).encode()])
+            else:
+                entry = key_of(file), number, key_of(os.path.abspath(file)), self._blob({"file": str(file)}, fields)
+                database.execute("INSERT INTO listed VALUES (?, ?, ?, ?)", entry)
+            self.progress.add(1)
+        query = "SELECT record FROM listed WHERE file NOT IN held_out ORDER BY file, number"
+        return ((record, None) for (record,) in database.execute(query))
+
+    def _rows(self, table: Path) -> Iterator[tuple[Any, ...] | Flaw]:
+        is_json = table.suffix.lower() == ".jsonl"
         try:
-            for row in files.read_records(table, self.data) if is_json else read_rows(table, FILE_KEYS, encoding):
-                try:
-                    yield _with_file(row, table.parent)
-                except Flaw as flaw:
-                    flaws.append(flaw)
+            yield from (
+                read_records(table, self.data) if is_json else read_rows(table, FILE_KEYS, self.data.data_encoding)
+            )
         except DataError as error:
             fix = "write one JSON object on each line" if is_json else "head it file_name,text and quote each caption"
-            raise refusal(
-                "data", f"cannot read {error}", files.REENCODE if isinstance(error, EncodingError) else fix
-            ) from None
+            raise refusal("data", f"cannot read {error}", files.fix_for(error, fix)) from None
 
-    def _beside(self, media: list[Path], found: list[Path]) -> list[dict[str, Any]]:
-        suffixes = (".txt",) if self.data.data_version == 1 else (".caption", ".txt")  # the last wins
-        texts = {path.with_suffix(""): path for each in suffixes for path in found if path.suffix.lower() == each}
-        listed: list[dict[str, Any]] = []
-        for path in media:
-            caption_file = texts.get(path.with_suffix("")) or texts.get(path)  # x.txt or x.png.txt
-            name = kohya[2] if not caption_file and (kohya := self._kohya(path)) else None
-            if caption_file or name or self.data.trigger or path.suffix.lower() in USUAL_SUFFIXES:  # and not an icon
-                listed.append({"file": path, "caption_file": caption_file, CLASS_NAME: name})
-        return listed
+    def _beside(self, database: "Connection") -> Iterator[tuple[bytes, re.Match | None]]:
+        query = "SELECT file FROM captions WHERE stem = ? ORDER BY rank DESC, file DESC LIMIT 1"
+        for (key,) in database.execute("SELECT file FROM media ORDER BY file"):
+            stems = key[: key.rindex(b".")], key  # x.txt or x.png.txt
+            caption = next(filter(None, (database.execute(query, [stem]).fetchone() for stem in stems)), None)
+            path = path_of(key)
+            kohya = KOHYA.fullmatch(os.path.basename(os.path.dirname(path))) if self.data.data_version > 1 else None
+            if caption:
+                yield self._blob({"file": path, "caption_file": path_of(caption[0])}, {}), kohya
+            elif kohya or self.data.trigger or suffix_of(path) in USUAL_SUFFIXES:  # and not an icon
+                yield self._blob({"file": path}, {CLASS_NAME: kohya[2]} if kohya else {}), kohya
+            self.progress.add(1)
 
-    def _kohya(self, path: Path) -> re.Match | None:
-        return KOHYA.fullmatch(path.parent.name) if self.data.data_version > 1 else None
+    def _blob(self, paths: dict[str, str], fields: dict[str, Any]) -> bytes:
+        return json.dumps({"place": self._place(paths["file"]), "paths": paths, "fields": fields}).encode()
 
-    def _repeated(self, records: list[Record]) -> Iterator[Record]:
-        """All of the records, then those that are repeated, and so on."""
-        counted = []
-        for record in records:
-            count = int(kohya[1]) if (kohya := self._kohya(record.fields["file"])) else 1
-            counted.append((record, count))
-            if count > 1:
-                self.repeats[record.fields["file"].parent.name] = count
-        while counted:
-            yield from (record for record, _ in counted)
-            counted = [(record, count - 1) for record, count in counted if count > 1]
+    def _place(self, path: str) -> str:
+        below = path.removeprefix(f"{self.folder}/")
+        return below if below != path and ".." not in below else os.path.relpath(path, self.folder)
+
+    def _write_records(self, writer: Writer, records: Iterator[tuple[bytes, re.Match | None]]) -> dict[str, Any]:
+        repeats, repeated, counts = {}, array("q"), array("H")
+        for record, kohya in records:
+            if kohya and int(kohya[1]) > 1:
+                repeats[kohya[0]] = int(kohya[1])
+                repeated.append(writer.blobs)
+                counts.append(int(kohya[1]))
+            writer.add_blob(record)
+        originals = writer.column("originals")
+        for turn in range(1, max(counts, default=1)):
+            originals.extend(number for number, count in zip(repeated, counts, strict=True) if count > turn)
+        return {"repeats": repeats}
+
+    def _write_left_out(self, writer: Writer, database: "Connection") -> Iterator[tuple[str, str]]:
+        def write(query: str) -> tuple[int, str]:
+            before = writer.blobs
+            for (file,) in database.execute(query):
+                writer.add_blob(file)
+            count = writer.blobs - before
+            return count, first_of((self._place(path_of(file)) for (file,) in database.execute(query)), count)
+
+        if self.tables:
+            count, names = write("SELECT file FROM media WHERE file NOT IN (SELECT place FROM listed) ORDER BY file")
+            if count:
+                message = f"{self.tables[0].name} leaves out {plural(count, 'file')}: {names}"
+                yield message, "list them, to train on them"
+        count, names = write("SELECT file FROM held_out ORDER BY file")
+        if count:
+            yield splits_note(count, names)
 
 
-def _with_file(row: tuple[str, dict[str, Any]] | Flaw, folder: Path) -> dict[str, Any]:
+def _file_and_fields(row: tuple[Any, ...] | Flaw, folder: Path) -> tuple[Path, dict[str, Any]]:
     if isinstance(row, Flaw):
         raise row
     fields = Fields(row[1], row[0])
     if not (name := fields.text(*FILE_KEYS)):
         raise Flaw("record", "without a file_name", fields.place, "add it, or remove the line")
-    return fields.left | {"file": files.relative_file(folder, name)}
+    return files.relative_file(folder, name), fields.left

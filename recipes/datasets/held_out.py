@@ -1,6 +1,6 @@
 """The samples that are kept out of training, for validation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -23,25 +23,24 @@ def validation_plan(plan: P) -> P:
     )
 
 
-def chosen(records: "RecordSource", good: Sequence[int], data: Data, held_out: bool) -> Sequence[int]:
+def chosen(records: "RecordSource", good: Iterable[int], data: Data, held_out: bool) -> Iterator[int]:
     """The places in `good` of the records to train on, or else of those to validate on, each once.
 
     The choice does not follow --seed, so that runs can be compared. A repeat goes where its original does.
     """
-    count = records.distinct
-    if not data.val_fraction:
-        return [place for place, index in enumerate(good) if index < count] if held_out else range(len(good))
-    held = {index_at(number, count, 0) for number in range(max(round(data.val_fraction * count), 1))}
-    if held_out:
-        found = [place for place, index in enumerate(good) if index in held]
-    else:
-        found = [place for place, index in enumerate(good) if records.original(index) not in held]
-    if not found:
+    count, is_empty = records.distinct, True
+    is_held = bytearray(count) if data.val_fraction else bytearray([held_out]) * count
+    for number in range(max(round(data.val_fraction * count), 1) if data.val_fraction else 0):
+        is_held[index_at(number, count, 0)] = True
+    for place, index in enumerate(good):
+        if (index < count and is_held[index]) if held_out else not is_held[records.original(index)]:
+            is_empty = False
+            yield place
+    if is_empty and data.val_fraction:
         message = f"--val-fraction {data.val_fraction:g} of {plural(count, 'sample')} leaves none"
         raise refusal(
             "data", f"{message} to {'validate' if held_out else 'train'} on", "give another fraction, or --val-data"
         )
-    return found
 
 
 def token_span(count: int, data: Data, held_out: bool) -> slice:

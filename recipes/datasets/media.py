@@ -13,12 +13,15 @@ from recipes.datasets.features import features_of, has_features
 from recipes.datasets.fields import Fields
 from recipes.datasets.files import Flaw
 from recipes.datasets.folder import Folder, is_loose
-from recipes.datasets.formats import is_marked, open_shards
+from recipes.datasets.formats import format_of, is_marked, open_shards
+from recipes.datasets.index.store import stamp_of
+from recipes.datasets.reader import Facts, Note, Reader, refuse
 from recipes.datasets.records import Blob, Record, RecordSource, Tensor, media_of
-from recipes.datasets.survey import Facts, Note, Reader, refuse
+from recipes.datasets.views import Runs
 from recipes.files.text import DataError
 from recipes.models.buckets import Size, lost_share, nearest
 from recipes.models.denoiser import DenoiserPlan
+from recipes.spec.data import Captioned
 from recipes.spec.faults import RecipeError, refusal, some
 
 if TYPE_CHECKING:
@@ -56,6 +59,8 @@ def holds_features(path: Path, encoding: str | None) -> bool:
 
 
 class Media(Reader):
+    data: Captioned
+
     def __init__(self, plan: DenoiserPlan) -> None:
         self.model, self.data = model, data = plan.architecture, plan.data
         path, self.frames, is_first = data.location, data.frame_count, data.data_version == 1
@@ -67,17 +72,22 @@ class Media(Reader):
         usual = files.VIDEO_SUFFIXES if self.frames > 1 else files.IMAGE_SUFFIXES
         self.suffixes = {*usual, *(() if is_first or self.frames > 1 else images.readable_suffixes())}
         self.layout = f"x{usual[0]} beside x.txt, or a metadata.jsonl or metadata.csv with file_name and text"
-        records = _packed(path, encoding=data.data_encoding)
-        if records is None and not os.path.isdir(path):
+        self.settings = self.shapes, self.sizes, self.rate, self.takes_features
+        stamp = stamp_of(path) if os.path.isdir(path) and not (is_cache(path) or is_marked(path)) else None
+        has_shards = not stamp or any(format_of(Path(each)) for each in stamp.watched)
+        records = _packed(path, encoding=data.data_encoding) if has_shards else None
+        if records is None and stamp:
+            records = Folder(data, self.suffixes, stamp)
+        if records is None:
             problem = "is neither a folder nor a shard" if os.path.exists(path) else "does not exist"
             fix = f"name a cache, shards, or a folder of {self.noun}s with captions: {self.layout}"
             raise refusal("data", f"--data {path} {problem}", fix)
-        self.records = Folder(data, self.suffixes) if records is None else records
+        self.records = records
         if isinstance(records, Cache):
             refuse(mismatches(records.manifest, plan, path))
             if buckets := records.manifest.buckets:
                 self.sizes = [(height, width) for height, width, _ in buckets]
-                self.known_sizes = [number for number, (*_, count) in enumerate(buckets) for _ in range(count)]
+                self.known_sizes = Runs(count for *_, count in buckets)
         if not self.records:
             message = f"--data {path} holds no {self.noun}s ({' '.join(usual)})"
             raise refusal("data", message, f"put them there: {self.layout}")

@@ -2,8 +2,9 @@
 
 from array import array
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
 from recipes.spec.seeds import seed_for
 
@@ -23,6 +24,28 @@ def index_at(position: int, count: int, seed: int) -> int:
             return index
 
 
+class Buckets(Sequence[int]):
+    """The bucket of each sample, with the samples of each bucket."""
+
+    def __init__(self, numbers: Sequence[int], members: Mapping[int, Sequence[int]]) -> None:
+        self.numbers, self.members = numbers, members
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.numbers[index]
+
+
+def _members(buckets: Iterable[int]) -> Mapping[int, Sequence[int]]:
+    if isinstance(buckets, Buckets):
+        return buckets.members
+    members: dict[int, array] = {}
+    for index, bucket in enumerate(buckets):
+        members.setdefault(bucket, array("q")).append(index)
+    return members
+
+
 class BucketOrder:
     """An order in which all samples of a step are of one bucket, and every sample is trained on equally often.
 
@@ -31,9 +54,7 @@ class BucketOrder:
     """
 
     def __init__(self, buckets: Iterable[int], batch: int, seed: int) -> None:
-        members: dict[int, array] = {}
-        for index, bucket in enumerate(buckets):
-            members.setdefault(bucket, array("q")).append(index)
+        members = _members(buckets)
         self.members, self.batch, self.seed = [members[bucket] for bucket in sorted(members)], batch, seed
 
     def __call__(self, position: int) -> int:

@@ -3,15 +3,21 @@
 import io
 import json
 import os
-import struct
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from recipes.datasets.files import Flaw
+from recipes.datasets.index.file import Writer
+from recipes.datasets.index.parallel import on_all_cores
+from recipes.datasets.index.progress import Progress
+from recipes.datasets.index.stamps import Stamp, digest_of
+from recipes.datasets.index.store import stored
 
 WIDTHS = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}  # in bytes, by safetensors' names
+MOST_RECORD_BYTES = 2**30  # of a member of a tar file, or a TFRecord
+UNREADABLE = "cannot be read"
 REPLACE = "copy or write the file again"
 
 
@@ -20,7 +26,7 @@ def damaged(path: Path, offset: int, what: str) -> Flaw:
 
 
 def unreadable(path: Path, error: OSError) -> Flaw:
-    return Flaw("file", "cannot be read", f"{path} ({error.strerror})", REPLACE)
+    return Flaw("file", UNREADABLE, f"{path} ({error.strerror})", REPLACE)
 
 
 class Tensor(NamedTuple):
@@ -57,6 +63,12 @@ class RecordSource:
     suspects: Sequence[int] = ()  # the records that are known to be damaged, without having been read
     notes: Sequence[tuple[str, str]] = ()  # what was left out, and how to have it in
     files: Sequence[Path] = ()  # those that it reads, or that its notes account for
+    state: object = None  # changes whenever the records do
+    stamp: Stamp | None = None  # of their folder, if that has been taken
+
+    def all_files(self) -> Iterator[str | Path]:
+        """`files`, and those that are too many to list there."""
+        return iter(self.files)
 
     @property
     def distinct(self) -> int:
@@ -91,24 +103,15 @@ class Listed(RecordSource):
 
 
 class Scanned(RecordSource):
-    """Shards that must be walked through to find their records. The index stays on disk, in files with no name."""
+    """Shards that must be walked through to find their records. That is done once, and kept as an index."""
 
-    def __init__(self, shards: Sequence[Path]) -> None:
-        self.shards, self.files, self._count = shards, shards, 0
-        self._entries, self._ends = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
-        self._ends.write(struct.pack("q", 0))
-        self._flaws: dict[int, Flaw] = {}
-        for number, shard in enumerate(shards):
-            try:
-                for entry in self.scan(shard):
-                    self._add([number, entry])
-            except (Flaw, OSError) as error:  # the rest of the shard counts as one bad record
-                flaw = error if isinstance(error, Flaw) else Flaw("file", "cannot be read", error, REPLACE)
-                self._flaws[self._count] = flaw
-                self._add(None)
-        self.suspects = list(self._flaws)
-        self._entries.flush()
-        self._ends.flush()
+    def __init__(self, shards: Sequence[Path], settings: object = None) -> None:
+        """`settings` are whatever else `scan` goes by."""
+        self.shards, self.files, self.state = shards, shards, (digest_of(shards), settings)
+        index = stored(
+            "shards", (type(self).__name__, shards), self.state, self._write, lambda found: not found.facts["failed"]
+        )
+        self._entries, self.suspects = index.blobs(), index.column("suspects")
 
     def scan(self, shard: Path) -> Iterable[Any]:
         """For each record, what `read` needs to find it, as JSON's types."""
@@ -118,21 +121,46 @@ class Scanned(RecordSource):
         raise NotImplementedError
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._entries)
 
     def __getitem__(self, index: int) -> Record:
-        if index >= self._count:
-            raise IndexError(index)
-        if index in self._flaws:
-            raise self._flaws[index]
-        start, end = struct.unpack("2q", os.pread(self._ends.fileno(), 16, 8 * index))
-        number, entry = json.loads(os.pread(self._entries.fileno(), end - start, start))
+        number, entry = json.loads(self._entries[index])
+        if number is None:
+            raise Flaw(*entry)
         return self.read(self.shards[number], entry)
 
-    def _add(self, entry: Any) -> None:
-        self._entries.write(json.dumps(entry).encode())
-        self._ends.write(struct.pack("q", self._entries.tell()))
-        self._count += 1
+    def _write(self, writer: Writer) -> dict[str, Any]:
+        suspects, failed = writer.column("suspects"), False
+        with (
+            tempfile.TemporaryDirectory(dir=writer.folder, prefix=".") as folder,
+            Progress("finding the records of --data", len(self.shards), "shards") as progress,
+        ):
+            scans = on_all_cores(
+                lambda number: self._scan_to(Path(folder, str(number)), number), range(len(self.shards))
+            )
+            for listing, flaw in scans:
+                with open(listing, "rb") as lines:
+                    for line in lines:
+                        writer.add_blob(line)
+                listing.unlink()
+                if flaw:  # the rest of the shard counts as one bad record
+                    suspects.append(writer.blobs)
+                    writer.add_blob(json.dumps([None, flaw.args]).encode())
+                    failed |= flaw.args[1] == UNREADABLE
+                progress.add(1)
+        return {"failed": failed}  # then the next command tries again
+
+    def _scan_to(self, listing: Path, number: int) -> tuple[Path, Flaw | None]:
+        with open(listing, "w") as lines:
+            entries = iter(self.scan(self.shards[number]))
+            while True:
+                try:
+                    entry = next(entries)
+                except StopIteration:
+                    return listing, None
+                except (Flaw, OSError) as error:
+                    return listing, error if isinstance(error, Flaw) else Flaw("file", UNREADABLE, error, REPLACE)
+                lines.write(json.dumps([number, entry]) + "\n")
 
 
 def media_of(value: Any, place: str) -> list[Any]:
@@ -149,6 +177,9 @@ def read_at(path: Path, offset: int, size: int, start: int | None = None) -> byt
     try:
         with open(path, "rb") as file:
             if offset + size <= os.fstat(file.fileno()).st_size:
+                if size > MOST_RECORD_BYTES:
+                    problem = f"above the limit of {MOST_RECORD_BYTES >> 30} GiB"
+                    raise Flaw("record", problem, f"{path} at byte {offset}", "shorten or remove each")
                 file.seek(offset)
                 return file.read(size)
     except OSError as error:

@@ -1,12 +1,12 @@
 """CSV as spreadsheets save it: with any of four separators, and perhaps with titles above the header."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 
-from recipes.files.text import DataError, read_text
+from recipes.files.text import DataError, read_lines
 
 SEPARATORS = ",;\t|"
 MOST_TITLE_LINES = 20
@@ -14,13 +14,21 @@ MOST_TITLE_LINES = 20
 
 def read_rows(path: Path, keys: tuple[str, ...], encoding: str | None) -> Iterator[tuple[str, dict[str, str]]]:
     """The rows under the first line that names one of `keys` and another column, and where each stands."""
-    lines = io.StringIO(read_text(path, encoding=encoding)).readlines()
-    skipped, separator, header = _header(lines, keys, path)
-    reader = csv.reader(lines[skipped:], delimiter=separator, skipinitialspace=True)
-    line, overlong = skipped + 1, []
+    lines = read_lines(path, encoding)
+    first = list(islice(lines, MOST_TITLE_LINES))
+    skipped, separator, header = _header(first, keys, path)
+    line, overlong, taken = skipped + 1, list[str](), list[str]()
+
+    def rest() -> Iterator[str]:
+        for each in chain(first[skipped:], lines):
+            taken.append(each)
+            yield each
+
+    reader = csv.reader(rest(), delimiter=separator, skipinitialspace=True)
     try:
         for cells in reader:
-            raw = "".join(lines[line - 1 : skipped + reader.line_num])
+            raw = "".join(taken)
+            taken.clear()
             if raw.count('"') % 2 and any("\n" in cell for cell in cells):
                 raise csv.Error("a quote is never closed")  # and has swallowed the rows after it
             if any(cell.strip() for cell in cells[len(header) :]):
@@ -35,7 +43,7 @@ def read_rows(path: Path, keys: tuple[str, ...], encoding: str | None) -> Iterat
 
 
 def _header(lines: list[str], keys: tuple[str, ...], path: Path) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(lines[:MOST_TITLE_LINES], start=1):
+    for number, line in enumerate(lines, start=1):
         for separator in SEPARATORS:
             names = list(
                 map(_column, next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), []))

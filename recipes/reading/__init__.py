@@ -1,19 +1,35 @@
 """One pass over --data, to learn what a run makes of it. It is imported only when there is data."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from recipes.datasets.held_out import validation_plan
+from recipes.datasets.index.store import copied_to
+from recipes.datasets.mixture import source_plans
 from recipes.datasets.summary import Summary, remember
-from recipes.reading import captioned, text
+from recipes.reading import captioned, fingerprint, text
+from recipes.reading.mixture import combined
 from recipes.spec.data import Captioned
 from recipes.spec.faults import RecipeError
 from recipes.spec.plan import Plan
 
+_examined: set[tuple[object, object]] = set()  # the data that was read on this machine, and for which architecture
+
 
 def summarize(plan: Plan[Any, Any], held_out: bool = False) -> Summary:
     """Raises RecipeError for data that cannot be trained on."""
-    return (captioned if isinstance(plan.data, Captioned) else text).summarize(plan, held_out)
+    if len(plan.data.sources) < 2:
+        return (captioned if isinstance(plan.data, Captioned) else text).summarize(plan, held_out)
+    parts, faults = [], []
+    for each in source_plans(plan):
+        try:
+            parts.append(summarize(each, held_out))
+        except RecipeError as error:
+            faults += [replace(fault, message=f"in {each.data.path}, {fault.message}") for fault in error.faults]
+    if faults:
+        raise RecipeError(faults)
+    return combined(plan, parts)
 
 
 def examine(plan: Plan[Any, Any]) -> None:
@@ -32,3 +48,16 @@ def examine(plan: Plan[Any, Any]) -> None:
         summary.validation_samples = held_out.samples or 0
         summary.notes += [(f"in --val-data, {message}", fix, *rest) for message, fix, *rest in held_out.notes]
     remember(plan.data, summary)
+    _examined.add((plan.data, plan.architecture))
+
+
+def hand_over(plan: Plan[Any, Any], run: Path) -> None:
+    """Put the indexes that a run's ranks will map in its folder, if its data has been checked on this machine."""
+    if (plan.data, plan.architecture) not in _examined:
+        return
+    with copied_to(run):
+        summarize(plan).for_ranks()
+        if plan.data.val_data:
+            summarize(validation_plan(plan), held_out=True).for_ranks()
+        if plan.saving.save:
+            fingerprint.fingerprint(plan)

@@ -10,8 +10,10 @@ from recipes.datasets.cache import Cache
 from recipes.datasets.folder import Folder
 from recipes.datasets.images import cropped
 from recipes.datasets.media import CROPPED, STORED, UNENCODED, Media, Raw
+from recipes.datasets.reader import Facts, Note, refuse
+from recipes.datasets.selection import Selection, checked
 from recipes.datasets.summary import ShownImage, Summary
-from recipes.datasets.survey import Facts, Note, Survey, checked, refuse
+from recipes.datasets.survey import Survey
 from recipes.files.paths import is_hub_id
 from recipes.files.text import DataError
 from recipes.models.denoiser import DenoiserPlan
@@ -31,7 +33,7 @@ class Counted(Media):
 
     def __init__(self, plan: DenoiserPlan) -> None:
         super().__init__(plan)
-        self.count_tokens = _token_counter(plan)
+        self.count_tokens, self.counts_with = _token_counter(plan)
 
     def examine(self, index: int) -> Facts:
         sample, facts = self.examined(index)
@@ -43,7 +45,7 @@ class Counted(Media):
 def summarize(plan: DenoiserPlan, held_out: bool) -> Summary:
     data, media = plan.data, Counted(plan)
     sample_bytes = FP32 * sum(map(prod, media.shapes.values()))
-    found, summary = checked(media, data, held_out, max(CHECKED_BYTES // sample_bytes, 1) if data.encoded else None)
+    found, kept, summary = checked(media, held_out, max(CHECKED_BYTES // sample_bytes, 1) if data.encoded else None)
     refuse(_unsuited(plan, media, found))
     if held_out and data.encoded and not found.kinds[STORED]:
         refuse([("the samples are not encoded, and those of --data are", "run `megarecipes prepare` on them too")])
@@ -53,10 +55,10 @@ def summarize(plan: DenoiserPlan, held_out: bool) -> Summary:
         )
         message = f"{lacking}, so their {media.noun}s and captions are encoded at every step"
         summary.notes.append((message, "encode them once, with `megarecipes prepare`", "encoded"))
-    summary.sequences, summary.shapes = summary.samples, list(_shapes(media, found, summary))
+    summary.sequences, summary.shapes = summary.samples, list(_shapes(media, found, kept))
     if summary.is_whole and media.count_tokens and not found.kinds[STORED]:
-        summary.truncated = found.notes[CUT]
-    summary.previews = lambda: (_shown(media, index) for index in found.kept)
+        summary.truncated = found.notes[CUT.problem]
+    summary.previews = lambda: (_shown(media, index) for index in kept.indices)
     return summary
 
 
@@ -82,17 +84,17 @@ def _unsuited(plan: DenoiserPlan, media: Media, found: Survey) -> Findings:
             )
 
 
-def _shapes(media: Media, found: Survey, summary: Summary) -> Iterator[str]:
-    counts = Counter(map(media.known_sizes.__getitem__, found.kept) if media.known_sizes else found.sizes)
+def _shapes(media: Media, found: Survey, kept: Selection) -> Iterator[str]:
     if len(media.sizes) == 1:
         yield "{} x {}".format(*media.sizes[0])
     else:
+        counts = Counter({key: len(each) for key, each in kept.buckets.members.items()} if kept.sizes else found.sizes)
         yield ", ".join("{:,} at {} x {}".format(count, *media.sizes[each]) for each, count in counts.most_common())
     if media.frames > 1:
         yield f"the first {media.frames} frames" + (
             f", at {media.rate} a second" if media.rate and not media.data.encoded else ""
         )
-    if summary.is_whole and not found.kinds[STORED]:
+    if found.is_whole and not found.kinds[STORED]:
         yield f"{found.kinds[CROPPED]:,} cropped"
     if isinstance(media.records, Folder) and media.records.repeats:
         yield "with " + some([f"{count} repeats of {name}" for name, count in media.records.repeats.items()])
@@ -108,16 +110,17 @@ def _shown(media: Media, index: int) -> ShownImage:
     return ShownImage(sample.caption, *size, str(sample.file), picture)
 
 
-def _token_counter(plan: DenoiserPlan) -> Callable[[str], int] | None:
+def _token_counter(plan: DenoiserPlan) -> tuple[Callable[[str], int] | None, str | None]:
+    """A function that counts the tokens of a caption, and what tells it from others."""
     if plan.data.encoders is None:
-        return lambda caption: len(caption.encode()) + 1  # a twin's has a token for each byte, and an end
+        return lambda caption: len(caption.encode()) + 1, "bytes"  # a twin's has a token for each byte, and an end
     if plan.data.encoded or not (find_spec("tokenizers") and find_spec("jinja2")):
-        return None
-    from recipes.datasets.text.vocabulary import read_tokenizer
+        return None, None
+    from recipes.datasets.text.vocabulary import digest_of, read_tokenizer
 
     try:
         folder = Repository(plan.data.encoders, fetches=False).tokenizer(plan.architecture.caption_tokenizer)
         tokenizer = read_tokenizer(folder / "tokenizer.json")
     except (DataError, WeightsError):
-        return None
-    return lambda caption: len(tokenizer.encode(caption))
+        return None, None
+    return lambda caption: len(tokenizer.encode(caption)), digest_of(tokenizer)

@@ -1,16 +1,20 @@
 """Reads the data of a language model, and works out what a run makes of it."""
 
 from importlib.util import find_spec
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from recipes.datasets.held_out import token_span
 from recipes.datasets.indexed import read_token_file, token_prefix
 from recipes.datasets.order import index_at
+from recipes.datasets.reader import refuse
+from recipes.datasets.selection import Selection, checked
 from recipes.datasets.summary import Summary
-from recipes.datasets.survey import Survey, checked, refuse
+from recipes.datasets.survey import Survey
 from recipes.datasets.text.forms import ANSWER, IMAGE, PLAIN, VIDEO
 from recipes.datasets.text.samples import CUT, TextSamples
-from recipes.datasets.text.sequences import packs, padded_length, pads_by_step
+from recipes.datasets.text.sequences import padded_length, pads_by_step, stored_packs
+from recipes.datasets.text.stream import token_stream
 from recipes.files.text import DataError
 from recipes.models.transformer import LanguagePlan
 from recipes.spec.faults import Finding, Findings, plural, refusal, some
@@ -31,10 +35,11 @@ def summarize(plan: LanguagePlan, held_out: bool) -> Summary:
         return _of_token_file(plan, prefix)
     vocabulary, notes = _vocabulary(plan)
     reader = TextSamples(plan, vocabulary)
-    found, summary = checked(reader, plan.data, held_out)
+    found, kept, summary = checked(reader, held_out)
     refuse(_unsuited(plan, found))
     summary.notes += notes
     is_stream = found.kinds[PLAIN] and plan.data.pack is None
+    summary.is_stream = bool(is_stream)
     if vocabulary and found.kinds[ANSWER] and (lacking := vocabulary.lacking()):
         message = f"the tokenizer has no chat template, and lacks {some(lacking)} of {plan.model}'s markup"
         summary.notes.append((message, "give a --tokenizer that has a template"))
@@ -42,12 +47,12 @@ def summarize(plan: LanguagePlan, held_out: bool) -> Summary:
         summary.sequences = None if is_stream else summary.samples
     elif vocabulary:
         if summary.is_whole and is_stream:
-            _add_stream(
-                summary, plan, found, [len(reader.tokens(reader[each]).ids) for each in found.kept[:MOST_TOKENIZED]]
-            )
+            _add_stream(summary, plan, reader, kept)
+            parts = [kept, *([Selection(reader, found, held_out=True)] if plan.data.val_fraction else [])]
+            summary.for_ranks = lambda: [token_stream(each, vocabulary.document) for each in parts]
         elif summary.is_whole:
-            _add_sequences(summary, plan, found)
-        summary.previews = lambda: (reader.shown(index) for index in found.kept)
+            _add_sequences(summary, plan, found, kept)
+        summary.previews = lambda: map(reader.shown, kept.indices)
     if not summary.is_whole and found.kinds[ANSWER] and not plan.data.pack:
         summary.sequences = summary.samples
     summary.shapes = summary.shapes or [f"sequences of up to {plan.data.seq_length:,} tokens"]
@@ -76,7 +81,7 @@ def _of_token_file(plan: LanguagePlan, prefix: str) -> Summary:
         refuse([(f"--val-fraction leaves none of {file.count} tokens to train on", "give --val-data")])
     count, held = (-(-each // data.seq_length) for each in (trained, file.count - trained))
     shapes = [f"{trained:,} tokens, in sequences of {data.seq_length:,}"]
-    return Summary(count, 0, True, held, count, padding_fraction=0.0, truncated=0, shapes=shapes)
+    return Summary(count, 0, True, held, count, padding_fraction=0.0, truncated=0, shapes=shapes, is_stream=True)
 
 
 def _vocabulary(plan: LanguagePlan) -> tuple["Vocabulary | None", list[Finding]]:
@@ -110,19 +115,24 @@ def _unsuited(plan: LanguagePlan, found: Survey) -> Findings:
         yield f"{path} names images or videos, and this model has no vision tower", "give records without them"
 
 
-def _add_stream(summary: Summary, plan: LanguagePlan, found: Survey, first_lengths: list[int]) -> None:
+def _add_stream(summary: Summary, plan: LanguagePlan, reader: TextSamples, kept: Selection) -> None:
     """The sizes of plain text are in characters. The first documents tell how many make a token."""
-    tokens = round(sum(found.sizes) * sum(first_lengths) / sum(found.sizes[: len(first_lengths)]))
+
+    def write(writer: object) -> dict[str, int]:
+        return {"tokens": sum(len(reader.tokens(each).ids) for each in islice(kept, MOST_TOKENIZED))}
+
+    first_tokens = kept.derived("estimate", write).facts["tokens"]
+    tokens = round(kept.totals["sum"] * first_tokens / sum(islice(kept.sizes, MOST_TOKENIZED)))
     summary.sequences, summary.padding_fraction, summary.truncated = -(-tokens // plan.data.seq_length), 0.0, 0
-    about = "about " if len(first_lengths) < len(found.sizes) else ""
+    about = "about " if len(kept) > MOST_TOKENIZED else ""
     summary.shapes = [f"{about}{tokens:,} tokens, joined and cut into sequences of {plan.data.seq_length:,}"]
 
 
-def _add_sequences(summary: Summary, plan: LanguagePlan, found: Survey) -> None:
-    data, lengths, batch = plan.data, found.sizes, plan.batch
-    rows = packs(lengths, data.seq_length) if data.pack else [[index] for index in range(len(lengths))]
-    summary.sequences, summary.truncated = len(rows), found.notes[CUT]
-    summary.shapes = [f"{sum(lengths):,} tokens, and up to {max(lengths):,} in a sample"]
+def _add_sequences(summary: Summary, plan: LanguagePlan, found: Survey, kept: Selection) -> None:
+    data, lengths, batch, totals = plan.data, kept.sizes, plan.batch, kept.totals
+    rows, fullest = stored_packs(kept, data.seq_length) if data.pack else (kept, totals["most_image_tokens"])
+    summary.sequences, summary.truncated = len(rows), found.notes[CUT.problem]
+    summary.shapes = [f"{totals['sum']:,} tokens, and up to {totals['most']:,} in a sample"]
     if data.varies_in_size:
         size = batch.global_batch_size if pads_by_step(plan) else batch.micro_batch_size
         count = min(plan.training.max_steps * batch.global_batch_size, MOST_FOLLOWED)
@@ -133,12 +143,11 @@ def _add_sequences(summary: Summary, plan: LanguagePlan, found: Survey) -> None:
         summary.padding_fraction = 1 - sum(taken) / padded
         summary.shapes.append(f"padded to a {'step' if pads_by_step(plan) else 'micro batch'}'s longest")
     else:
-        summary.padding_fraction = 1 - sum(lengths) / (len(rows) * data.seq_length)
+        summary.padding_fraction = 1 - totals["sum"] / (len(rows) * data.seq_length)
         packed = f"packed into {plural(len(rows), 'sequence')} of" if data.pack else "padded to"
         summary.shapes.append(f"{packed} {data.seq_length:,}")
     if summary.padding_fraction > MUCH_PADDING and not data.pack:
         summary.notes.append((f"{summary.padding_fraction:.0%} of the tokens are padding", "--pack"))
-    fullest = max(sum(found.image_tokens[index] for index in row) for row in rows)
     if fullest and fullest > (counted := plan.architecture.most_image_tokens(data)):
         message = f"a sequence has up to {fullest:,} tokens of images, and the estimate counts {counted:,}"
         summary.notes.append((message, "leave memory to spare, or freeze the vision tower"))

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-from recipes.datasets.cache import is_cache, read_manifest, source_digest
+from recipes.datasets.cache import is_cache, read_manifest
 from recipes.datasets.indexed import token_prefix
 from recipes.datasets.media import holds_features
 from recipes.datasets.text.documents import holds_plain_text
@@ -16,19 +17,18 @@ from recipes.spec.plan import Plan
 from recipes.stored.hub import Repository
 from recipes.stored.weights import WeightsError
 
-_counts: dict[object, int] = {}  # one command resolves many plans
-
 
 def implied_by_data(kind: type[Data], settings: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:
     """Each option's name, its value and the reason. The caller puts each in `settings` before it asks for the next."""
-    if issubclass(kind, Text) and token_prefix(make_part(kind, settings).location):
+    paths = [Path(source.path) for source in make_part(kind, settings).sources]
+    if issubclass(kind, Text) and all(map(token_prefix, paths)):
         yield from [("text_only", True, "--data")] if issubclass(kind, TextOrConversations) else []
         return
     yield "data_version", DATA_VERSION, "a new run"
     data = make_part(kind, settings)
     if isinstance(data, Captioned):
-        yield "encoded", holds_features(data.location, data.data_encoding), "--data"
-        yield "buckets", _has_buckets(data), "--data"
+        yield "encoded", all(holds_features(path, data.data_encoding) for path in paths), "--data"
+        yield "buckets", any(map(_has_buckets, paths)), "--data"
     elif isinstance(data, Text):
         is_plain = holds_plain_text(data)
         if isinstance(data, TextOrConversations):
@@ -39,23 +39,17 @@ def implied_by_data(kind: type[Data], settings: Mapping[str, Any]) -> Iterator[t
 
 def sequences_of(plan: Plan) -> int | None:
     """The places in a batch that an epoch fills. None for data that cannot be counted, which the rules then name."""
-    data = plan.data
-    if (key := (data, plan.architecture, source_digest(data.location))) not in _counts:
-        if isinstance(data, Text) and data.tokenizer:
-            with contextlib.suppress(WeightsError):
-                Repository(data.tokenizer).tokenizer()
-        try:
-            count = summarize(plan).sequences
-        except RecipeError:
-            return None
-        if count is None:
-            return None
-        _counts[key] = count
-    return _counts[key]
-
-
-def _has_buckets(data: Captioned) -> bool:
+    if isinstance(plan.data, Text) and plan.data.tokenizer:
+        with contextlib.suppress(WeightsError):
+            Repository(plan.data.tokenizer).tokenizer()
     try:
-        return is_cache(data.location) and bool(read_manifest(data.location).buckets)
+        return summarize(plan).sequences
+    except RecipeError:
+        return None
+
+
+def _has_buckets(path: Path) -> bool:
+    try:
+        return is_cache(path) and bool(read_manifest(path).buckets)
     except RecipeError:
         return False

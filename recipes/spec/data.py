@@ -1,15 +1,72 @@
 """The options of each kind of training input."""
 
 import codecs
+import os
+import re
 from dataclasses import dataclass
+from math import lcm
 from pathlib import Path
+from typing import NamedTuple
 
+from recipes.files.paths import absolute
 from recipes.spec.faults import refusal, shown
 from recipes.spec.options import option
 
 DATA_VERSION = 2
 OF_THE_NOISE = ("objective", "zero_snr", "flow_shift", "timesteps", "guidance")
 FIXED_LENGTH = ("cuda_graphs", "tp_comm_overlap")  # the options whose buffers are made for one length of sequence
+WEIGHT = r"=([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
+ROUND = 100_000  # the shares of sources are rounded to this many parts
+MOST_CHARACTERS = 4096  # that an option may have
+
+
+class Source(NamedTuple):
+    path: str
+    draws: int = 1  # its samples in each round of the mixture
+
+
+def has_weight(text: str) -> bool:
+    return re.search(f".{WEIGHT}$", text) is not None
+
+
+def _weighted(text: str) -> list[tuple[str, str]]:
+    """The paths and weights of `a=3,b=1`. None at all for one path, even if it looks so."""
+    *items, rest = re.split(f"{WEIGHT}(?:, *|$)", text)
+    is_mixture = len(items) > 2 and not rest and all(items) and not os.path.exists(os.path.expanduser(text))
+    return list(zip(items[::2], items[1::2], strict=True)) if is_mixture else []
+
+
+def _draws(weights: list[str]) -> list[int]:
+    """The shares as small whole numbers: exact if a round allows, and else rounded."""
+    from fractions import Fraction
+
+    values = list(map(float, weights))
+    if not all(1e-30 < value < 1e30 and value >= sum(values) / ROUND for value in values):
+        message = f"--data has the weights {', '.join(weights)}, and each must be at least 1/{ROUND:,} of their sum"
+        raise refusal("value", message, "raise the weight, or leave that source out")
+    exact = [Fraction(str(value)) for value in values]
+    shares = [each / sum(exact) for each in exact]
+    parts = min(lcm(*(share.denominator for share in shares)), ROUND)
+    return [round(share * parts) for share in shares]
+
+
+def _whole_paths(text: str) -> str:
+    """Workers may start in another folder."""
+
+    def whole(path: str) -> str:
+        return str(absolute(path)) if os.path.exists(os.path.expanduser(path)) else path
+
+    if not (weighted := _weighted(text)):
+        return whole(text)
+    _draws([weight for _, weight in weighted])
+    paths = [whole(path) for path, _ in weighted]
+    if twice := [path for path in paths if paths.count(path) > 1]:
+        raise refusal("value", f"--data names {twice[0]} twice", "name it once, with the sum of its weights")
+    joined = ",".join(f"{path}={weight}" for path, (_, weight) in zip(paths, weighted, strict=True))
+    if len(joined) > MOST_CHARACTERS:
+        message = f"the whole paths of --data have {len(joined):,} characters, and the limit is {MOST_CHARACTERS:,}"
+        raise refusal("value", message, "name them through a shorter link")
+    return joined
 
 
 def _encoding(name: str) -> str:
@@ -25,7 +82,13 @@ def _encoding(name: str) -> str:
 class Data:
     """What a family trains on. Each kind of input extends this with its own options."""
 
-    path: str | None = option(None, "training data; batches are synthetic without it", name="data", path=True)
+    path: str | None = option(
+        None,
+        "training data, or several with their weights, as a=3,b=1; batches are synthetic without it",
+        name="data",
+        path=True,
+        normalize=_whole_paths,
+    )
     val_data: str | None = option(None, "held-out data, whose loss is measured as the run goes", path=True)
     val_fraction: float | None = option(None, "hold out this share of --data instead", least=0.000001, most=0.9)
     skip_bad: bool = option(
@@ -49,8 +112,15 @@ class Data:
         return bool(self.val_data or self.val_fraction)
 
     @property
+    def sources(self) -> list[Source]:
+        if not (weighted := _weighted(self.path or "")):
+            return [Source(self.path)] if self.path else []
+        paths, weights = zip(*weighted, strict=True)
+        return list(map(Source, paths, _draws(list(weights))))
+
+    @property
     def location(self) -> Path:
-        """The path, for code that runs only on real data."""
+        """The path, for code that runs only on one source of real data."""
         assert self.path is not None
         return Path(self.path)
 

@@ -23,7 +23,7 @@ class CaptionedSamples:
     def __init__(self, plan: DenoiserPlan, held_out: bool = False) -> None:
         self.media, self.text_dtype = Media(plan), dtype_of(plan)
         self.items = usable(self.media, plan.data, held_out, sized=plan.data.buckets)
-        self.buckets = self.items.sizes if plan.data.buckets else ()
+        self.buckets = self.items.buckets if plan.data.buckets else ()
 
     def __len__(self) -> int:
         return len(self.items)

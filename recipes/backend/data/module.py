@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from recipes.backend.data.padding import StepLengths, padded
 from recipes.backend.data.prefetch import prefetched
 from recipes.backend.data.signals import heed_only_the_parent, sigterm_blocked
+from recipes.datasets.mixture import Mixture
 from recipes.datasets.order import BucketOrder, index_at
 from recipes.datasets.text.sequences import padded_length, pads_by_step
 from recipes.files.text import DataError
@@ -42,7 +43,8 @@ class Stream(Dataset):
         self, samples: Samples, seed: int, noise: Noise = lambda *_: {}, order: BucketOrder | None = None
     ) -> None:
         self.samples, self.seed, self.noise = samples, seed, noise
-        self.order = order or partial(index_at, count=len(samples), seed=seed)
+        usual = samples.index_at if isinstance(samples, Mixture) else partial(index_at, count=len(samples))
+        self.order: Callable[[int], int] = order or partial(usual, seed=seed)
         self.length_at: StepLengths | None = None  # where all samples of a step are padded to one length
 
     def __getitem__(self, position: int) -> Sample:
@@ -129,7 +131,9 @@ class RecipeData(pl.LightningDataModule):
         stream = Stream(samples, seed, self.noise, order)
         plan: Plan[Any, Any] = self.plan
         if isinstance(plan.data, Text) and pads_by_step(plan):
-            stream.length_at = length_at = StepLengths(plan, getattr(samples, "lengths", None), self.position)
+            stream.length_at = length_at = StepLengths(
+                plan, getattr(samples, "lengths", None), stream.order, self.position
+            )
             self.data_sampler.next_length = lambda: length_at(self.position)
         return self._batches(stream)
 

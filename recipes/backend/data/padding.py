@@ -1,12 +1,11 @@
 """Padding text to the length of its batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
 from torch.nn.functional import pad
 
-from recipes.datasets.order import index_at
 from recipes.datasets.text.sequences import padded_length
 from recipes.models.transformer import LanguagePlan
 
@@ -20,9 +19,11 @@ def padded(sample: dict[str, Any], length: int) -> dict[str, Any]:
 class StepLengths:
     """The length that the samples of a step are padded to, known before any of them is loaded."""
 
-    def __init__(self, plan: LanguagePlan, lengths: Sequence[int] | None, first_position: int) -> None:
+    def __init__(
+        self, plan: LanguagePlan, lengths: Sequence[int] | None, order: Callable[[int], int], first_position: int
+    ) -> None:
         """`lengths` is None for a user's own samples, which are padded to --seq-length."""
-        self.plan, self.lengths, self.first_position = plan, lengths, first_position
+        self.plan, self.lengths, self.order, self.first_position = plan, lengths, order, first_position
         self._from = lru_cache(maxsize=8)(self._of_step_from)
 
     def __call__(self, position: int) -> int:
@@ -33,4 +34,4 @@ class StepLengths:
         if not lengths:
             return plan.data.seq_length
         positions = range(start, start + plan.batch.global_batch_size)
-        return padded_length(plan, max(lengths[index_at(each, len(lengths), plan.training.seed)] for each in positions))
+        return padded_length(plan, max(lengths[self.order(each)] for each in positions))

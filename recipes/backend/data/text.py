@@ -9,12 +9,12 @@ import torch
 from PIL import Image
 
 from recipes.backend.data.module import SYNTHETIC_SAMPLES, Sample
-from recipes.backend.data.usable import Usable
 from recipes.backend.seeds import generator_for
 from recipes.datasets.images import open_rgb
+from recipes.datasets.selection import Selection
 from recipes.datasets.text.forms import ANSWER
 from recipes.datasets.text.samples import Sight, TextSamples
-from recipes.datasets.text.sequences import packs
+from recipes.datasets.text.sequences import stored_packs
 from recipes.datasets.videos import first_frames
 from recipes.files.text import DataError
 from recipes.models.transformer import Grid
@@ -44,7 +44,7 @@ def sample_of(tokens: Sequence[int], trained: Sequence[bool]) -> Sample:
 class Windows:
     """A stream of tokens in pieces of one length. The last wraps round to the start, or else is shorter."""
 
-    def __init__(self, tokens: numpy.ndarray, length: int, vocabulary: int, wraps: bool = True) -> None:
+    def __init__(self, tokens: Any, length: int, vocabulary: int, wraps: bool = True) -> None:
         self.tokens, self.length, self.vocabulary, self.wraps = tokens, length, vocabulary, wraps
 
     def __len__(self) -> int:
@@ -52,20 +52,25 @@ class Windows:
 
     def __getitem__(self, index: int) -> Sample:
         start = index * self.length
-        piece = self.tokens[numpy.arange(start, start + self.length + 1) % len(self.tokens)]
-        piece = piece if self.wraps else piece[: len(self.tokens) - start]
+        piece = _listed(self.tokens[start : start + self.length + 1])
+        while self.wraps and (lacking := self.length + 1 - len(piece)):
+            piece += _listed(self.tokens[:lacking])
         # Under tensor parallelism, Megatron would embed an unknown token as zeros without a word.
-        if not 0 <= piece.min() <= piece.max() < self.vocabulary:
+        if not 0 <= min(piece) <= max(piece) < self.vocabulary:
             raise DataError(f"--data has a token outside the vocabulary of {self.vocabulary} near token {start:,}")
-        return sample_of(piece.tolist(), [True] * len(piece))
+        return sample_of(piece, [True] * len(piece))
+
+
+def _listed(tokens: Any) -> list[int]:
+    return tokens.tolist() if isinstance(tokens, numpy.ndarray) else list(tokens)
 
 
 class Sequences:
     """One document in each sample, or as many as fit. `lengths` has the tokens of each, and the collator pads."""
 
-    def __init__(self, reader: TextSamples, documents: Usable, pixels: Pixels) -> None:
+    def __init__(self, reader: TextSamples, documents: Selection, pixels: Pixels) -> None:
         self.reader, self.documents, self.pixels = reader, documents, pixels
-        self.packs = packs(documents.sizes, reader.data.seq_length) if reader.data.pack else None
+        self.packs = stored_packs(documents, reader.data.seq_length)[0] if reader.data.pack else None
         self.lengths = documents.sizes  # of each document, if they were measured
 
     def __len__(self) -> int:

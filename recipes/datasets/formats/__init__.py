@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from recipes.datasets.index.stamps import HOLDS_MANY, files_below
 from recipes.datasets.records import RecordSource
-from recipes.files.paths import visible_files
 from recipes.spec.faults import plural, refusal, some
 
 # In order of precedence: img2dataset writes a Parquet table beside each tar.
@@ -47,7 +47,8 @@ def open_shards(path: Path, first_only: bool = False, encoding: str | None = Non
         from recipes.datasets.formats.arrow import saved_dataset
 
         return saved_dataset(path, most)
-    found = [each for each in (visible_files(path) if os.path.isdir(path) else [path]) if format_of(each)]
+    below = (Path(each) for each in files_below(path) if HOLDS_MANY.search(os.path.basename(each)))
+    found = sorted(filter(format_of, below if os.path.isdir(path) else [path]), key=in_listed_order)
     kind = next((kind for kind in NAMES if kind in map(format_of, found)), None)
     if kind is None or not os.path.exists(path):
         return None
@@ -55,19 +56,27 @@ def open_shards(path: Path, first_only: bool = False, encoding: str | None = Non
     if packed := [each.name for each in shards if each.name.lower().endswith(COMPRESSED)]:
         message = f"{plural(len(packed), 'shard')} cannot be read in shuffled order while compressed: {some(packed)}"
         raise refusal("data", message, "decompress them")
-    records = _open(kind, shards[:most], encoding)
+    records = _open(kind, shards[:most], encoding, first_only)
     if left_out:
         leave_out_splits(records, left_out, path)
     return records
 
 
+def in_listed_order(path: Path) -> tuple[tuple[str, ...], str]:
+    """A key that sorts a folder's own files before those of its subfolders."""
+    return path.parent.parts, path.name
+
+
 def leave_out_splits(records: RecordSource, files: list[Path], root: Path) -> None:
     names = sorted(os.path.relpath(each, root) for each in files)
-    message = f"only the train split is read, and not {plural(len(names), 'file')}: {some(names)}"
-    records.notes, records.files = [*records.notes, (message, "name another split in --data")], [*records.files, *files]
+    records.notes, records.files = [*records.notes, splits_note(len(names), some(names))], [*records.files, *files]
 
 
-def _open(kind: str, shards: list[Path], encoding: str | None) -> RecordSource:
+def splits_note(count: int, names: str) -> tuple[str, str]:
+    return f"only the train split is read, and not {plural(count, 'file')}: {names}", "name another split in --data"
+
+
+def _open(kind: str, shards: list[Path], encoding: str | None, first_only: bool) -> RecordSource:
     if kind == "tar":
         from recipes.datasets.formats.tar import WebDataset
 
@@ -80,7 +89,7 @@ def _open(kind: str, shards: list[Path], encoding: str | None) -> RecordSource:
     _require("pyarrow", "Parquet or Arrow")
     from recipes.datasets.formats.arrow import Tables
 
-    return Tables(shards)
+    return Tables(shards, copies=not first_only)
 
 
 def training_split(shards: Iterable[Path], root: Path) -> tuple[list[Path], list[Path]]:

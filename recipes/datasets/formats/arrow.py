@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import threading
 from bisect import bisect
 from collections.abc import Sequence
 from itertools import accumulate
@@ -11,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow
-import pyarrow.parquet
 
 from recipes.datasets.files import Flaw, lower_keys
+from recipes.datasets.formats.parquet import ERRORS, Group, groups_of, rows_of
+from recipes.datasets.index.stamps import digest_of
 from recipes.datasets.records import REPLACE, Record, RecordSource, Tensor
 from recipes.files.text import DataError, read_text
 from recipes.spec.faults import refusal, some
 
-ERRORS = (pyarrow.ArrowException, OSError, ValueError)
 LISTS = (pyarrow.ListArray, pyarrow.LargeListArray, pyarrow.FixedSizeListArray)
 
 
@@ -39,74 +38,64 @@ def saved_dataset(folder: Path, most_shards: int | None = None) -> "Tables":
 
 
 class Tables(RecordSource):
-    """The rows of Parquet or Arrow files.
+    """The rows of Parquet or Arrow files. An Arrow file is mapped, and Parquet is read from a copy if `copies`."""
 
-    Parquet is read a row group at a time. An Arrow file is one group, and is mapped, not read.
-    """
-
-    def __init__(self, shards: Sequence[Path]) -> None:
-        self.groups: list[tuple[Path, int, int]] = []  # a file, a group's number there, and its first row
-        self.files = shards
-        sizes: list[int] = []
-        suspects = []
+    def __init__(self, shards: Sequence[Path], copies: bool = True) -> None:
+        self.files, self.state = shards, digest_of(shards)
+        self.groups: list[Group] = []
+        self.batches: dict[int, pyarrow.RecordBatch] = {}  # of Arrow files, by group
+        self.unreadable: dict[int, str] = {}  # a file that does not open counts as one bad record
         for shard in shards:
             try:
-                rows = _group_sizes(shard)
-            except ERRORS:
-                rows = [1]  # it counts as one bad record, and reading that says why
-                suspects.append(len(sizes))
-            self.groups += [(shard, number, first) for number, first in enumerate([0, *accumulate(rows)][:-1])]
-            sizes += rows
-        self.starts = [0, *accumulate(sizes)]
-        self.suspects = [self.starts[group] for group in suspects]
-        self._held: tuple[int, Any, bool] = (-1, None, False)  # a group's number, its rows, and whether all are sound
-        self._lock, self._soundness = threading.Lock(), dict[int, bool]()
+                self.groups += groups_of(shard) if shard.suffix.lower() == ".parquet" else self._mapped(shard)
+            except ERRORS as error:
+                self.unreadable[len(self.groups)] = str(error)
+                self.groups.append(Group(shard, None, 0, 1))
+        self.starts = [0, *accumulate(group.rows for group in self.groups)]
+        self.suspects = [self.starts[group] for group in self.unreadable]
+        self.parquet, self.notes = rows_of(self.groups, self.state, copies)
+        self._soundness: dict[int, bool] = {}
 
     def __len__(self) -> int:
         return self.starts[-1]
 
     def __getitem__(self, index: int) -> Record:
-        group = bisect(self.starts, index) - 1
-        (shard, number, first), row = self.groups[group], index - self.starts[group]
+        number = bisect(self.starts, index) - 1
+        group, row = self.groups[number], index - self.starts[number]
+        place = f"{group.shard} row {group.first + row}"
         try:
-            with self._lock:
-                if self._held[0] != group:
-                    table = _read_group(shard, number)
-                    self._held = group, table, self._is_sound(group, table)
-                _, table, is_sound = self._held
-            (batch,) = (each for each in table.slice(row, 1).to_batches() if len(each))
-            if not is_sound:
-                batch.validate(full=True)
+            batch = self._row(number, row)
             fields = {name: _value(column) for name, column in zip(batch.schema.names, batch.columns, strict=True)}
         except ERRORS as error:
-            reason = " ".join(str(error).split())[:120]
-            raise Flaw("record", "cannot be read", f"{shard} row {first + row} ({reason})", REPLACE) from None
-        return Record(f"{shard} row {first + row}", lower_keys(fields), shard.parent)
+            raise Flaw("record", "cannot be read", f"{place} ({' '.join(str(error).split())[:120]})", REPLACE) from None
+        return Record(place, lower_keys(fields), group.shard.parent)
 
-    def _is_sound(self, group: int, table: pyarrow.Table) -> bool:
-        """Validates a group once. Validating one row takes as long, since it covers all the group's nested values."""
+    def _row(self, group: int, row: int) -> pyarrow.RecordBatch:
+        if group in self.unreadable:
+            raise ValueError(self.unreadable[group])
+        if group not in self.batches:
+            return self.parquet.row(group, row)
+        batch = self.batches[group].slice(row, 1)
+        if not self._is_sound(group):
+            batch.validate(full=True)
+        return batch
+
+    def _is_sound(self, group: int) -> bool:
+        """Validates a batch once. Validating one row takes as long, since it covers all the batch's nested values."""
         if group not in self._soundness:
             self._soundness[group] = False
             with contextlib.suppress(*ERRORS):
-                table.validate(full=True)
+                self.batches[group].validate(full=True)
                 self._soundness[group] = True
         return self._soundness[group]
 
-
-def _group_sizes(shard: Path) -> list[int]:
-    if shard.suffix.lower() != ".parquet":
-        return [len(_read_group(shard, 0))]
-    metadata = pyarrow.parquet.read_metadata(shard)
-    return [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
-
-
-def _read_group(shard: Path, number: int) -> pyarrow.Table:
-    if shard.suffix.lower() == ".parquet":
-        with pyarrow.parquet.ParquetFile(shard, page_checksum_verification=True) as file:
-            return file.read_row_group(number, use_threads=False)
-    mapped = pyarrow.memory_map(str(shard))
-    open_table = pyarrow.ipc.open_file if mapped.read_at(6, 0) == b"ARROW1" else pyarrow.ipc.open_stream
-    return open_table(mapped).read_all()
+    def _mapped(self, shard: Path) -> list[Group]:
+        with pyarrow.memory_map(str(shard)) as mapped:
+            open_table = pyarrow.ipc.open_file if mapped.read_at(6, 0) == b"ARROW1" else pyarrow.ipc.open_stream
+            batches = open_table(mapped).read_all().to_batches()
+        self.batches.update(enumerate(batches, start=len(self.groups)))
+        firsts = accumulate(map(len, batches), initial=0)
+        return [Group(shard, None, first, len(batch)) for first, batch in zip(firsts, batches, strict=False)]
 
 
 def _value(column: pyarrow.Array) -> Any:

@@ -31,7 +31,7 @@ class Energon(WebDataset):
             message = f"the sample_loader of {folder} is code, and is not run; members are read by their extensions"
             self.notes = [(message, "give dataset.yaml a field_map, if they mean something else")]
         self.names = {folder / name: name for name in names if name not in self.excluded}
-        super().__init__(list(self.names)[:most_shards], encoding)
+        super().__init__(list(self.names)[:most_shards], encoding, (sorted(self.excluded), self.field_map))
 
     def scan(self, shard: Path) -> Iterator[Entry]:
         return (entry for entry in super().scan(shard) if f"{self.names[shard]}/{entry[0]}" not in self.excluded)

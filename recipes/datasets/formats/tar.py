@@ -23,9 +23,9 @@ Entry = tuple[str, dict[str, tuple[int, int]]]  # a sample's key, and the offset
 
 
 class WebDataset(Scanned):
-    def __init__(self, shards: Sequence[Path], encoding: str | None = None) -> None:
+    def __init__(self, shards: Sequence[Path], encoding: str | None = None, settings: object = None) -> None:
         self.encoding = encoding
-        super().__init__(shards)
+        super().__init__(shards, settings)
 
     def scan(self, shard: Path) -> Iterator[Entry]:
         samples: list[Entry] = []
@@ -85,7 +85,8 @@ def _members(shard: Path) -> Iterator[tarfile.TarInfo]:
     end, size = 0, shard.stat().st_size
     try:
         with tarfile.open(shard, "r:") as archive:
-            for member in archive:
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
                 yield member
                 end = archive.offset if archive.offset <= size else member.offset
     except tarfile.TarError:

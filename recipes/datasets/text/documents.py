@@ -1,6 +1,7 @@
 """Finding the records of a language model's data, and the files that they name."""
 
 import os
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -8,11 +9,13 @@ from recipes.datasets import files
 from recipes.datasets.fields import Fields
 from recipes.datasets.files import Flaw
 from recipes.datasets.formats import is_marked, leave_out_splits, open_shards, training_split
+from recipes.datasets.indexed import token_prefix
+from recipes.datasets.json_records import JsonRecords, read_records
 from recipes.datasets.records import Blob, Listed, Record, RecordSource
 from recipes.datasets.text import first_version
 from recipes.datasets.text.forms import FORMS, Document, Medium, document_of
 from recipes.files.paths import is_litter
-from recipes.files.text import DataError, EncodingError
+from recipes.files.text import DataError
 from recipes.spec.data import Conversations, Text
 from recipes.spec.faults import RecipeError, refusal, some
 
@@ -24,8 +27,8 @@ def _open(data: Text, first_only: bool) -> RecordSource:
     path = data.location
     if not os.path.exists(path):
         raise refusal("data", f"--data {path} does not exist", "name a JSON or JSON Lines file, or shards")
-    names = sorted(os.listdir(path)) if path.is_dir() else []
-    found = [path / name for name in names if name.lower().endswith((".json", ".jsonl")) and not is_litter(name)]
+    names = (entry.name for entry in os.scandir(path)) if path.is_dir() else ()
+    found = sorted(path / name for name in names if name.lower().endswith((".json", ".jsonl")) and not is_litter(name))
     if (len(found) != 1 or is_marked(path)) and (
         shards := open_shards(path, first_only, data.data_encoding)
     ) is not None:
@@ -36,10 +39,9 @@ def _open(data: Text, first_only: bool) -> RecordSource:
         raise refusal("data", message, "name one JSON or JSON Lines file, or shards")
     file = found[0] if found else path
     try:
-        rows = islice(files.read_records(file, data), LOOKED_AT if first_only else None)
-        records = Listed(row if isinstance(row, Flaw) else Record(*row, file.parent) for row in rows)
+        records = Listed(islice(read_records(file, data), LOOKED_AT)) if first_only else JsonRecords(file, data)
     except DataError as error:
-        fix = files.REENCODE if isinstance(error, EncodingError) else "save it as JSON Lines or as a JSON list"
+        fix = files.fix_for(error, "save it as JSON Lines or as a JSON list")
         raise refusal("data", f"cannot read {error}", fix) from None
     records.files = [file]
     if held_out:
@@ -49,6 +51,10 @@ def _open(data: Text, first_only: bool) -> RecordSource:
 
 def holds_plain_text(data: Text) -> bool | None:
     """Whether the first good record is plain text. None for data that cannot be read, which the checks then name."""
+    if len(data.sources) > 1:
+        paths = [source.path for source in data.sources if not token_prefix(Path(source.path))]
+        found = [holds_plain_text(replace(data, path=path)) for path in paths]
+        return False if False in found else None if None in found else True
     try:
         documents = Documents(data, first_only=True)
     except (DataError, RecipeError):

@@ -10,19 +10,21 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from recipes.datasets import images, videos
 from recipes.datasets.files import Flaw
+from recipes.datasets.reader import Facts, Note, Reader
 from recipes.datasets.records import Blob
 from recipes.datasets.summary import ShownText
-from recipes.datasets.survey import Facts, Note, Reader
 from recipes.datasets.text.documents import Documents
 from recipes.datasets.text.forms import ANSWER, IMAGE, MEDIUM, PLAIN, VIDEO, Document, Medium
 from recipes.files.text import DataError
 from recipes.models.transformer import PATCH, Grid, LanguagePlan
+from recipes.spec.data import Text
 
 if TYPE_CHECKING:
     from recipes.datasets.text.template import Marked
     from recipes.datasets.text.vocabulary import Vocabulary
 
 MARKUP, PROMPT, SIGHT = "markup", "prompt", "sight"  # with ANSWER, the kinds of token
+MOST_CHARACTERS = 2**22  # of a sample. Tokenizing takes some hundred bytes for each.
 CUT = Note("longer than --seq-length, and cut", "raise --seq-length, to train on all of each")
 MOVED = Note(
     "with an answer in pixel coordinates, which the scaling of its image moves",
@@ -67,13 +69,22 @@ class Tokens:
 class TextSamples(Reader):
     """Without a vocabulary, and under --data-version 1, documents are examined and not tokenized."""
 
+    data: Text
+
     def __init__(self, plan: LanguagePlan, vocabulary: "Vocabulary | None") -> None:
         self.model, self.data, self.vocabulary = plan.architecture, plan.data, vocabulary
         self.documents = Documents(plan.data, takes_clips=bool(self.model.frames_in_a_slice))
         self.records, self.decodes = self.documents.records, self.model.vision is not None
 
+    @property
+    def settings(self) -> object:  # type: ignore[override]
+        return self.model, self.data.pack is None, self.vocabulary and self.vocabulary.identity
+
     def __getitem__(self, index: int) -> Document:
-        return self.documents[index]
+        document = self.documents[index]
+        if self.data.data_version > 1 and sum(len(turn.text) for turn in document.turns) > MOST_CHARACTERS:
+            raise _too_long(document)
+        return document
 
     def examine(self, index: int) -> Facts:
         document = self[index]
@@ -119,6 +130,8 @@ class TextSamples(Reader):
                 return tokens
         else:
             marked = vocabulary.template.mark_up(document)
+            if len(marked.text) > 2 * MOST_CHARACTERS:  # with its tools and calls
+                raise _too_long(document)
             tokens, facts.unused = _tokenized(vocabulary, marked, sights), [*facts.unused, *marked.unused]
         if len(tokens.ids) > (room := self.data.seq_length + 1) and ANSWER in tokens.kinds:
             facts.notes.append(CUT)
@@ -159,6 +172,10 @@ class TextSamples(Reader):
         except DataError:
             pass
         raise Flaw(VIDEO, "cannot be read", file, "replace or remove each")
+
+
+def _too_long(document: Document) -> Flaw:
+    return Flaw("record", f"above the limit of {MOST_CHARACTERS:,} characters", document.place, "split or remove each")
 
 
 def _tokenized(vocabulary: "Vocabulary", marked: "Marked", sights: list[Sight]) -> Tokens:

@@ -51,6 +51,7 @@ class Template:
         )
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         environment.globals |= {"raise_exception": _refuse, "strftime_now": datetime.now().strftime, **special_tokens}
+        self.sources = sorted(sources.items())
         self.templates = {
             name: environment.from_string(_without_generation_tags(each)) for name, each in sources.items()
         }

@@ -1,9 +1,12 @@
 """A tokenizer with its chat template and its family's marks for images."""
 
+import contextlib
+import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +47,10 @@ def read_tokenizer(file: Path) -> Tokenizer:
     return tokenizer
 
 
+def digest_of(tokenizer: Tokenizer) -> str:
+    return hashlib.blake2b(tokenizer.to_str().encode()).hexdigest()
+
+
 class Vocabulary:
     def __init__(self, core: Tokenizer, settings: Mapping[str, Any], model: Language) -> None:
         """`settings` are those of tokenizer_config.json. `core` becomes this object's own."""
@@ -67,6 +74,16 @@ class Vocabulary:
             )
         except TemplateError as error:
             raise DataError(f"its chat template is not valid: {error}") from None
+
+    @cached_property
+    def identity(self) -> str:
+        """The same for two that make the same tokens, however they were loaded. A template may write today's date."""
+        example = None
+        with contextlib.suppress(TemplateError, TypeError, ValueError, LookupError, ArithmeticError):
+            example = len(self.markup(self.template.render([{"role": USER, "content": "?"}], prompt=True)))
+        return hashlib.blake2b(
+            repr((digest_of(self.core), self.template.sources, self.end, example)).encode()
+        ).hexdigest()
 
     @classmethod
     def of_bytes(cls, model: Language) -> "Vocabulary":

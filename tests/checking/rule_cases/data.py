@@ -9,6 +9,8 @@ BROKEN = [
     ("data-version", "flux --buckets --data-version 1 --data photos", "no effect under --data-version 1"),
     ("packing", "llm --model llama3-8b --cuda-graphs --pack --data chats.jsonl", "needs batches of one form"),
     ("packing", "llm --model llama3-8b --tp 2 --tp-comm-overlap --no-pack --data chats.jsonl", "batches of one form"),
+    ("mixture", "flux --buckets --data photos=3,drawings=1", "takes one source"),
+    ("mixture", "llm --pack --data web.bin=3,chats.jsonl=1", "web.bin is one stream of tokens"),
     ("epochs", "llm --epochs 2", "needs --data that can be read"),
     ("validation", "llm --val-every 2", "no effect without --val-data"),
     ("validation", "llm --val-fraction 0.1", "synthetic batches"),
