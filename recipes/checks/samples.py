@@ -54,11 +54,11 @@ def data_version(plan: Plan) -> Findings:
 def mixture(plan: Plan) -> Findings:
     """Several sources of --data take no buckets, and token files mix only with plain text that is joined and cut."""
     if len(plan.data.sources) > 1 and plan.settings.get("buckets"):
-        yield "--buckets takes one source of --data", "put the sources in one folder, or train without buckets"
+        yield "--buckets takes one source of --data", "drop --buckets; or put the sources in one folder"
     if has_samples(plan.data) and (tokens := _token_files(plan.data)) and plan.settings["pack"] is not None:
         typed = as_typed("pack", plan.settings["pack"])
         message = f"{tokens[0]} is one stream of tokens, and under {typed} the other sources are separate samples"
-        yield message, "mix token files only with plain text, and without --pack or --no-pack"
+        yield message, f"drop {typed}" if plan.was_given("pack") else "mix token files only with plain text"
 
 
 @warning
