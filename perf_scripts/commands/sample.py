@@ -12,10 +12,8 @@ from perf_scripts.commands.export import default_folder, exportable, write
 from perf_scripts.planning.parser import Parser
 from recipes.backend import stack
 from recipes.datasets.images import is_readable
-from recipes.datasets.indexed import token_prefix
-from recipes.datasets.text.documents import holds_plain_text
 from recipes.files.text import DataError
-from recipes.spec.data import Captioned, Text
+from recipes.spec.data import Captioned
 from recipes.spec.faults import Fault, RecipeError, refusal
 from recipes.spec.plan import Plan
 
@@ -41,7 +39,7 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
             from recipes.backend.published.sample import sample, save_frames
 
             left_out = [] if export.exists() else write(checkpoint, export)
-            made = sample(checkpoint, export, Request(**request, chat=not suffix and _answers(plan)))
+            made = sample(checkpoint, export, Request(**request))
         print(*left_out, sep="", end="")
         report |= {"state": "sampled", "step": checkpoint.step, "export": str(export)}
         if suffix is None:
@@ -49,7 +47,7 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
         else:
             count = len(list(export.parent.glob(f"{export.name}-sample-*")))
             path = Path(parsed.output or f"{export}-sample-{count + 1}{suffix}").absolute()
-            save_frames(made if isinstance(made, list) else [made], path)
+            save_frames(made, path, plan)
             report["output"] = made = str(path)
     except (DataError, OSError) as error:
         raise refusal("sample", str(error), "mend that, and sample again; the export is kept") from None
@@ -79,15 +77,6 @@ def _suffix(plan: Plan) -> str | None:
     if not isinstance(plan.data, Captioned):
         return None
     return ".mp4" if plan.data.frame_count > 1 else ".png"
-
-
-def _answers(plan: Plan) -> bool:
-    """Whether the run trained on conversations."""
-    data = plan.data
-    is_dialogue = (
-        isinstance(data, Text) and data.path and not token_prefix(data.location) and holds_plain_text(data) is False
-    )
-    return "vision" in plan.architecture.towers or bool(is_dialogue)
 
 
 def _faults(plan: Plan, parsed: Any, suffix: str | None) -> list[Fault]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import cycle
 
 from perf_scripts.results.figures import Figures
+from perf_scripts.results.gallery import gallery
 from perf_scripts.results.plots import Bars, Line, bar_plot, line_plot, text
 from perf_scripts.results.runs import FINISHED, Run
 from perf_scripts.results.tables import TEXT_COLUMNS, Table
@@ -22,6 +23,8 @@ table {{ border-collapse: collapse; width: 100%; font-size: 13px; font-variant-n
 th, td {{ padding: .25rem .45rem; text-align: right; border-bottom: 1px solid #8884 }}
 td {{ white-space: pre }}
 tr > :nth-child(-n+{TEXT_COLUMNS}) {{ text-align: left }}
+.samples :is(th, td) {{ text-align: left; vertical-align: top; white-space: pre-wrap }}
+.samples video {{ max-width: 24rem }}
 .incomplete {{ background: #d55e0026 }}
 .plots {{ display: grid; gap: 0 2rem; grid-template-columns: repeat(auto-fit, minmax(min(24rem, 100%), 1fr)) }}
 .legend {{ display: flex; flex-wrap: wrap; gap: .2rem 1.2rem; padding: 0; list-style: none }}
@@ -56,6 +59,7 @@ def as_html(runs: Sequence[Run], figures: Sequence[Figures]) -> str:
         "</table></div>",
         *(f"<p>{text(note)}</p>" for note in notes),
         *_plots(runs[:MOST_PLOTTED], figures[:MOST_PLOTTED]),
+        *(part for run in runs[:MOST_PLOTTED] for part in gallery(run)),
         *_settings(runs[:MOST_PLOTTED]),
         "</html>",
     ]

@@ -25,6 +25,7 @@ from recipes.spec.faults import plural, some, table
 from recipes.spec.options import as_typed, options_of
 from recipes.spec.parts import Parallelism
 from recipes.spec.recording import past_warm_up
+from recipes.stored.samples import samples_in
 
 BAR = 40
 
@@ -190,6 +191,8 @@ def outcome(result: dict[str, Any], steps: list[dict[str, Any]]) -> str:
             rows.append(("double buffers", f"{size(live['pool_bytes'])} ({live['allocator']}), for {blocks}"))
     if profiles := sorted(path.name for path in Path(result["run_dir"], "profiles").glob("*")):
         rows.append(("profiles/", some(profiles, most=4)))
+    if sampled := samples_in(Path(result["run_dir"])):
+        rows.append(("samples/", f"of {plural(len(sampled), 'step')}, up to {max(sampled)}; an HTML report shows them"))
     if result.get("checkpoint"):
         rows.append(("checkpoint", f"{result['checkpoint']}; --resume, export and sample take the run folder"))
     if result.get("best_checkpoint") not in (None, result.get("checkpoint")):

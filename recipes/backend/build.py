@@ -10,6 +10,7 @@ from recipes.backend import stack
 from recipes.backend.built import Build
 from recipes.backend.callbacks.checkpointer import Checkpointer
 from recipes.backend.callbacks.optional import make_callbacks, make_loggers
+from recipes.backend.callbacks.sampling import Sampler
 from recipes.backend.callbacks.validation import Validator
 from recipes.backend.data.module import RecipeData
 from recipes.backend.models.base import make_model
@@ -34,6 +35,8 @@ def build(plan: Plan, folder: Path = Path()) -> Build:
     model, optimizer = make_model(plan), make_optimizer(plan)
     optimizer.connect(model)
     validator = Validator(plan, model) if plan.data.is_validated else None
+    checkpointer, loggers = Checkpointer(plan, folder, validator), make_loggers(plan, folder)
+    sampler = Sampler(plan, folder, loggers, checkpointer) if plan.records.sample_prompt else None
     trainer = nl.Trainer(
         accelerator="cpu" if hardware.is_cpu else "gpu",
         devices=hardware.gpus_per_node,
@@ -43,8 +46,8 @@ def build(plan: Plan, folder: Path = Path()) -> Build:
         max_steps=plan.training.max_steps,
         limit_val_batches=0,
         use_distributed_sampler=False,
-        callbacks=[*make_callbacks(plan, folder), *filter(None, [validator]), Checkpointer(plan, folder, validator)],
-        logger=make_loggers(plan, folder) or False,
+        callbacks=[*make_callbacks(plan, folder), *filter(None, [validator, checkpointer, sampler])],
+        logger=loggers or False,
         log_every_n_steps=1,
         enable_checkpointing=False,
         enable_progress_bar=False,

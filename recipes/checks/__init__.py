@@ -12,6 +12,7 @@ from recipes.checks import (  # noqa: F401
     memory,
     records,
     samples,
+    sampling,
     saving,
     sharding,
     text,

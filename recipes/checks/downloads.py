@@ -59,11 +59,11 @@ def _sources(plan: Plan[Any, Any]) -> Iterator[Download]:
         yield Download("init_from", saving.init_from, partial(_weights, published))
     if isinstance(data, Text) and data.tokenizer:
         marks_images = saving.init_from and plan.architecture.vision  # with the tokenizer's special tokens
-        if has_samples(data) or data.hf_tokenizer or marks_images:
+        if has_samples(data) or data.hf_tokenizer or marks_images or plan.records.sample_prompt:
             yield Download("tokenizer", data.tokenizer, Repository.tokenizer)
     if isinstance(data, Captioned) and data.path and data.encoders:
         lacks_features = any("encoded" in finding[2:] for finding in summary_of(data).notes)
-        if not data.encoded or lacks_features:
+        if not data.encoded or lacks_features or plan.records.sample_prompt:
             yield Download("encoders", data.encoders, partial(_encoders, plan))
 
 
@@ -72,6 +72,8 @@ def _weights(published: Published, repository: Repository) -> None:
 
 
 def _encoders(plan: DenoiserPlan, repository: Repository) -> None:
+    if plan.records.sample_prompt:
+        repository.file("scheduler", "scheduler_config.json")
     for part, _ in plan.architecture.encoder_sizes():
         repository.model(part, encoder_stem(part))
         if part.startswith("text_encoder"):

@@ -8,6 +8,7 @@ from recipes.spec.family import find_family
 from recipes.spec.options import as_typed, assignments, options_of
 from recipes.spec.parts import CPU, TE, Optimizer, Parallelism
 from recipes.spec.plan import IMPLIED, P, Plan
+from recipes.spec.recording import SAMPLE_OPTIONS
 
 
 def rehearsal_of(plan: P) -> P:
@@ -26,8 +27,8 @@ def rehearsal_of(plan: P) -> P:
         if not family.options[name].full_size and (name not in if_given or plan.was_given(name))
     }
     if not plan.data.suits_any_size:
-        for option in options_of(family.parts["data"]):
-            kept.pop(option.name, None)
+        for name in (*(option.name for option in options_of(family.parts["data"])), *SAMPLE_OPTIONS):
+            kept.pop(name, None)
     if "precision" in left_out:
         kept["precision"] = "bf16"
     # Two ranks on an axis run the same code as eight, and two blocks the same as twenty.
@@ -36,6 +37,7 @@ def rehearsal_of(plan: P) -> P:
         "recompute_layers",
         "offload_layers",
         "save_every",
+        "sample_every",
     ):
         if name in kept and kept[name] > 2:
             kept[name] = 2

@@ -1,4 +1,4 @@
-"""What a run records beside its metrics: loggers and profiles. And which of its steps are timed."""
+"""What a run records beside its metrics: loggers, samples and profiles. And which of its steps are timed."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from typing import TypeVar
 
 from recipes.spec.options import option
 
+SAMPLE_OPTIONS = ("sample_prompt", "sample_every", "sample_steps", "sample_image")
+REPLY_TOKENS = 64
 PROFILED_STEPS = 3
 MOST_WARM_UP = 10
 T = TypeVar("T")
@@ -18,6 +20,12 @@ class Recording:
     wandb: bool = option(False, "send metrics to Weights & Biases", aliases=("-wd",))
     wandb_project: str | None = option(None, "its project", aliases=("-wdp", "--wandb_prj_name"))
     wandb_name: str | None = option(None, "its name for the run", aliases=("-wdj", "--wandb_job_name"))
+    sample_prompt: tuple[str, ...] = option(
+        (), "make an image, a clip or a reply from this as the run goes; give it again for more", placeholder="TEXT"
+    )
+    sample_every: int | None = option(None, "sample every N steps, and not only before the first and after the last")
+    sample_steps: int | None = option(None, "a sample's denoising steps; or the most tokens of a reply (64)", most=1000)
+    sample_image: str | None = option(None, "the image that the prompts ask about", path=True)
     nsys: bool = option(
         False, "profile with Nsight Systems, with NVTX ranges", needs="gpu", aliases=("-en", "--enable_nsys")
     )

@@ -41,6 +41,7 @@ class Checkpointer(pl.Callback):
         self.published: dict[str, Any] | None = None  # the config of the model that the run started from
         self.spare: dict[str, Tensor] = {}  # and those of its tensors that training does not use
         self.writer: CheckpointWriter | None = None
+        self.has_notice = False  # from Slurm; all ranks learn of it in the same step
 
     def on_fit_start(self, trainer: pl.Trainer, *args: Any) -> None:
         saving = self.plan.saving
@@ -77,14 +78,11 @@ class Checkpointer(pl.Callback):
         distributed.all_reduce(wishes, distributed.ReduceOp.MAX, self.hosts)
         is_old, stops = wishes.tolist()
         if stops:
+            self.has_notice = True
             stop_requested.set()  # on the ranks that no signal has reached too
         if stops or step in (saving.stop_after, trainer.max_steps):
             trainer.should_stop = True
-        val_loss = (
-            self.validator.latest[1]
-            if self.validator and self.validator.latest and self.validator.latest[0] == step
-            else None
-        )
+        val_loss = self.validator.loss if self.validator else None
         is_best = saving.keep_best and val_loss is not None and val_loss < self.best_loss
         if is_best:
             self.best_loss = val_loss

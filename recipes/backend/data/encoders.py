@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from diffusers import AutoencoderKL, AutoencoderKLWan
@@ -19,6 +20,7 @@ from recipes.stored.hub import Repository
 from recipes.stored.weights import WeightsError
 
 CLIP_TOKENS = 77
+_in_use = WeakValueDictionary[tuple, nn.Module]()  # so that sampling shares the encoders that training holds
 
 
 class Pipeline:
@@ -28,6 +30,9 @@ class Pipeline:
         self.source, self.dtype = source, dtype
 
     def model(self, subfolder: str, cls: Any, small: Callable[[], nn.Module], dtype: torch.dtype | None = None) -> Any:
+        key = self.source, subfolder, cls, dtype or self.dtype
+        if self.source and (model := _in_use.get(key)):
+            return model
         if self.source is None:
             # Not the run's seed: like published encoders, these are the same in every run.
             with seeded(seed_for("encoder", subfolder)):
@@ -38,6 +43,7 @@ class Pipeline:
                 model = cls.from_pretrained(
                     folder, torch_dtype=dtype or self.dtype, use_safetensors=True, variant=variant
                 )
+        _in_use[key] = model
         return model.requires_grad_(False).eval().cuda()
 
     def tokenizer(self, subfolder: str) -> Any:

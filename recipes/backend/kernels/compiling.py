@@ -42,7 +42,9 @@ class Compiled:
         args = tuple(self._as_usual(value, is_stream=index == 0) for index, value in enumerate(args))
         kwargs = {name: self._as_usual(value, is_stream=name in STREAMS) for name, value in kwargs.items()}
         with self.tracing():
-            output, self.ran_compiled = self.run(type(self.block).forward, self.block, args, kwargs)
+            output, is_compiled = self.run(type(self.block).forward, self.block, args, kwargs)
+        if torch.is_grad_enabled():  # samples are made eagerly
+            self.ran_compiled = is_compiled
         return output
 
     def _as_usual(self, value: Any, is_stream: bool) -> Any:

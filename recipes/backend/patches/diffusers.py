@@ -13,5 +13,5 @@ def keep_rotary_tables_exact(rope: nn.Module) -> None:
 
 def decode_in_fp32(pipeline: DiffusionPipeline) -> None:
     """The VAE stays in fp32, as in training. FLUX's pipeline would hand it latents in the denoiser's type."""
-    decode = pipeline.vae.decode
-    pipeline.vae.decode = lambda latents, **options: decode(latents.float(), **options)
+    vae = pipeline.vae
+    vae.decode = lambda latents, **options: type(vae).decode(vae, latents.float(), **options)

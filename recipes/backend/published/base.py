@@ -23,7 +23,6 @@ class Request:
     seed: int
     steps: int | None = None  # of denoising, or new tokens
     image: str | None = None
-    chat: bool = False  # whether the prompt is a question, or else the start of a text
 
 
 class PublishedModel:
@@ -62,7 +61,11 @@ class PublishedModel:
         raise NotImplementedError
 
     def sample(self, export: Path, request: Request) -> Any:
-        """Sample from an export. Returns text, an image or a list of frames."""
+        """Sample from an export. Returns text, or the frames of an image or a clip."""
+        raise NotImplementedError
+
+    def sample_live(self, model: nn.Module, request: Request) -> Any:
+        """Sample frames from the denoiser that is training."""
         raise NotImplementedError
 
     @cached_property

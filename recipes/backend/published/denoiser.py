@@ -1,10 +1,12 @@
 """What diffusers' models share."""
 
+from inspect import signature
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from diffusers import DiffusionPipeline, SchedulerMixin
+from PIL.Image import Image
 from torch import Tensor, nn
 
 from recipes.backend.data.encoders import Pipeline
@@ -53,14 +55,33 @@ class PublishedDenoiser(PublishedModel):
         config = Repository(source).file("scheduler", default.config_name) if source else None
         return default.from_pretrained(config.parent) if config else default
 
-    def sample(self, export: Path, request: Request) -> Any:
-        network, data = self.network.from_pretrained(export, torch_dtype=self.dtype).cuda(), self.plan.data
+    def sample(self, export: Path, request: Request) -> list[Image]:
+        return self._generate(self.network.from_pretrained(export, torch_dtype=self.dtype).cuda(), request)
+
+    def sample_live(self, model: nn.Module, request: Request) -> list[Image]:
+        """Sample from the model that is training. The pipeline gets a network without weights, which calls that one."""
+        parameters = signature(self.network.forward)
+
+        def forward(*args: Any, return_dict: bool, **kwargs: Any) -> tuple[Tensor]:
+            _, *inputs = parameters.bind(None, *args, **kwargs).arguments.items()
+            return (self.predict(model, **dict(inputs)).to(self.dtype),)
+
+        self.skeleton.forward = forward
+        return self._generate(self.skeleton.to(self.dtype), request)
+
+    def predict(self, model: nn.Module, **inputs: Any) -> Tensor:
+        """What our model predicts, from the arguments that diffusers' takes."""
+        return model(**inputs)
+
+    def _generate(self, network: nn.Module, request: Request) -> list[Image]:
+        data = self.plan.data
         pipeline = self.pipeline(network, Pipeline(data.encoders, self.dtype))
+        pipeline.set_progress_bar_config(disable=True)
         arguments = self.sampling() | ({"num_inference_steps": request.steps} if request.steps else {})
         generator = torch.Generator().manual_seed(request.seed)
         decode_in_fp32(pipeline)
         size = {"height": data.height, "width": data.width}
-        (samples,) = pipeline(
+        ((made,),) = pipeline(
             request.prompt, **size, **arguments, generator=generator, output_type="pil", return_dict=False
         )
-        return samples[0]
+        return made if isinstance(made, list) else [made]

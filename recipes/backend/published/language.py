@@ -12,21 +12,19 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from recipes.backend.data.prompts import prompted
 from recipes.backend.data.tokenizers import LoadedVocabulary
 from recipes.backend.published.base import PublishedModel, Request
 from recipes.backend.published.links import Links, attention, gated_mlp, layers, norms
 from recipes.backend.weights.files import write_tensors
 from recipes.datasets.images import open_rgb
-from recipes.datasets.text.forms import MEDIUM, USER
-from recipes.datasets.text.template import Template, template_for
+from recipes.datasets.text.template import template_for
 from recipes.files.atomic import write_json
 from recipes.files.text import DataError
 from recipes.models.transformer import LanguagePlan
+from recipes.spec.recording import REPLY_TOKENS
 from recipes.stored.hub import Repository
 from recipes.stored.weights import WeightsError
-
-NEW_TOKENS = 64
-
 
 COMPANIONS = (
     "generation_config.json",
@@ -151,29 +149,21 @@ class PublishedLanguage(PublishedModel):
     def sample(self, export: Path, request: Request) -> str:
         """The likeliest answer, or continuation, to the prompt as training would have marked it up."""
         network = self.network_class().from_pretrained(export, dtype=self.dtype).cuda()
-        words, chat, image, inputs = self.vocabulary, self.plan.architecture.chat, [], {}
+        words, image, inputs = self.vocabulary, [], {}
         if request.image:
             from recipes.backend.models.base import make_model  # it imports NeMo, which an export does not need
 
             picture = make_model(self.plan).picture(open_rgb(Path(request.image)))
             image = [token if token >= 0 else network.config.image_token_id for token in picture.tokens]
             inputs = self.image_inputs(picture.fields)
-        tokens, ends = words.markup(request.prompt), words.end
-        if request.chat:
-            template = (
-                words.template if self.plan.data.data_version > 1 else Template({"default": template_for(chat)}, {})
-            )
-            asked = template.render([{"role": USER, "content": MEDIUM * bool(image) + request.prompt}], prompt=True)
-            before, _, after = asked.partition(MEDIUM)
-            tokens = words.markup(before) + image + words.markup(after)
-            ends = ends + words.end_of_answer()
+        tokens, ends = prompted(self.plan, words, request.prompt, image)
         if (room := self.plan.data.seq_length - len(tokens)) < 1:
             raise DataError(
                 f"the prompt takes {len(tokens)} tokens, and the run's --seq-length is {len(tokens) + room}"
             )
         inputs |= {"input_ids": torch.tensor([tokens]), "attention_mask": torch.ones(1, len(tokens), dtype=torch.long)}
         limits = {
-            "max_new_tokens": min(request.steps or NEW_TOKENS, room),
+            "max_new_tokens": min(request.steps or REPLY_TOKENS, room),
             "eos_token_id": ends,
             "pad_token_id": ends[0],
         }

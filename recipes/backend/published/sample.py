@@ -11,9 +11,8 @@ from PIL.Image import Image
 from recipes.backend.published.base import Request, published_model
 from recipes.files.atomic import write_bytes
 from recipes.spec.parts import Kernels
+from recipes.spec.plan import Plan
 from recipes.stored.checkpoints import Checkpoint
-
-FRAME_RATE = 16  # Wan's
 
 
 def sample(checkpoint: Checkpoint, export: Path, request: Request) -> Any:
@@ -23,14 +22,14 @@ def sample(checkpoint: Checkpoint, export: Path, request: Request) -> Any:
     return published_model(plain, checkpoint.manifest["published"]).sample(export, request)
 
 
-def save_frames(frames: list[Image], path: Path) -> None:
+def save_frames(frames: list[Image], path: Path, plan: Plan[Any, Any]) -> None:
     """Write one frame as a PNG, or several as an MP4."""
     encoded = io.BytesIO()
     if len(frames) == 1:
         frames[0].save(encoded, "png")
     else:
         with av.open(encoded, "w", format="mp4") as clip:
-            stream = clip.add_stream("h264", rate=FRAME_RATE)
+            stream = clip.add_stream("h264", rate=plan.architecture.frame_rate)
             stream.width, stream.height = frames[0].size
             for frame in [*map(av.VideoFrame.from_image, frames), None]:
                 clip.mux(stream.encode(frame))
