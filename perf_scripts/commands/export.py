@@ -6,8 +6,11 @@ from typing import Any
 from perf_scripts.planning.parser import Parser
 from recipes.checks.installed import stack_faults
 from recipes.files.paths import absolute
+from recipes.spec.data import Captioned
 from recipes.spec.faults import RecipeError, refusal
-from recipes.stored.checkpoints import FOLDER, Checkpoint, required_checkpoint
+from recipes.spec.plan import Plan
+from recipes.stored.checkpoints import Checkpoint, required_checkpoint
+from recipes.stored.exports import Form
 from recipes.stored.weights import WeightsError
 
 
@@ -16,19 +19,24 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     parser.add_argument("--output", metavar="FOLDER", help="a new or empty folder (default: RUN/exports/step-N)")
     parser.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), help="of the weights (default: the run's)")
     parser.add_argument("--adapter-only", action="store_true", help="of a LoRA run, write no merged model")
+    parser.add_argument(
+        "--kohya", action="store_true", help="write only the adapter, with the keys of kohya and ComfyUI"
+    )
+    parser.add_argument("--no-ema", action="store_true", help="take the last weights, and not their moving average")
     parsed = parser.parse_args(arguments)
     checkpoint = exportable(parsed.run)
-    is_lora, alone = checkpoint.plan.tuning.finetune == "lora", parsed.adapter_only
-    if alone and not is_lora:
-        raise refusal("export", "--adapter-only needs a run with --finetune lora", "drop --adapter-only")
-    folder = absolute(parsed.output or f"{default_folder(checkpoint, parsed.dtype)}{'-adapter' if alone else ''}")
+    form = Form(parsed.dtype, parsed.adapter_only or parsed.kohya, parsed.kohya, ema=not parsed.no_ema)
+    _check(checkpoint.plan, form)
+    folder = absolute(parsed.output or form.folder_for(checkpoint))
     if parsed.output and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise refusal("export", f"{folder} exists already", "give --output a new folder")
     if parsed.output or not folder.exists():
-        print(*write(checkpoint, folder, parsed.dtype, alone), sep="", end="")
+        print(*write(checkpoint, folder, form), sep="", end="")
     report |= {"state": "exported", "step": checkpoint.step, "output": str(folder)}
     print(f"step {checkpoint.step} of {checkpoint.plan.model} is in {folder}")
-    if is_lora and not alone:
+    if checkpoint.plan.optimizer.ema and form.ema:
+        print("its trained weights are their moving average; --no-ema takes the last ones")
+    if checkpoint.plan.tuning.finetune == "lora" and not form.adapter_only:
         print(f"its adapters are merged into it, and stand alone in {folder / 'adapter'}")
 
 
@@ -42,22 +50,22 @@ def exportable(run: str) -> Checkpoint:
     return checkpoint
 
 
-def default_folder(checkpoint: Checkpoint, dtype: str | None = None) -> Path:
-    """Where an export goes: into the run folder, or beside a checkpoint that has been moved out of it."""
-    parent = checkpoint.path.parent
-    return (
-        (parent.parent if parent.name == FOLDER else parent)
-        / "exports"
-        / "-".join(filter(None, [checkpoint.path.name, dtype]))
-    )
+def _check(plan: Plan, form: Form) -> None:
+    alone = "--kohya" if form.kohya else "--adapter-only"
+    if form.adapter_only and plan.tuning.finetune != "lora":
+        raise refusal("export", f"{alone} needs a run with --finetune lora", f"drop {alone}")
+    if form.kohya and not isinstance(plan.data, Captioned):
+        raise refusal("export", "kohya's keys are those of diffusion models", "give --adapter-only in its place")
+    if not form.ema and not plan.optimizer.ema:
+        raise refusal("export", "--no-ema has no effect on a run without --ema", "drop --no-ema")
 
 
-def write(checkpoint: Checkpoint, folder: Path, dtype: str | None = None, adapter_only: bool = False) -> list[str]:
+def write(checkpoint: Checkpoint, folder: Path, form: Form) -> list[str]:
     """Export. Returns a line for each thing that had to be left out."""
     from recipes.backend.published.export import export
 
     try:
-        return [f"left out {what}\n" for what in export(checkpoint, folder, dtype, adapter_only)]
+        return [f"left out {what}\n" for what in export(checkpoint, folder, form)]
     except WeightsError as error:
         raise refusal(
             "export", str(error), "export to another --output, from an earlier checkpoint, or with --adapter-only"

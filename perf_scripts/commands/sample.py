@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from launchers.machine import local_gpus
-from perf_scripts.commands.export import default_folder, exportable, write
+from perf_scripts.commands.export import exportable, write
 from perf_scripts.planning.parser import Parser
 from recipes.backend import stack
 from recipes.datasets.images import is_readable
@@ -16,6 +16,7 @@ from recipes.files.text import DataError
 from recipes.spec.data import Captioned
 from recipes.spec.faults import Fault, RecipeError, refusal
 from recipes.spec.plan import Plan
+from recipes.stored.exports import Form
 
 
 def run(arguments: list[str], report: dict[str, Any]) -> None:
@@ -27,7 +28,7 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     parser.add_argument("--output", metavar="FILE", help="the .png or .mp4 to write (default: beside the export)")
     parsed = parser.parse_args(arguments)
     checkpoint = exportable(parsed.run)
-    plan, export = checkpoint.plan, default_folder(checkpoint)
+    plan, export = checkpoint.plan, Form().folder_for(checkpoint)
     suffix = _suffix(plan)
     if faults := _faults(plan, parsed, suffix):
         raise RecipeError(faults)
@@ -38,7 +39,7 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
             from recipes.backend.published.base import Request
             from recipes.backend.published.sample import sample, save_frames
 
-            left_out = [] if export.exists() else write(checkpoint, export)
+            left_out = [] if export.exists() else write(checkpoint, export, Form())
             made = sample(checkpoint, export, Request(**request))
         print(*left_out, sep="", end="")
         report |= {"state": "sampled", "step": checkpoint.step, "export": str(export)}

@@ -83,7 +83,7 @@ def _learning(recipe: Recipe) -> str:
     tuning, text = recipe.tuning, f"at a rate of {recipe.optimizer.lr:g}"
     if tuning.finetune != "lora":
         return text
-    factor, reason = recipe.architecture.exported_rank
+    factor, reason = recipe.architecture.exported_rank(tuning.lora_targets)
     exported = f"; exported as rank {factor * tuning.lora_rank}, since {reason}" if factor > 1 else ""
     return f"{text}; LoRA of rank {tuning.lora_rank}, alpha {tuning.lora_alpha:g}{exported}"
 

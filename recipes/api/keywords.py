@@ -45,6 +45,7 @@ class DataKeywords(TypedDict, total=False):
     adam_beta2: float | None
     adam_eps: float | None
     clip_grad: float | None
+    ema: float | None
     kernels: str | None
     compile: bool | None
     fp8_recipe: str | None
@@ -62,7 +63,11 @@ class DataKeywords(TypedDict, total=False):
     freeze: str | list[str] | tuple[str, ...] | None
     lora_rank: int | None
     lora_alpha: float | None
+    lora_targets: str | list[str] | tuple[str, ...] | None
+    lora_dropout: float | None
     init_from: str | PathLike[str] | None
+    init_adapter: str | PathLike[str] | None
+    init_vision: str | PathLike[str] | None
     resume: str | PathLike[str] | None
     allow_changes: bool | None
     save: bool | None
@@ -75,6 +80,10 @@ class DataKeywords(TypedDict, total=False):
     wandb: bool | None
     wandb_project: str | None
     wandb_name: str | None
+    sample_prompt: str | list[str] | tuple[str, ...] | None
+    sample_every: int | None
+    sample_steps: int | None
+    sample_image: str | PathLike[str] | None
     nsys: bool | None
     torch_profile: bool | None
     profile_steps: str | None

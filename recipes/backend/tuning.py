@@ -1,5 +1,7 @@
 """Frozen towers and LoRA. Megatron gives gradients and optimizer state only to what still requires a gradient."""
 
+from functools import partial
+
 from megatron.core import parallel_state
 from nemo.collections.llm.peft.lora import LinearAdapter, LoRALinear
 from nemo.collections.llm.peft.utils import ParallelLinearAdapter
@@ -8,12 +10,13 @@ from torch import nn
 from recipes.backend.towers import Tower
 from recipes.spec.parts import Tuning
 
-# The linear layers of attention and of dense MLPs, by the end of their names in Megatron and in diffusers.
-COLUMN_LAYERS = ("linear_qkv", "linear_q", "linear_kv", "mlp.linear_fc1")
-# A DiT's gates start at zero, and would hide every other adapter if they stayed there.
-GATHERED_LAYERS = ("adaLN_modulation.1",)
-ROW_LAYERS = ("linear_proj", "mlp.linear_fc2")
-PLAIN_LAYERS = ("to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2")
+# The linear layers of each target, by the end of their names in Megatron and in diffusers.
+TARGETS = {
+    "attention": ("linear_qkv", "linear_q", "linear_kv", "linear_proj", "to_q", "to_k", "to_v", "to_out.0"),
+    "mlp": ("mlp.linear_fc1", "mlp.linear_fc2", "net.0.proj", "net.2"),
+    "modulation": ("adaLN_modulation.1",),
+}
+ROW_LAYERS = ("linear_proj", "linear_fc2")
 
 
 def prepare(tower: Tower, tuning: Tuning) -> None:
@@ -21,14 +24,22 @@ def prepare(tower: Tower, tuning: Tuning) -> None:
         tower.root.requires_grad_(False)
     elif tuning.finetune == "lora" and tower.blocks:
         tower.root.requires_grad_(False)
+        endings = tuple(ending for target in tuning.lora_targets or TARGETS for ending in TARGETS[target])
         for block in tower.blocks:
             for name, layer in list(block.named_modules()):
-                if name.endswith(PLAIN_LAYERS):
-                    adapted = LinearAdapter(layer, tuning.lora_rank, tuning.lora_alpha, lora_A_init_method="kaiming")
-                    adapted.weight = layer.weight  # in place of its copy
-                    block.set_submodule(name, adapted)
-                elif name.endswith(COLUMN_LAYERS + GATHERED_LAYERS + ROW_LAYERS):
-                    block.set_submodule(name, _with_parallel_adapter(name, layer, tuning))
+                if name.endswith(endings):
+                    adapt = (
+                        _with_plain_adapter if isinstance(layer, nn.Linear) else partial(_with_parallel_adapter, name)
+                    )
+                    block.set_submodule(name, adapt(layer, tuning))
+
+
+def _with_plain_adapter(layer: nn.Module, tuning: Tuning) -> nn.Module:
+    adapted = LinearAdapter(
+        layer, tuning.lora_rank, tuning.lora_alpha, tuning.lora_dropout, "pre", lora_A_init_method="kaiming"
+    )
+    adapted.weight = layer.weight  # in place of its copy
+    return adapted
 
 
 def _with_parallel_adapter(name: str, layer: nn.Module, tuning: Tuning) -> nn.Module:
@@ -43,9 +54,11 @@ def _with_parallel_adapter(name: str, layer: nn.Module, tuning: Tuning) -> nn.Mo
         base_linear_name=name,
         activation="identity",
         input_is_parallel=is_row,
-        base_linear_is_parallel=not name.endswith(GATHERED_LAYERS),
+        base_linear_is_parallel=not name.endswith(TARGETS["modulation"]),
         model_parallel_config=layer.config,
         alpha=tuning.lora_alpha,
+        dropout=tuning.lora_dropout,
+        dropout_position="pre",  # as in peft
         disable_sequence_parallel_comm=not layer.config.sequence_parallel,
     )
     return LoRALinear(layer, adapter)

@@ -9,6 +9,7 @@ from recipes.checks import (  # noqa: F401
     hardware,
     kernels,
     layout,
+    lora,
     memory,
     records,
     samples,

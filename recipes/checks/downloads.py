@@ -57,6 +57,8 @@ def _sources(plan: Plan[Any, Any]) -> Iterator[Download]:
     data, saving, published = plan.data, plan.saving, plan.architecture.published()
     if saving.init_from and published and (not saving.resume or plan.tuning.finetune == "lora"):
         yield Download("init_from", saving.init_from, partial(_weights, published))
+        if saving.init_vision:
+            yield Download("init_vision", saving.init_vision, partial(_weights, published))
     if isinstance(data, Text) and data.tokenizer:
         marks_images = saving.init_from and plan.architecture.vision  # with the tokenizer's special tokens
         if has_samples(data) or data.hf_tokenizer or marks_images or plan.records.sample_prompt:
@@ -69,6 +71,8 @@ def _sources(plan: Plan[Any, Any]) -> Iterator[Download]:
 
 def _weights(published: Published, repository: Repository) -> None:
     Source(repository, published).files()
+    if published.subfolder:
+        repository.file("", "model_index.json")
 
 
 def _encoders(plan: DenoiserPlan, repository: Repository) -> None:

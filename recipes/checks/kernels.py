@@ -111,10 +111,9 @@ def fp8_activations(plan: Plan) -> Findings:
 
 @rule
 def cuda_graphs(plan: Plan) -> Findings:
-    """A CUDA graph replays fixed addresses, which FSDP, recompute and offload change. It is not offered with LoRA."""
+    """A CUDA graph replays fixed addresses, which FSDP, recompute and offload change."""
     if plan.kernels.cuda_graphs:
-        others = {"FSDP": plan.sharding.fsdp, "--finetune lora": plan.tuning.finetune == "lora"}
-        for setting in (*filter(others.get, others), *_saving(plan)):
+        for setting in (*(["FSDP"] if plan.sharding.fsdp else []), *_saving(plan)):
             yield f"--cuda-graphs cannot run with {setting}", "--no-cuda-graphs"
 
 

@@ -14,11 +14,11 @@ from recipes.spec.plan import DETECTED, SHARED_PARTS, Plan
 from recipes.spec.saving import SAVE_OPTIONS
 from recipes.stored.checkpoints import required_checkpoint
 from recipes.stored.configs import differences, own_config, unknown_keys
-from recipes.stored.hub import NotCachedError, Repository
-from recipes.stored.published import Source
-from recipes.stored.weights import WeightsError
+from recipes.stored.hub import NotCachedError, json_object
+from recipes.stored.published import MARKS, SingleFile, Source, source_of
+from recipes.stored.weights import FLOATS, WeightsError
 
-MODEL_OPTIONS = ("finetune", "freeze", "lora_rank", "lora_alpha", "init_from")
+MODEL_OPTIONS = ("finetune", "freeze", "lora_rank", "lora_alpha", "lora_targets", "ema", "init_from", "init_vision")
 SCHEDULE_OPTIONS = ("max_steps", "lr", "lr_schedule", "min_lr", "warmup_steps", "adam_beta1", "adam_beta2", "adam_eps")
 # A resumed run may change these with a warning. Any other option that bears on training needs --allow-changes.
 COURSE_OPTIONS = ("seed", "data", "global_batch_size", "precision", "grad_precision", *SCHEDULE_OPTIONS)
@@ -60,30 +60,54 @@ def saving(plan: Plan) -> Findings:
 @rule_for(object, reads_files=True)
 def init_from(plan: Plan) -> Findings:
     """Published weights have the preset's config. Those in a folder are whole safetensors, with its parameters."""
-    name, published = plan.saving.init_from, plan.architecture.published()
+    name = plan.saving.init_from
     if not name or plan.saving.resume:
         return
-    if not published:
+    if not (source := source_of(plan)):
         yield (
             f"neither transformers nor diffusers has {plan.model}" + (" with this --arch" if plan.custom.arch else ""),
             "drop --init-from",
         )
         return
-    source = Source(Repository(name), published)
     try:
-        if found := differences(published, source.config):
+        if found := differences(source.published, source.config):
             yield f"--init-from {name} is not {plan.model}: {some(found)}", _remedy(plan)
-        elif source.repository.is_local:
-            tensors = [details for _, details in source.tensors().values()]
-            count, wanted = sum(prod(t.shape) for t in tensors), plan.architecture.parameters + published.spare
-            if count < wanted or (count > wanted and own_config(published, source.config) is source.config):
-                problem = "lacks tensors" if count < wanted else "has unexpected tensors"
-                message = f"--init-from {name} {problem}: it has {count:,} parameters, and {plan.model} {wanted:,}"
-                yield message, "save the whole model again, with any adapters merged"
+        elif source.is_local:
+            yield from _tensor_faults(plan, source)
     except NotCachedError as error:
         yield str(error), f"run `hf download {name}` where there is a network, into that cache; or name a folder"
     except WeightsError as error:
-        yield str(error), "name a folder that save_pretrained wrote, or a Hugging Face id"
+        other = "give the --model that it is, or " if source.is_single_file and source.published.subfolder else ""
+        yield str(error), f"{other}name a folder that save_pretrained wrote, or a Hugging Face id"
+
+
+def _tensor_faults(plan: Plan, source: Source) -> Findings:
+    name, tensors = plan.saving.init_from, {key: each.entry for key, each in source.tensors().items()}
+    if quantized := [key for key, entry in tensors.items() if entry.dtype not in FLOATS]:
+        yield f"--init-from {name} has quantized {some(quantized, most=3)}", "name the model in bf16, fp16 or fp32"
+    seeded = [group for group in plan.architecture.groups if group.tower == "projector" and plan.saving.init_vision]
+    wanted = plan.architecture.parameters + source.published.spare - sum(group.parameters for group in seeded)
+    count = sum(prod(entry.shape) for entry in tensors.values())
+    if count < wanted or (count > wanted and own_config(source.published, source.config) is source.config):
+        problem = "lacks tensors" if count < wanted else "has unexpected tensors"
+        message = f"--init-from {name} {problem}: it has {count:,} parameters, and {plan.model} {wanted:,}"
+        yield message, "save the whole model again, with any adapters merged"
+
+
+@rule
+def init_vision(plan: Plan) -> Findings:
+    """A vision tower of its own goes with a language model, and leaves a projector that must be trained."""
+    if plan.saving.init_vision and not plan.saving.init_from:
+        yield "--init-vision needs a language model beside it", "drop --init-vision, or give --init-from", "init_from"
+    if plan.saving.init_vision and "projector" in plan.tuning.freeze:
+        yield "the projector starts from a seed under --init-vision, and is frozen", "--freeze vision,language"
+
+
+@rule
+def ema(plan: Plan) -> Findings:
+    """The moving average is kept for a checkpoint."""
+    if plan.optimizer.ema and not plan.saving.save:
+        yield "--ema has no effect on a run that saves no checkpoint", "--save", "save"
 
 
 def _remedy(plan: Plan) -> str:
@@ -95,11 +119,35 @@ def _remedy(plan: Plan) -> str:
 @warning
 def config_keys(plan: Plan) -> Findings:
     """A published config has only keys that its library knows. Any other is passed over, there and here."""
-    name, published = plan.saving.init_from, plan.architecture.published()
-    if name and published and not plan.saving.resume:
+    if not plan.saving.resume and (source := source_of(plan, fetches=False)):
         with contextlib.suppress(WeightsError):  # the rule has said so
-            if keys := unknown_keys(published, Source(Repository(name, fetches=False), published).config):
-                yield f"the config of {name} has keys that are not used: {some(keys)}", "none, unless they matter"
+            if keys := unknown_keys(source.published, source.config):
+                message = f"the config of {plan.saving.init_from} has keys that are not used: {some(keys)}"
+                yield message, "none, unless they matter"
+
+
+@warning
+def unused_parts(plan: Plan) -> Findings:
+    """A pipeline or a single file holds only parts that the run uses. Any other is named."""
+    if plan.saving.resume or not (source := source_of(plan, fetches=False)) or not source.published.subfolder:
+        return
+    with contextlib.suppress(WeightsError):  # the rule has said so
+        if isinstance(source, SingleFile):
+            parts = [each for each in source.others() if each not in MARKS]
+            fix = "none, unless they differ from those of --encoders"
+        else:
+            parts, fix = _unused_in_pipeline(plan, source), "none, unless the model was trained with them"
+        if parts:
+            yield f"--init-from {plan.saving.init_from} has parts that are not used: {some(parts)}", fix
+
+
+def _unused_in_pipeline(plan: Plan[Any, Any], source: Source) -> list[str]:
+    index = source.repository.file("", "model_index.json")
+    used = {source.published.subfolder, "scheduler", *(part for part, _ in plan.architecture.encoder_sizes())}
+    if not plan.data.caption_dropout:  # a dropped caption is encoded as an empty one
+        used.add("force_zeros_for_empty_prompt")
+    parts = (name for name, value in (json_object(index) if index else {}).items() if value and value != [None, None])
+    return [name for name in parts if name not in used and not name.startswith(("_", "tokenizer"))]
 
 
 def _saved(plan: Plan) -> tuple[int, Plan] | None:
@@ -137,14 +185,14 @@ def resume(plan: Plan) -> Findings:
         if old[name] != new[name]:
             fix = as_typed(name, old[name]) if old[name] is not None else f"drop {flag(name)}"
             yield f"{name} changes the model: {as_typed(name, new[name])}, and the checkpoint has {old[name]}", fix
-    base, published = required_checkpoint(str(plan.saving.resume)).manifest.get("base"), plan.architecture.published()
-    if base and published and os.path.isabs(source := str(before.saving.init_from)):  # an id is fetched at launch
+    base, source = required_checkpoint(str(plan.saving.resume)).manifest.get("base"), source_of(before)
+    if base and source and os.path.isabs(place := str(before.saving.init_from)):  # an id is fetched at launch
         try:
-            Source(Repository(source), published).require(base)
+            source.require(base)
         except WeightsError as error:
             yield (
                 f"the checkpoint holds only adapters, and {error}",
-                f"put the model that the run started from back in {source}",
+                f"put the model that the run started from back in {place}",
             )
     for name in ("max_steps", "stop_after"):
         if new[name] is not None and new[name] <= step:
@@ -189,9 +237,7 @@ def resume_course(plan: Plan) -> Findings:
     """A resumed run that changes its data, seed, batch, precision or schedule departs from the unbroken one."""
     old, new = (saved[1].settings if (saved := _saved(plan)) else plan.settings), plan.settings
     if changed := [
-        f"{flag(name)} from {old[name]} to {new[name]}"
-        for name in COURSE_OPTIONS
-        if name in old and name in new and old[name] != new[name]
+        f"{flag(name)} from {old[name]} to {new[name]}" for name in COURSE_OPTIONS if old[name] != new[name]
     ]:
         yield (
             f"the losses will not be those of an unbroken run: {some(changed)}",

@@ -23,22 +23,6 @@ def schedule(plan: Plan) -> Findings:
 
 
 @rule
-def lora(plan: Plan) -> Findings:
-    """LoRA's options need LoRA, and TP divides its rank."""
-    tuning, tp = plan.tuning, plan.parallelism.tp
-    if tuning.finetune != "lora":
-        for name in filter(plan.was_given, ("lora_rank", "lora_alpha")):
-            yield f"{flag(name)} has no effect without LoRA", "--finetune lora", "finetune"
-    elif tuning.lora_rank % tp:
-        yield (
-            f"--tp {tp} does not divide --lora-rank {tuning.lora_rank}",
-            f"--lora-rank {-(-tuning.lora_rank // tp) * tp}",
-            "tp",
-            "lora_rank",
-        )
-
-
-@rule
 def freeze(plan: Plan) -> Findings:
     """Frozen towers exist, and every pipeline stage keeps something to train."""
     frozen, architecture = plan.tuning.freeze, plan.architecture

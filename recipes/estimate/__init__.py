@@ -36,11 +36,11 @@ def estimate(plan: Plan) -> Estimate:
 def checkpoint_bytes(plan: Plan) -> int:
     """The size of a checkpoint.
 
-    A trained parameter has its fp32 weight and Adam's two moments. A frozen one has its weight, unless LoRA
-    started from published ones.
+    A trained parameter has its fp32 weight, Adam's two moments and any average. A frozen one has its weight, unless
+    LoRA started from published ones.
     """
     found = estimate(plan)
     frozen = (
         0 if plan.tuning.finetune == "lora" and plan.saving.init_from else found.parameters - found.trained_parameters
     )
-    return 3 * FP32 * found.trained_parameters + weight_bytes(plan) * frozen
+    return (4 if plan.optimizer.ema else 3) * FP32 * found.trained_parameters + weight_bytes(plan) * frozen

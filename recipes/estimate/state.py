@@ -44,7 +44,8 @@ def is_trained(plan: Plan, group: Weights) -> bool:
 
 def adapter_parameters(plan: Plan, group: Weights) -> int:
     tuning = plan.tuning
-    return tuning.lora_rank * group.adapted if tuning.finetune == "lora" and group.tower not in tuning.freeze else 0
+    is_adapted = tuning.finetune == "lora" and group.tower not in tuning.freeze
+    return tuning.lora_rank * group.adapted.of(tuning.lora_targets) if is_adapted else 0
 
 
 def on_stage(plan: Plan, stage: int) -> Iterator[tuple[Weights, float]]:
@@ -140,6 +141,7 @@ def state_bytes(plan: Plan, stage: int) -> StateBytes:
     dense_copies = plan.data_parallel_size * layout.cp
     expert_copies = max(plan.hardware.num_gpus // layout.expert_replica_size, 1)
     per_trained = ADAM_MOMENTS + (FP32 if width < FP32 else 0)  # bf16 weights have an fp32 master copy
+    per_trained += FP32 if plan.optimizer.ema else 0
     weights = gradients = optimizer = 0.0
     for group, count in on_stage(plan, stage):
         dense, experts, adapters = local_weights(plan, group)

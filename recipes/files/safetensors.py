@@ -18,9 +18,8 @@ class Entry(NamedTuple):
 
 def read_header(path: Path) -> dict[str, Entry]:
     """The entry of each tensor. Raises OSError, or ValueError if the file does not start with a whole header."""
-    with open(path, "rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        text = file.read(length if length <= MOST_HEADER_BYTES else 0)
+    text = _header(path)
+    length = len(text)
     try:
         return {
             name: Entry(each["dtype"], tuple(each["shape"]), *(8 + length + offset for offset in each["data_offsets"]))
@@ -29,3 +28,14 @@ def read_header(path: Path) -> dict[str, Entry]:
         }
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(error) from None
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """The free text in the header of a file that `read_header` has accepted."""
+    return json.loads(_header(path)).get("__metadata__") or {}
+
+
+def _header(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return file.read(length if length <= MOST_HEADER_BYTES else 0)

@@ -20,6 +20,7 @@ PLAIN_TORCH = dict.fromkeys(("tp", "pp", "cp", "sequence_parallel"), "diffusers 
 class Denoiser(Architecture):
     """A diffusion model that works on a VAE's latents, given the embeddings of a caption."""
 
+    adaptable: ClassVar = {"attention": ("to_q", "to_k", "to_v", "to_out.0"), "mlp": ("net.0.proj", "net.2")}
     pixel_multiple: ClassVar[int] = 16  # the VAE's stride times the model's own
     encoder_parameters: ClassVar[tuple[int, int]] = (0, 0)  # of the text encoders, and of the VAE
     frame_rate: ClassVar[int | None] = None  # a second, of the clips that it makes

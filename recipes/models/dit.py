@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from recipes.models.denoiser import TIME_FEATURES, TOWER
 from recipes.models.video import PATCH_VALUES, VideoTransformer
-from recipes.spec.architecture import Weights, indivisible, linear
+from recipes.spec.architecture import Adapted, Weights, indivisible, linear
 from recipes.spec.data import CaptionedClips
 from recipes.spec.work import Work
 
@@ -17,6 +17,7 @@ class Dit(VideoTransformer):
     frame_rate = 30  # what NeMo conditions it on when it is given none
     backend = "recipes.backend.models.dit"
     offers = frozenset({"fp8"})
+    needed_targets: ClassVar = {"modulation": "its gates start at zero, and would hide every other adapter"}
     unsupported: ClassVar = {
         "pp": "every stage would copy its timestep embedder, and the distributed optimizer cannot tie the copies",
         "sequence_parallel": "NeMo's DiT would gather the timestep embedding as if it were part of the sequence",
@@ -31,7 +32,7 @@ class Dit(VideoTransformer):
         h, text = self.hidden, self.text_size
         conditions = 2 * linear(h, h) + 2 * linear(TIME_FEATURES, TIME_FEATURES) + h  # timestep, frame rate, a norm
         split = (4 * h * h) + (2 * h * h + 2 * text * h) + 8 * h * h + 9 * h * h  # two attentions, MLP, modulation
-        adapted = 6 * h + (4 * h + text + 2 * h) + 10 * h + 10 * h
+        adapted = Adapted(6 * h + (4 * h + text + 2 * h), 10 * h, 10 * h)
         return (
             Weights("embeddings", TOWER, whole=linear(PATCH_VALUES, h) + conditions),
             Weights("blocks", TOWER, whole=2 * self.head_size, split=split, blocks=self.layers, adapted=adapted),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from recipes.models.denoiser import TIME_FEATURES, Denoiser
-from recipes.spec.architecture import Published, Weights, linear
+from recipes.spec.architecture import Adapted, Part, Published, Weights, linear
 from recipes.spec.data import Captioned
 from recipes.spec.work import Work
 
@@ -32,7 +32,11 @@ class Flux(Denoiser):
     guidance: bool = True
 
     caption_tokenizer = "tokenizer_2"
-    exported_rank = 2, "diffusers joins two of its layers, and scales mixed ranks wrongly"
+    adaptable: ClassVar = {
+        "attention": ("to_[qkv]", "add_[qkv]_proj", "to_out.0", "to_add_out"),
+        "mlp": ("net.0.proj|proj_mlp", "net.2"),
+        "modulation": ("norm(1|1_context)?.linear",),
+    }
     backend = "recipes.backend.models.flux"
     offers = frozenset({"fp8", "flow_shift", "timesteps", "guidance"})
     encoder_parameters = (4_885_000_000, 84_000_000)  # T5-XXL's encoder and CLIP-L
@@ -54,7 +58,7 @@ class Flux(Denoiser):
         )
         # Attention and an MLP, without the biases of their second layers, which tensor parallelism does not split.
         stream = linear(h, 3 * h) + h * h + linear(h, 4 * h) + 4 * h * h
-        adapted = (h + 3 * h) + (h + h) + 2 * (h + 4 * h)
+        attention, mlp = (h + 3 * h) + (h + h), 2 * (h + 4 * h)
         norms = 2 * HEAD_SIZE
         return (
             Weights("embeddings", "denoiser", whole=inputs),
@@ -64,7 +68,7 @@ class Flux(Denoiser):
                 whole=2 * (2 * h + norms),
                 split=2 * (stream + linear(h, 6 * h)),
                 blocks=self.joint_blocks,
-                adapted=2 * (adapted + h + 6 * h),
+                adapted=Adapted(2 * attention, 2 * mlp, 2 * (h + 6 * h)),
             ),
             Weights(
                 "single blocks",
@@ -72,7 +76,7 @@ class Flux(Denoiser):
                 whole=h + norms,
                 split=stream + linear(h, 3 * h),
                 blocks=self.single_blocks,
-                adapted=adapted + h + 3 * h,
+                adapted=Adapted(attention, mlp, h + 3 * h),
             ),
             Weights("output", "denoiser", whole=linear(h, 2 * h) + linear(h, PATCH_VALUES)),
         )
@@ -120,6 +124,16 @@ class Flux(Denoiser):
 
     def following(self, config: Mapping[str, Any]) -> Self:
         return replace(self, **{name: config[key] for name, key in PUBLISHED_NAMES.items()})
+
+    def parts_of(self, layer: str) -> list[Part]:
+        if layer.endswith(".proj_out"):  # of a single block, where it takes the outputs of attention and of the MLP
+            return [Part(layer, "attention", slice(self.hidden)), Part(layer, "mlp", slice(self.hidden, None))]
+        return super().parts_of(layer)
+
+    def exported_rank(self, targets: tuple[str, ...]) -> tuple[int, str]:
+        if targets and not {"attention", "mlp"} <= set(targets):
+            return 1, ""
+        return 2, "diffusers joins two of its layers, and scales mixed ranks wrongly"
 
     def split_dimensions(self) -> dict[str, int]:
         return {"attention heads": self.heads}

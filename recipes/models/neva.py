@@ -18,7 +18,7 @@ class Neva(Llama3):
     image_size: int = 336
 
     backend = "recipes.backend.models.neva"
-    offers = Llama3.offers - {"tp_comm_overlap"}
+    offers = Llama3.offers - {"tp_comm_overlap"} | {"init_vision"}
 
     def published(self) -> Published | None:
         if not (decoder := super().published()):

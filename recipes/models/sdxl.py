@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 from recipes.models.denoiser import PLAIN_TORCH, TOWER, Denoiser, count_diffusers_attention
-from recipes.spec.architecture import Published, Weights, indivisible, linear
+from recipes.spec.architecture import Adapted, Published, Weights, indivisible, linear
 from recipes.spec.data import CaptionedClips
 from recipes.spec.work import Work
 
@@ -119,7 +119,7 @@ class Sdxl(Denoiser):
                 stacks = self._stacks(h)
                 loose += stacks * (2 * h + 2 * linear(h, h))
                 each = 6 * h + 4 * h * h + 2 * text * h + 2 * linear(h, h) + linear(h, 8 * h) + linear(4 * h, h)
-                adapted = 6 * 2 * h + 2 * (text + h) + 9 * h + 5 * h
+                adapted = Adapted(6 * 2 * h + 2 * (text + h), 9 * h + 5 * h)
                 name = f"transformer blocks of {h} channels"
                 blocks.append(Weights(name, TOWER, whole=each, blocks=stacks * depth, adapted=adapted))
         return (Weights("embeddings and projections", TOWER, whole=loose), *blocks)

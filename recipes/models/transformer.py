@@ -1,11 +1,12 @@
 """The dimensions that language and vision-language models have in common."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from math import isqrt
 from typing import Any, ClassVar, NamedTuple, Self
 
-from recipes.spec.architecture import Architecture, Weights, indivisible
+from recipes.spec.architecture import Adapted, Architecture, Weights, indivisible
 from recipes.spec.data import Text
 from recipes.spec.plan import Plan
 from recipes.spec.work import Work
@@ -59,7 +60,7 @@ class Stack:
         counts: dict[str, Any] = {
             "whole": 2 * self.norm + (2 * h if self.bias else 0),
             "split": h * (qkv + self.queries + up + self.ffn) + biases,
-            "adapted": (h + qkv) + (self.queries + h) + ((h + up) + (self.ffn + h) if self.ffn else 0),
+            "adapted": Adapted((h + qkv) + (self.queries + h), (h + up) + (self.ffn + h) if self.ffn else 0),
             "blocks": self.layers,
         }
         return Weights(name, tower, **counts | details)
@@ -163,6 +164,10 @@ class Language(Architecture):
 
     chat: ClassVar[Chat]
     size_fields: ClassVar = {"num_layers": "text.layers", "hidden_size": "text.hidden"}
+    adaptable: ClassVar = {
+        "attention": ("[qkv]_proj|qkv", "o_proj|out_proj|attn.proj"),
+        "mlp": ("(mlp|feed_forward).(gate_proj|up_proj|fc1)", "(mlp|feed_forward).(down_proj|fc2)"),
+    }
     init_std: ClassVar[float] = 0.02
     mlp_copies: ClassVar[int] = 2  # what Megatron's fused SwiGLU keeps
     frames_in_a_slice: ClassVar[int] = 0  # of a clip; none if it takes no clips
@@ -174,6 +179,11 @@ class Language(Architecture):
 
     def count_vision_work(self, vision: Stack, data: Any, work: Mapping[str, Work]) -> None:
         raise NotImplementedError
+
+    def tower_of(self, layer: str) -> str:
+        if re.search(r"projector\.|merger\.mlp\.", layer):
+            return "projector"
+        return "vision" if re.search(r"\b(vision_model|visual)\.", layer) else "language"
 
     def most_image_tokens(self, data: Any) -> int:
         raise NotImplementedError

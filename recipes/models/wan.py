@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 from recipes.models.denoiser import PLAIN_TORCH, TIME_FEATURES, TOWER, count_diffusers_attention
 from recipes.models.video import PATCH_VALUES, VIDEO_CHANNELS, VideoTransformer
-from recipes.spec.architecture import Published, Weights, indivisible, linear
+from recipes.spec.architecture import Adapted, Published, Weights, indivisible, linear
 from recipes.spec.data import CaptionedClips
 from recipes.spec.work import Work
 
@@ -48,7 +48,7 @@ class Wan(VideoTransformer):
         block = 2 * (4 * linear(h, h) + 2 * h) + 2 * h + 6 * h + linear(h, self.ffn) + linear(self.ffn, h)
         return (
             Weights("embeddings", TOWER, whole=linear(PATCH_VALUES, h) + conditions),
-            Weights("blocks", TOWER, whole=block, blocks=self.layers, adapted=8 * 2 * h + 2 * (h + self.ffn)),
+            Weights("blocks", TOWER, whole=block, blocks=self.layers, adapted=Adapted(8 * 2 * h, 2 * (h + self.ffn))),
             Weights("output", TOWER, whole=2 * h + linear(h, PATCH_VALUES)),
         )
 

@@ -65,6 +65,10 @@ def resolve(
         implied["fsdp"] = True, "the size of the model"
     if plan.saving.init_from and not plan.saving.resume:
         implied |= implied_by_scheduler(plan)
+    if plan.saving.init_adapter and not plan.saving.resume:
+        from recipes.resolving.adapter import implied_by_adapter
+
+        implied |= implied_by_adapter(plan)
     if (epochs := plan.training.epochs) and plan.data.path and "max_steps" not in given:
         from recipes.resolving.data import sequences_of
 

@@ -9,6 +9,7 @@ from recipes.stored.checkpoints import last_checkpoint
 
 Implied = dict[str, tuple[Any, str]]  # by option, a value and the reason for it
 KEPT = ("data_version", "lr", "objective", "zero_snr", "flow_shift")
+OF_AN_ADAPTER = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout")  # whose file may have gone
 
 
 def kept_by(run: str, family: str) -> dict[str, Any]:
@@ -19,7 +20,8 @@ def kept_by(run: str, family: str) -> dict[str, Any]:
         return {}
     if not plan or plan.family != family:
         return {}
-    kept = {name: value for name, value in plan.settings.items() if name in KEPT}
+    names = (*KEPT, *OF_AN_ADAPTER) if plan.saving.init_adapter else KEPT
+    kept = {name: value for name, value in plan.settings.items() if name in names}
     if not plan.data.path:
         del kept["data_version"]
     if plan.was_given("lr"):  # then it is for the user to give again

@@ -8,8 +8,7 @@ from typing import Any
 from recipes.resolving.dimensions import changes
 from recipes.spec.family import Family, Preset
 from recipes.stored.configs import completed, kind_of
-from recipes.stored.hub import Repository
-from recipes.stored.published import Source
+from recipes.stored.published import source_for
 from recipes.stored.weights import WeightsError
 
 MOST_TWINS = 10  # a model of more times a twin's size does not take the twin's defaults
@@ -22,17 +21,21 @@ def preset_for(family: Family, given: Mapping[str, Any]) -> tuple[Preset, dict[s
     """
     if not given.get("init_from"):
         return None
-    found = min(_candidates(family, given["init_from"]), key=lambda each: each[0], default=None)
+    found = min(
+        _candidates(family, given["init_from"], given.get("init_vision")), key=lambda each: each[0], default=None
+    )
     return (found[1], {"arch": found[2]} if found[2] else {}) if found else None
 
 
-def _candidates(family: Family, name: str) -> Iterator[tuple[tuple[float, ...], Preset, tuple[str, ...]]]:
+def _candidates(
+    family: Family, name: str, vision: str | None
+) -> Iterator[tuple[tuple[float, ...], Preset, tuple[str, ...]]]:
     for preset in family.presets:
-        if not (published := preset.architecture.published()):
+        if not (source := source_for(preset.architecture, name, vision)):
             continue
         # A config can hold anything. One whose sizes cannot be read is refused by the rule, key by key.
         with contextlib.suppress(WeightsError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
-            config = completed(Source(Repository(name), published).config)
+            config, published = completed(source.config), source.published
             kinds = {kind_of(published.config), kind_of(published.config.get("text_config", {}))} - {None}
             if kind_of(config) not in kinds:
                 continue

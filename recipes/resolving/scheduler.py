@@ -7,6 +7,7 @@ from recipes.models.denoiser import Denoiser
 from recipes.resolving.earlier import Implied
 from recipes.spec.plan import Plan
 from recipes.stored.hub import Repository, json_object
+from recipes.stored.published import MARKS, SingleFile, source_of
 from recipes.stored.weights import WeightsError
 
 # diffusers' defaults for a shift that grows with the image's patches.
@@ -19,6 +20,8 @@ def scheduler_of(plan: Plan) -> dict[str, Any]:
     """Its config; empty if there is none. Raises WeightsError."""
     if not (plan.saving.init_from and isinstance(plan.architecture, Denoiser)):
         return {}
+    if isinstance(source := source_of(plan), SingleFile):
+        return {key: value for mark in source.others() for key, value in MARKS.get(mark, {}).items()}
     file = Repository(plan.saving.init_from).file("scheduler", "scheduler_config.json")
     config = json_object(file) if file else {}
     if odd := [

@@ -1,12 +1,37 @@
 """What shared code needs to know about a model, without building it."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from recipes.spec.work import Work
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """Inputs plus outputs of a block's linear layers that can take LoRA adapters, by the word in --lora-targets."""
+
+    attention: int = 0
+    mlp: int = 0
+    modulation: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.of(()))
+
+    def of(self, targets: tuple[str, ...]) -> int:
+        """Those of these targets; of all, if there is none."""
+        return sum(count for target, count in vars(self).items() if target in targets or not targets)
+
+
+class Part(NamedTuple):
+    """Says that these `inputs` of a published linear layer feed one of ours, which may join several."""
+
+    ours: str  # any name that is the same for all that it joins
+    target: str
+    inputs: slice = slice(None)
 
 
 @dataclass(frozen=True)
@@ -20,7 +45,7 @@ class Weights:
     experts: int = 0  # divided among expert parallel and expert tensor parallel ranks
     blocks: int = 0
     stage: Literal["first", "last", "spread"] = "first"  # of the pipeline
-    adapted: int = 0  # inputs plus outputs of the linear layers that get LoRA adapters
+    adapted: Adapted = Adapted()
     fixed: bool = False  # never trained, like a table of sines
 
     @property
@@ -73,8 +98,10 @@ class Architecture(ABC):
     # The options marked `offered` that its adapter hands on, and "fp8" if it can compute in that.
     offers: ClassVar[frozenset[str]] = frozenset()
 
-    # What an exported adapter's rank is a multiple of --lora-rank by, and why.
-    exported_rank: ClassVar[tuple[int, str]] = (1, "")
+    # By target, how the names of the published layers end that can take adapters. A pattern is one layer of ours.
+    adaptable: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    # The targets that LoRA cannot do without, each with the reason.
+    needed_targets: ClassVar[Mapping[str, str]] = {}
 
     # The fields that --num-layers and --hidden-size stand for, where it has such.
     size_fields: ClassVar[Mapping[str, str]] = {}
@@ -97,6 +124,22 @@ class Architecture(ABC):
     def following(self, config: Mapping[str, Any]) -> Self:
         """This architecture with the dimensions of a published config, whose defaults have been filled in."""
         return self
+
+    def parts_of(self, layer: str) -> list[Part]:
+        """Where the adapter of a published layer goes. Empty if it has no place."""
+        for target, patterns in self.adaptable.items():
+            for pattern in patterns:
+                if block := re.fullmatch(rf"(.*\.\d+\.(?:.*\.)?)(?:{pattern})", layer):
+                    return [Part(block[1] + pattern, target)]
+        return []
+
+    def tower_of(self, layer: str) -> str:
+        """The tower that a published layer is in."""
+        return self.towers[-1]
+
+    def exported_rank(self, targets: tuple[str, ...]) -> tuple[int, str]:
+        """What an exported adapter's rank is a multiple of --lora-rank by, and why."""
+        return 1, ""
 
     def flaws(self) -> Iterator[str]:
         """Why these dimensions cannot be built. Nothing else is asked of an architecture that has flaws."""

@@ -219,6 +219,9 @@ class Optimizer:
     adam_beta2: float = option(0.999, "decay of AdamW's mean of squares", least=0, most=0.999999)
     adam_eps: float = option(1e-8, "added to AdamW's denominator", least=1e-30, most=1)
     clip_grad: float = option(1.0, "largest gradient norm; 0 turns clipping off", least=0)
+    ema: float | None = option(
+        None, "keep a moving average of the trained weights, with this decay, for export", least=0.01, most=0.999999
+    )
 
 
 @dataclass(frozen=True)
@@ -261,3 +264,7 @@ class Tuning:
     )
     lora_rank: int = option(16, "rank of the LoRA adapters", most=4096)
     lora_alpha: float = option(32.0, "LoRA's scale is alpha over rank", least=0.001, most=100_000)
+    lora_targets: tuple[str, ...] = option(
+        (), "the layers that get adapters; all when unset", choices=("attention", "mlp", "modulation")
+    )
+    lora_dropout: float = option(0.0, "the share of an adapter's inputs that training drops", least=0, most=0.9)

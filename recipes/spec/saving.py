@@ -6,13 +6,26 @@ from recipes.spec.options import option
 
 SAVE_OPTIONS = ("save_every", "save_minutes", "keep_last", "keep_best", "stop_after")
 # What makes a run worth keeping. One with none of these is a measurement, and writes no checkpoint.
-IMPLY_SAVE = (*SAVE_OPTIONS, "resume", "init_from", "data")
+IMPLY_SAVE = (*SAVE_OPTIONS, "resume", "init_from", "data", "ema")
 
 
 @dataclass(frozen=True)
 class Saving:
     init_from: str | None = option(
-        None, "start from Hugging Face weights: a folder of safetensors, or an id", path=True, full_size=True
+        None,
+        "start from published weights: a folder of safetensors, an id, or a denoiser's single file",
+        path=True,
+        full_size=True,
+    )
+    init_adapter: str | None = option(
+        None, "go on training a LoRA adapter of peft's or diffusers': its folder or its file", path=True, full_size=True
+    )
+    init_vision: str | None = option(
+        None,
+        "take the vision tower from this model, where --init-from is a language model",
+        path=True,
+        full_size=True,
+        offered=True,
     )
     resume: str | None = option(
         None, "carry on from a run folder's last checkpoint, with its plan", path=True, full_size=True

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from recipes.files.safetensors import Entry, read_header
 
+FLOATS = ("F32", "BF16", "F16", "F64")  # any other type is quantized
+
 
 class WeightsError(Exception):
     """Weights cannot be read or written. The message names the cause and the fix."""

@@ -30,6 +30,7 @@ CASES = [
     Case.of("llm", **PAIR, **EAGER, grad_precision="bf16"),
     Case.of("diffusion", "tiny-dit", **BF16, **COMPILED, offload_layers=2),
     *(Case.of(family, **BF16, cuda_graphs=True) for family in ("llm", "neva")),  # these need Transformer Engine
+    Case.of("llm", **BF16, cuda_graphs=True, finetune="lora"),
 ]
 FIRST_HALF = Case.of("llm", **PAIR, **COMPILED, fsdp_double_buffer=True, stop_after=2)
 IN_EFFECT = ("fsdp", "fsdp_double_buffer", "nccl_ub", "tp", "pp", "cp", "ep", "cuda_graphs", "grad_precision")

@@ -9,6 +9,7 @@ from launchers.slurm.cluster import Cluster
 from recipes.checks import faults_of
 from recipes.spec.custom import Custom
 from recipes.spec.options import options_of
+from recipes.spec.recording import SAMPLE_OPTIONS
 from recipes.spec.saving import Saving
 from tests.helpers import FAMILIES, FULL_PRESETS, TWINS, recipe_of
 from tests.ranks import claim_transformer_engine_version, on_ranks
@@ -24,6 +25,8 @@ CONTEXT = {
     "grad_precision": {"precision": "bf16"},
     "lora_rank": {"finetune": "lora"},
     "lora_alpha": {"finetune": "lora"},
+    "lora_targets": {"finetune": "lora"},
+    "lora_dropout": {"finetune": "lora"},
     "wandb_project": {"wandb": True},
     "wandb_name": {"wandb": True},
     "memory_profile_dir": {"memory_profile": True},
@@ -35,7 +38,7 @@ CONTEXT = {
 # A value for the options whose kind suggests none.
 VALUES = {"gpu": "gb200", "gpus_per_node": 4, "frames": 9, "min_lr": 1e-5, "freeze": "vision", "warmup_steps": 3}
 VALUES |= {"profile_steps": "2-3", "profile_ranks": "1"}
-VALUES |= {"adam_beta1": 0.8, "adam_beta2": 0.9, "lr_schedule": "linear"}
+VALUES |= {"ema": 0.9, "lora_dropout": 0.1, "adam_beta1": 0.8, "adam_beta2": 0.9, "lr_schedule": "linear"}
 VALUES |= {"data_encoding": "cp1252", "pack": True, "val_fraction": 0.5}
 VALUES["finetune"] = "lora"  # "full" changes defaults that twins pin, so it has a test of its own
 # These two decide whether a plan is refused, and test_rules.py shows that they do.
@@ -46,6 +49,8 @@ FOR_THE_PROCESS = {"kernels"}
 LOADED = {"encoders", "tokenizer", "image_folder", "hf_tokenizer"}
 # test_objectives.py trains with each of these.
 OF_THE_STEP = {"objective", "zero_snr", "flow_shift", "timesteps"}
+# test_sampling.py trains with each of these.
+SAMPLING = set(SAMPLE_OPTIONS)
 # test_sizes.py and test_customize.py train with each of these.
 CUSTOM = {option.name for option in options_of(Custom)}
 # test_resume.py and test_published.py train with each of these.
@@ -126,7 +131,9 @@ def test_every_option_of_a_recipe_has_an_effect_or_is_refused(tmp_path, real_dat
         before = recipe_of(family, model, **base)
         after = recipe_of(family, model, **base | {name: files.get(name) or other_value(option, before.settings[name])})
         assert before.settings[name] != after.settings[name]
-        if name not in CHECKS_ONLY | FOR_THE_PROCESS | LOADED | OF_THE_STEP | SAVING and not faults_of(after):
+        if name not in CHECKS_ONLY | FOR_THE_PROCESS | LOADED | OF_THE_STEP | SAMPLING | SAVING and not faults_of(
+            after
+        ):
             pairs.append((name, before, after))
     assert len(pairs) > len(options) / 2
     assert on_ranks(1, without_effect, pairs, tmp_path) == [[]]

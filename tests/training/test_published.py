@@ -53,11 +53,12 @@ def fit_and_compare(recipe, folder, source):
     networks = {"export": library.from_pretrained(export)}
     if source:
         networks["source"] = library.from_pretrained(source)
-    if recipe.tuning.finetune == "lora" and recipe.family in ("flux", "diffusion"):
+    is_adapted = source and recipe.tuning.finetune == "lora"
+    if is_adapted and recipe.family in ("flux", "diffusion"):
         networks["adapter"] = library.from_pretrained(source)
         name, prefix = "pytorch_lora_weights.safetensors", recipe.architecture.published().subfolder
         networks["adapter"].load_lora_adapter(export / "adapter", weight_name=name, prefix=prefix)
-    elif recipe.tuning.finetune == "lora":
+    elif is_adapted:
         networks["adapter"] = PeftModel.from_pretrained(library.from_pretrained(source), export / "adapter")
     samples, found = model.samples(), {}
     with torch.no_grad():
@@ -87,7 +88,7 @@ def test_lora_exports_merged_and_as_an_adapter(tmp_path, models, real_data, twin
     ((distances, export),) = on_ranks(1, fit_and_compare, recipe, tmp_path, source)
     assert max(distances["export"], distances["adapter"]) < 1e-4 < 1e-2 < distances["source"], distances
     ranks = {shape[0] for name, (shape, _) in tensors_of(export / "adapter").items() if "lora_A" in name}
-    assert ranks == {4 * recipe.architecture.exported_rank[0]}
+    assert ranks == {4 * recipe.architecture.exported_rank(())[0]}
 
 
 @pytest.mark.parametrize(("family", "model", "options"), cases([([*LANGUAGE, FLUX], {})]))

@@ -9,7 +9,6 @@ import pytest
 from PIL import Image
 
 from launchers import RunFolder
-from recipes.datasets.videos import first_frames
 from recipes.stored.samples import samples_in
 from tests.helpers import call, recipe_of
 from tests.inputs import chat, write_lines
@@ -40,7 +39,7 @@ def sample_export(run, *flags):
 
 
 def pixels(file):
-    return numpy.stack(first_frames(file, 5) if str(file).endswith(".mp4") else [Image.open(file)]).astype(int)
+    return numpy.asarray(Image.open(file)).astype(int)
 
 
 @pytest.mark.parametrize(("family", "model", "layout"), cases(LAYOUTS))
@@ -49,6 +48,7 @@ def test_a_layout_samples_as_the_library_does_from_the_export(tmp_path, real_dat
     image = photos / "chelsea.png" if (family, model) in (NEVA, LLAMA4, QWEN) else None
     shared = {"data": real_data(family, model), "init_from": tmp_path / "model", "global_batch_size": 2}
     shared |= {"max_steps": 2, "lr": 0.01, **layout}
+    shared |= {"data": photos, "frames": 1} if (family, model) == WAN else {}  # a clip's file is lossy
     sampling = {"sample_prompt": PROMPT, "sample_steps": STEPS, "sample_image": image, "sample_every": 1}
     run = trained_in(tmp_path, recipe_of(family, model, **shared, **sampling))
     plain = trained_in(tmp_path / "plain", recipe_of(family, model, **shared, save=False))

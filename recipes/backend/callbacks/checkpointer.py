@@ -14,10 +14,11 @@ from torch import Tensor, distributed
 
 from recipes.backend.callbacks.validation import Validator
 from recipes.backend.patches.lightning import continue_after
+from recipes.backend.published.adapters import fill_from_adapter
 from recipes.backend.published.base import published_model
 from recipes.backend.published.importing import PublishedTiles
 from recipes.backend.weights.files import StoredTiles, key_of
-from recipes.backend.weights.live import held_state, start_adam_at
+from recipes.backend.weights.live import averages, held_state, start_adam_at
 from recipes.backend.weights.tiles import SPARE, WEIGHT, Tile
 from recipes.backend.weights.writer import CheckpointWriter
 from recipes.reading.fingerprint import fingerprint
@@ -122,17 +123,21 @@ class Checkpointer(pl.Callback):
         self.saved_at = time.monotonic()
 
     def _import(self, trainer: pl.Trainer) -> None:
-        source = PublishedTiles(self.plan)
-        source.fill([held.tile for held in held_state(trainer) if held.kind == WEIGHT])
-        self.published = source.config
+        weights, tiles = PublishedTiles(self.plan), [held.tile for held in held_state(trainer) if held.kind == WEIGHT]
+        weights.fill(tiles)
+        if self.plan.saving.init_adapter:
+            fill_from_adapter(weights.model, tiles)
+        self.published = weights.source.config
         if self.plan.tuning.finetune == "lora":
-            self.base = source.fingerprint
+            self.base = weights.source.fingerprint()
         else:
-            self.spare = source.spare()
+            self.spare = weights.spare()
 
     def _restore(self, trainer: pl.Trainer, checkpoint: Checkpoint) -> None:
         stored, step = StoredTiles(checkpoint), checkpoint.step
         start_adam_at(trainer, step)
+        if self.plan.optimizer.ema:
+            averages(trainer)  # which makes them
         state, self.base = list(held_state(trainer)), checkpoint.manifest.get("base")
         if self.base:
             PublishedTiles(self.plan, self.base).fill([held.tile for held in state if not held.is_trained])

@@ -190,18 +190,19 @@ class LanguageModel(RecipeModel):
         for tower, root in self.tower_roots(network).items():
             by_parameter: dict[nn.Parameter | None, list[ShardedTensor]] = {}
             for shard in _shards(root) if root is not None else ():
-                if self._is_drawn(shard):
+                if self._is_drawn(tower, shard):
                     by_parameter.setdefault(weight_behind(shard.data), []).append(shard)
             for parameter, shards in by_parameter.items():
                 for shard in shards:
                     self._draw(tower, shard)
                 shedding.keep(parameter)
 
-    def _is_drawn(self, shard: ShardedTensor) -> bool:
+    def _is_drawn(self, tower: str, shard: ShardedTensor) -> bool:
         if len(shard.global_shape) - shard.prepend_axis_num < 2:
             return False
         # LoRA's second matrix starts at zero, and a loaded model lacks only the first.
-        return ".linear_in." in shard.key if self.is_loaded else ".linear_out." not in shard.key
+        is_loaded = self.is_loaded and not (tower == "projector" and self.plan.saving.init_vision)
+        return ".linear_in." in shard.key if is_loaded else ".linear_out." not in shard.key
 
     def _draw(self, tower: str, shard: ShardedTensor) -> None:
         model, shape = self.plan.architecture, shard.global_shape[shard.prepend_axis_num :]

@@ -45,6 +45,10 @@ class ManyTensors:
         torch._foreach_copy_(targets, sources)
 
     @staticmethod
+    def lerp(targets: list[Tensor], ends: list[Tensor], share: float) -> None:
+        torch._foreach_lerp_(targets, ends, share)
+
+    @staticmethod
     def norms(tensors: list[Tensor]) -> Tensor:
         return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32))
 

@@ -48,6 +48,14 @@ class PublishedModel:
     def adopt(self, network: nn.Module) -> None:
         """Give our network the settings of the config that no tensor holds."""
 
+    def from_single_file(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Tensors under the names of the model's makers, as the library has them."""
+        raise NotImplementedError
+
+    def kohya_layers(self) -> dict[str, list[str]]:
+        """The layers that can take adapters under kohya's names, each with those of the library that it stacks."""
+        raise NotImplementedError
+
     def save_config(self, folder: Path, dtype: torch.dtype) -> list[str]:
         """Write all that an export holds but its tensors. Returns what had to be left out."""
         raise NotImplementedError

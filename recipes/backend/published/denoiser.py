@@ -1,11 +1,13 @@
 """What diffusers' models share."""
 
+import re
 from inspect import signature
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from diffusers import DiffusionPipeline, SchedulerMixin
+from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from PIL.Image import Image
 from torch import Tensor, nn
 
@@ -16,6 +18,8 @@ from recipes.backend.published.links import Link, Links
 from recipes.backend.weights.files import write_tensors
 from recipes.models.denoiser import DenoiserPlan
 from recipes.stored.hub import Repository
+from recipes.stored.published import DENOISER
+from recipes.stored.weights import WeightsError
 
 
 class PublishedDenoiser(PublishedModel):
@@ -40,6 +44,28 @@ class PublishedDenoiser(PublishedModel):
 
     def full_config(self) -> dict[str, Any]:
         return dict(self.skeleton.config)
+
+    def from_single_file(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """By the function that diffusers' `from_single_file` calls, which would itself copy the whole model."""
+        if tensors.keys() == self.shapes.keys():
+            return tensors
+        convert = SINGLE_FILE_LOADABLE_CLASSES[self.network.__name__]["checkpoint_mapping_fn"]
+        named = {DENOISER + name.removeprefix(DENOISER): tensor for name, tensor in tensors.items()}
+        try:
+            return convert(checkpoint=named, config=self.full_config())
+        except (LookupError, RuntimeError) as error:
+            raise WeightsError(f"diffusers cannot read {self.plan.saving.init_from} as this model: {error!r}") from None
+
+    def kohya_name(self, layer: str) -> str:
+        """The name of a layer in the code of the model's makers."""
+        raise NotImplementedError
+
+    def kohya_layers(self) -> dict[str, list[str]]:
+        layers = (name.removesuffix(".weight") for name in self.shapes if name.endswith(".weight"))
+        stacked: dict[str, list[str]] = {}
+        for layer in filter(self.plan.architecture.parts_of, layers):
+            stacked.setdefault(f"lora_unet_{self.kohya_name(layer).replace('.', '_')}", []).append(layer)
+        return {name: sorted(each, key=_place_in_stack) for name, each in stacked.items()}
 
     def save_config(self, folder: Path, dtype: torch.dtype) -> list[str]:
         self.skeleton.save_config(folder)
@@ -85,3 +111,8 @@ class PublishedDenoiser(PublishedModel):
             request.prompt, **size, **arguments, generator=generator, output_type="pil", return_dict=False
         )
         return made if isinstance(made, list) else [made]
+
+
+def _place_in_stack(layer: str) -> int:
+    """Queries come first, then keys, values and any other layer."""
+    return "qkv".index(letter[1]) if (letter := re.search(r"_([qkv])(_proj)?$", layer)) else 3

@@ -7,15 +7,16 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from recipes.backend.published.adapters import Factors, in_kohyas_keys, of_one_rank, summed
 from recipes.backend.published.base import published_model
 from recipes.backend.published.importing import PublishedTiles
 from recipes.backend.published.links import Link
 from recipes.backend.weights.files import StoredTiles, write_tensors
-from recipes.backend.weights.tiles import MOMENTS, SPARE, WEIGHT
+from recipes.backend.weights.tiles import AVERAGE, MOMENTS, SPARE, WEIGHT
 from recipes.files.atomic import drafted, write_json
 from recipes.stored.checkpoints import Checkpoint
+from recipes.stored.exports import Form
 from recipes.stored.weights import WeightsError
 
 SHARD_BYTES = 5 * 10**9
@@ -23,21 +24,21 @@ ADAPTER = "adapter"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def export(checkpoint: Checkpoint, folder: Path, dtype: str | None = None, adapter_only: bool = False) -> list[str]:
+def export(checkpoint: Checkpoint, folder: Path, form: Form) -> list[str]:
     """Write the checkpoint's model to a folder, which appears once it is whole. Returns what had to be left out."""
     try:
         with drafted(folder) as draft:
             draft.mkdir(parents=True)
-            return Exporter(checkpoint, dtype, adapter_only).write(draft)
+            return Exporter(checkpoint, form).write(draft)
     except OSError as error:
         raise WeightsError(f"cannot write {folder}: {error.strerror}") from None
 
 
 class Exporter:
-    def __init__(self, checkpoint: Checkpoint, dtype: str | None, adapter_only: bool) -> None:
-        self.stored, self.plan = StoredTiles(checkpoint), checkpoint.plan
+    def __init__(self, checkpoint: Checkpoint, form: Form) -> None:
+        self.stored, self.plan, self.form = StoredTiles(checkpoint), checkpoint.plan, form
         self.model = published_model(self.plan, checkpoint.manifest["published"])
-        self.dtype = DTYPES[dtype] if dtype else self.model.dtype
+        self.dtype = DTYPES[form.dtype] if form.dtype else self.model.dtype
         self.names, self.spare = set(self.stored.names(WEIGHT)), set(self.stored.names(SPARE))
         self.links: dict[str, list[Link]] = defaultdict(list)
         for link in self.model.linked:
@@ -46,12 +47,12 @@ class Exporter:
         if unused := [name for name in self.names if name not in used and ".lora_" not in name]:
             raise WeightsError(f"the published model has no place for {unused[0]}")
         base = checkpoint.manifest.get("base")
-        self.base = PublishedTiles(self.plan, base) if base and not adapter_only else None
-        self.adapter_only = adapter_only
+        self.base = PublishedTiles(self.plan, base) if base and not form.adapter_only else None
+        self.averaged = set(self.stored.names(AVERAGE) if form.ema else ())
         self._merged = lru_cache(maxsize=1)(self._merge)
 
     def write(self, folder: Path) -> list[str]:
-        if self.adapter_only:
+        if self.form.adapter_only:
             self._write_adapter(folder)
             return []
         stem = self.model.published.stem
@@ -73,9 +74,14 @@ class Exporter:
         return self.model.save_config(folder, self.dtype)
 
     def _write_adapter(self, folder: Path) -> None:
+        layers, adapters = self._adapters(), dict[str, Tensor]()
+        if self.form.kohya:
+            return write_tensors(folder / "kohya.safetensors", in_kohyas_keys(self.model, layers, self.dtype))
+        for layer, (down, up) in of_one_rank(layers).items():
+            adapters |= {f"{layer}.lora_A.weight": down.to(self.dtype), f"{layer}.lora_B.weight": up.to(self.dtype)}
         trained = set(self.stored.names(MOMENTS[0]))
         whole = {link.theirs: self._tensor(link.theirs) for link in self.model.linked if link.ours in trained}
-        self.model.save_adapters(folder, self._adapters(), whole)
+        self.model.save_adapters(folder, adapters, whole)
 
     def _bytes(self, name: str) -> int:
         return torch.Size(self.model.shapes[name]).numel() * self.dtype.itemsize
@@ -93,9 +99,9 @@ class Exporter:
         if name in self.spare:
             return self.stored.whole(SPARE, name).to(self.dtype)
         # One without links takes no part in the output. It stays zero unless the run started from published weights.
-        tensor = (
-            self.base.tensor(name).to(torch.float32, copy=True) if self.base else torch.zeros(self.model.shapes[name])
-        )
+        tensor = torch.zeros(self.model.shapes[name])
+        if self.base and not self.base.is_seeded(name):
+            tensor.copy_(self.base.tensor(name))
         for link in self.links.get(name, ()):
             if link.ours in self.names or not self.base:
                 link.view(tensor).copy_(link.part(self._merged(link.ours)))
@@ -104,32 +110,34 @@ class Exporter:
         return tensor.to(self.dtype)
 
     def _merge(self, name: str) -> Tensor:
-        weight = self.stored.whole(WEIGHT, name)
+        weight = self._weight(name)
         return weight.float().addmm(factors[1], factors[0]) if (factors := self._factors(name)) else weight
 
-    def _factors(self, name: str) -> tuple[Tensor, Tensor] | None:
+    def _factors(self, name: str) -> Factors | None:
         """The two LoRA matrices of a weight, with the scale multiplied into the second. None if it has no adapter."""
         layer, _, kind = name.rpartition(".")
         if kind != "weight" or f"{layer}.lora_a.weight" not in self.names:
             return None
-        down, up = (self.stored.whole(WEIGHT, f"{layer}.lora_{letter}.weight").float() for letter in "ab")
-        return down, up * (self.plan.tuning.lora_alpha / self.plan.tuning.lora_rank)
+        down, up = (self._weight(f"{layer}.lora_{letter}.weight").float() for letter in "ab")
+        return Factors(down, up * (self.plan.tuning.lora_alpha / self.plan.tuning.lora_rank))
 
-    def _adapters(self) -> dict[str, Tensor]:
-        """The adapters under the library's names.
+    def _weight(self, name: str) -> Tensor:
+        return self.stored.whole(AVERAGE if name in self.averaged else WEIGHT, name)
+
+    def _adapters(self) -> dict[str, Factors]:
+        """The adapters of the library's layers.
 
         A layer of theirs that is part of one of ours shares its A. One that joins two of ours has the sum of their
         ranks.
         """
-        joined = {}
+        layers = {}
         for name, links in self.links.items():
-            factors = [(link, found) for link in links if (found := self._factors(link.ours))]
-            if factors:
-                down = torch.block_diag(*(down for _, (down, _) in factors))
-                joined[name.removesuffix(".weight")] = down, torch.cat([link.part(up) for link, (_, up) in factors], 1)
-        # diffusers would scale the adapters of any other rank than the first wrongly.
-        rank, adapters = max(len(down) for down, _ in joined.values()), {}
-        for layer, (down, up) in joined.items():
-            adapters[f"{layer}.lora_A.weight"] = pad(down, (0, 0, 0, rank - len(down))).to(self.dtype)
-            adapters[f"{layer}.lora_B.weight"] = pad(up, (0, rank - len(down))).to(self.dtype)
-        return adapters
+            parts = []
+            for link in links:
+                if factors := self._factors(link.ours):
+                    down = torch.zeros(len(factors.down), self.model.shapes[name][1])
+                    link.view(down).copy_(factors.down)
+                    parts.append(Factors(down, link.part(factors.up)))
+            if parts:
+                layers[name.removesuffix(".weight")] = summed(parts)
+        return layers

@@ -35,6 +35,26 @@ JOINT = NORMS | {
     "ff_context.net.2": "context_mlp.linear_fc2",
 }
 SINGLE = NORMS | {"norm.linear": "adaln.adaLN_modulation.1", "proj_mlp": "mlp.linear_fc1"}
+# The names of a block's layers in Black Forest Labs' code.
+MAKERS = {
+    "transformer_blocks": (
+        "double_blocks",
+        dict.fromkeys((f"attn.to_{letter}" for letter in "qkv"), "img_attn.qkv")
+        | dict.fromkeys((f"attn.add_{letter}_proj" for letter in "qkv"), "txt_attn.qkv")
+        | {"attn.to_out.0": "img_attn.proj", "attn.to_add_out": "txt_attn.proj"}
+        | {"ff.net.0.proj": "img_mlp.0", "ff.net.2": "img_mlp.2", "norm1.linear": "img_mod.lin"}
+        | {
+            "ff_context.net.0.proj": "txt_mlp.0",
+            "ff_context.net.2": "txt_mlp.2",
+            "norm1_context.linear": "txt_mod.lin",
+        },
+    ),
+    "single_transformer_blocks": (
+        "single_blocks",
+        dict.fromkeys(("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"), "linear1")
+        | {"proj_out": "linear2", "norm.linear": "modulation.lin"},
+    ),
+}
 
 
 class Model(PublishedDenoiser):
@@ -61,6 +81,11 @@ class Model(PublishedDenoiser):
             yield Link(theirs + "proj_out.weight", ours + "self_attention.linear_proj.weight", view=lambda t: t[:, :h])
             yield Link(theirs + "proj_out.weight", ours + "mlp.linear_fc2.weight", view=lambda t: t[:, h:])
             yield Link(theirs + "proj_out.bias", ours + "mlp.linear_fc2.bias")
+
+    def kohya_name(self, layer: str) -> str:
+        kind, index, own = layer.split(".", 2)
+        blocks, names = MAKERS[kind]
+        return f"{blocks}.{index}.{names[own]}"
 
     def pipeline(self, network: nn.Module, encoders: Any) -> FluxPipeline:
         flux, clip_tokenizer = self.plan.architecture, encoders.tokenizer("tokenizer")

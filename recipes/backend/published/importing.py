@@ -7,42 +7,52 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from recipes.backend.published.base import published_model, published_of
+from recipes.backend.published.base import published_model
 from recipes.backend.published.links import Link
 from recipes.backend.weights.tiles import Tile
 from recipes.spec.faults import some
 from recipes.spec.plan import Plan
 from recipes.stored.configs import differences
-from recipes.stored.hub import Repository
-from recipes.stored.published import Source
-from recipes.stored.weights import WeightsError
-
-FLOATS = ("F32", "BF16", "F16", "F64")
+from recipes.stored.published import source_of
+from recipes.stored.weights import FLOATS, WeightsError
 
 
 class PublishedTiles:
     def __init__(self, plan: Plan, fingerprint: str | None = None) -> None:
         """With a `fingerprint`, they must be those very weights."""
-        published, name = published_of(plan), str(plan.saving.init_from)
-        source = Source(Repository(name), published)
+        name, source = plan.saving.init_from, source_of(plan)
+        assert source, "the rules refuse to import a model that neither library has"
         if fingerprint:
             source.require(fingerprint)
-        self.fingerprint = fingerprint or source.fingerprint()
-        self.config, self.model = source.config, published_model(plan, source.config)
-        if found := differences(published, self.model.full_config()):
+        self.source, self.model = source, published_model(plan, source.config)
+        if found := differences(source.published, self.model.full_config()):
             raise WeightsError(f"--init-from {name} is not {plan.model}: {some(found)}")
-        stored = {self.model.stored_name(key): (key, *place) for key, place in source.tensors().items()}
-        wanted = {self.model.stored_name(key): shape for key, shape in self.model.shapes.items()}
-        present = {key: details for key, (_, _, details) in stored.items() if key in wanted}
+        self.stored = {self.model.stored_name(key): each for key, each in source.tensors().items()}
+        if quantized := [key for key, each in self.stored.items() if each.entry.dtype not in FLOATS]:
+            raise WeightsError(f"--init-from {name} has quantized {some(quantized)}")
+        self.converted = self.model.from_single_file(self._read_all()) if source.is_single_file else {}
+        present = {key: tuple(each.shape) for key, each in self.converted.items()}
+        present = present or {key: each.entry.shape for key, each in self.stored.items()}
+        # These keep their first values.
+        self.seeded = [
+            link for link in self.model.linked if plan.saving.init_vision and link.ours.startswith("projector.")
+        ]
+        shapes = {key: shape for key, shape in self.model.shapes.items() if not self.is_seeded(key)}
+        wanted = {self.model.stored_name(key): shape for key, shape in shapes.items()}
         problems = {
-            "lacks": [key for key in wanted if key not in stored],
-            "has the unexpected": [key for key in stored if key not in wanted],
-            "has another shape of": [key for key, found in present.items() if found.shape != wanted[key]],
-            "has quantized": [key for key, found in present.items() if found.dtype not in FLOATS],
+            "lacks": [key for key in wanted if key not in present],
+            "has the unexpected": [key for key in present if key not in wanted],
+            "has another shape of": [key for key, shape in present.items() if shape != wanted.get(key, shape)],
         }
         if said := [f"{problem} {some(keys)}" for problem, keys in problems.items() if keys]:
             raise WeightsError(f"--init-from {name} {'; '.join(said)}")
-        self.stored = stored
+
+    def is_seeded(self, name: str) -> bool:
+        return any(name in (link.ours, link.theirs) for link in self.seeded)
+
+    def _read_all(self) -> dict[str, Tensor]:
+        file = safe_open(self.source.files()[0], "pt")
+        return {name: file.get_tensor(each.key) for name, each in self.stored.items()}
 
     def fill(self, tiles: Iterable[Tile]) -> None:
         by_name: dict[str, list[Tile]] = defaultdict(list)
@@ -52,14 +62,13 @@ class PublishedTiles:
         for link in self.model.linked:
             links[link.ours].append(link)
         for name, own in by_name.items():
-            if ".lora_" in name:  # adapters keep their first values, with which they change nothing
+            if ".lora_" in name or self.is_seeded(name):  # an adapter's first values change nothing
                 continue
             if name not in links:
                 raise WeightsError(f"the published model has nothing for {name}")
             whole = Tile.whole(name, self._joined(links[name], own[0].shape))
             for tile in own:
-                height, width = tile.values.shape
-                tile.values.copy_(whole.values[tile.row : tile.row + height, tile.column : tile.column + width])
+                tile.take(whole)
 
     def spare(self) -> dict[str, Tensor]:
         used = {link.theirs for link in self.model.linked}
@@ -75,5 +84,7 @@ class PublishedTiles:
 
     def tensor(self, name: str) -> Tensor:
         """Read a published tensor. The file is opened anew, so that its pages leave this process with the tensor."""
-        key, file, _ = self.stored[self.model.stored_name(name)]
+        if self.converted:
+            return self.converted[name]
+        file, key, _ = self.stored[self.model.stored_name(name)]
         return safe_open(file, "pt").get_tensor(key)

@@ -98,7 +98,9 @@ class PublishedLanguage(PublishedModel):
             tokenizer.save_pretrained(folder)
         except DataError as error:
             left_out.append(f"the tokenizer: {error}")
-        if not (self.given_config or left_out):
+        if self.plan.saving.init_vision:
+            config.update(self.image_tokens())
+        elif not (self.given_config or left_out):
             config.update(self.image_tokens())
             config.get_text_config().update(
                 {"bos_token_id": None, "eos_token_id": self.vocabulary.tokenizer.eos_token_id}

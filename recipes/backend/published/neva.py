@@ -1,12 +1,15 @@
 """transformers' LLaVA. CLIP's last block and final norm take no part in it, and have no links."""
 
+from pathlib import Path
 from typing import ClassVar
 
-from transformers import LlavaForConditionalGeneration
+import torch
+from transformers import AutoTokenizer, LlavaForConditionalGeneration, LlavaImageProcessor, LlavaProcessor
 
 from recipes.backend.published import llama3
 from recipes.backend.published.links import Link, Links, attention, layers, norms, plain_mlp
 from recipes.models.neva import Neva
+from recipes.models.transformer import PATCH
 from recipes.spec.data import Conversations
 from recipes.spec.plan import Plan
 
@@ -27,6 +30,17 @@ class Model(llama3.Model):
         # NeVA's placeholder is outside the vocabulary. The last token of Llama 3's is a reserved one.
         model = self.plan.architecture
         return {"image_token_index": model.vocabulary - 1, "image_seq_length": model.most_image_tokens()}
+
+    def save_config(self, folder: Path, dtype: torch.dtype) -> list[str]:
+        """A model that did not start as a LLaVA gets a processor, whose token for an image is the config's."""
+        left_out = super().save_config(folder, dtype)
+        if not left_out and not (folder / "preprocessor_config.json").exists():
+            tokenizer, side = AutoTokenizer.from_pretrained(folder), self.plan.architecture.image_size
+            if mark := tokenizer.convert_ids_to_tokens(self.skeleton.config.image_token_id):
+                images = LlavaImageProcessor(do_pad=True, size={"shortest_edge": side}, crop_size=side)
+                settings = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+                LlavaProcessor(images, tokenizer, PATCH, image_token=mark, **settings).save_pretrained(folder)
+        return left_out
 
     def links(self) -> Links:
         yield from self.decoder("model.language_model", "lm_head")

@@ -16,6 +16,14 @@ class Model(PublishedDenoiser):
     plan: Plan[Sdxl, CaptionedClips]
     network = UNet2DConditionModel
 
+    def kohya_name(self, layer: str) -> str:
+        """Stability's code numbers the resnets of all levels in one row: three to a level, after one convolution."""
+        if layer.startswith("mid_block"):
+            return layer.replace("mid_block.attentions.0", "middle_block.1")
+        side, level, _, index, own = layer.split(".", 4)
+        place = 3 * int(level) + int(index)
+        return f"input_blocks.{place + 1}.1.{own}" if side == "down_blocks" else f"output_blocks.{place}.1.{own}"
+
     def pipeline(self, network: nn.Module, encoders: Any) -> StableDiffusionXLPipeline:
         sizes, tokenizers = (
             self.plan.architecture.clip_sizes,

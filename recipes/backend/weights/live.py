@@ -12,11 +12,11 @@ from megatron.core.utils import to_local_if_dtensor
 from torch import Tensor, nn
 
 from recipes.backend.patches.megatron import start_of_share
-from recipes.backend.weights.tiles import MOMENTS, WEIGHT, Tile
+from recipes.backend.weights.tiles import AVERAGE, MOMENTS, WEIGHT, Tile
 
 
 class Held(NamedTuple):
-    kind: str  # WEIGHT, or one of MOMENTS
+    kind: str  # WEIGHT, AVERAGE, or one of MOMENTS
     tile: Tile  # a view of the live tensor
     saved: bool  # by this rank; or else another rank has it too, or it is the rounded copy of an fp32 weight
     is_trained: bool
@@ -56,7 +56,7 @@ def held_state(trainer: pl.Trainer) -> Iterator[Held]:
         for share in _master_shares(optimizer, chunks):
             yield from held(WEIGHT, share)
             state = optimizer.optimizer.state.get(share.values, {})
-            for kind in filter(state.__contains__, MOMENTS):
+            for kind in filter(state.__contains__, (*MOMENTS, AVERAGE)):
                 yield from held(kind, share._replace(values=state[kind]))
 
 
@@ -87,6 +87,17 @@ def start_adam_at(trainer: pl.Trainer, step: int) -> None:
     for adam in (optimizer.optimizer for optimizer in _optimizers(trainer)):
         for master in (master for group in adam.param_groups for master in group["params"]):
             start_moments(adam, master, step)
+
+
+def averages(trainer: pl.Trainer) -> list[tuple[Tensor, Tensor]]:
+    """Each master weight after its moving average, both flat. An average is made when it is first asked for."""
+    pairs = []
+    for adam in (optimizer.optimizer for optimizer in _optimizers(trainer)):
+        for master, state in adam.state.items():
+            if AVERAGE not in state:
+                state[AVERAGE] = torch.zeros_like(state[MOMENTS[0]])
+            pairs.append((flat(state[AVERAGE]), flat(master)))
+    return pairs
 
 
 def flat(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from math import prod
 from torch import Tensor
 
 # The kinds of tensor. A spare one belongs to a published model, and takes no part in training.
-WEIGHT, MOMENTS, SPARE = "weight", ("exp_avg", "exp_avg_sq"), "spare"
+WEIGHT, MOMENTS, AVERAGE, SPARE = "weight", ("exp_avg", "exp_avg_sq"), "average", "spare"
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,11 @@ class Tile:
         return self.values[
             rows.start - self.row : rows.stop - self.row, columns.start - self.column : columns.stop - self.column
         ]
+
+    def take(self, other: "Tile") -> None:
+        """Copy the values that another tile has of the same places."""
+        if shared := self.overlap(other.row, other.column, *other.values.shape):
+            self.window(*shared).copy_(other.window(*shared))
 
     def overlap(self, row: int, column: int, height: int, width: int) -> tuple[slice, slice] | None:
         rows = slice(max(self.row, row), min(self.row + self.values.shape[0], row + height))

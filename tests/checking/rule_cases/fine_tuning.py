@@ -4,5 +4,10 @@ BROKEN = [
     ("sampling", "flux --sample-every 2", "no effect without --sample-prompt"),
     ("sampling", "flux --sample-prompt cat", "synthetic batches"),
     ("sampling", "diffusion --model tiny-dit --sample-prompt cat", "no pipeline that samples"),
+    ("lora", "llm --lora-dropout 0.1", "without LoRA"),
+    ("lora", "llm --finetune lora --lora-targets modulation", "no modulation layers"),
+    ("lora", "diffusion --model tiny-dit --finetune lora --lora-targets mlp", "gates start at zero"),
+    ("ema", "flux --ema 0.9 --no-save", "saves no checkpoint"),
+    ("init-vision", "neva --init-vision some/clip", "needs a language model"),
 ]
-ON_FILES = ["sampling-files"]
+ON_FILES = ["sampling-files", "init-adapter", "unused-parts"]

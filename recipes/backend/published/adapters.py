@@ -1,0 +1,97 @@
+"""LoRA's matrices between our layers, which join several of a library's, and the layers of others."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.nn.functional import pad
+
+from recipes.backend.published.base import PublishedModel
+from recipes.backend.weights.tiles import Tile
+from recipes.stored.adapters import Adapter
+from recipes.stored.weights import WeightsError
+
+
+class Factors(NamedTuple):
+    """`up @ down` is added to a weight."""
+
+    down: Tensor
+    up: Tensor
+
+
+def summed(parts: Iterable[Factors]) -> Factors:
+    """The factors of the sum of these products. Equal rows of `down` count once, and rows of zeros not at all."""
+    downs, ups = zip(*parts, strict=True)
+    down, up = torch.cat(downs), torch.cat(ups, dim=1)
+    columns: dict[bytes, list[int]] = defaultdict(list)
+    for index, row in enumerate(down):
+        if row.any():
+            columns[row.numpy().tobytes()].append(index)
+    groups = list(columns.values()) or [[0]]
+    return Factors(down[[each[0] for each in groups]], torch.stack([up[:, each].sum(dim=1) for each in groups], dim=1))
+
+
+def of_one_rank(layers: Mapping[str, Factors]) -> dict[str, Factors]:
+    """Padded with zeros. diffusers would scale the adapters of any other rank than the first wrongly."""
+    rank = max(len(down) for down, _ in layers.values())
+    return {
+        name: Factors(pad(down, (0, 0, 0, rank - len(down))), pad(up, (0, rank - len(down))))
+        for name, (down, up) in layers.items()
+    }
+
+
+def in_kohyas_keys(model: PublishedModel, layers: Mapping[str, Factors], dtype: torch.dtype) -> dict[str, Tensor]:
+    stacked = {}
+    for name, members in model.kohya_layers().items():
+        heights = [model.shapes[f"{member}.weight"][0] for member in members]
+        parts = [
+            Factors(layers[member].down, pad(layers[member].up, (0, 0, sum(heights[:i]), sum(heights[i + 1 :]))))
+            for i, member in enumerate(members)
+            if member in layers
+        ]
+        if parts:
+            stacked[name] = summed(parts)
+    tensors: dict[str, Tensor] = {}
+    for name, (down, up) in of_one_rank(stacked).items():
+        tensors |= {f"{name}.lora_down.weight": down.to(dtype), f"{name}.lora_up.weight": up.to(dtype)}
+        tensors[f"{name}.alpha"] = torch.tensor(float(len(down)))  # for a scale of 1
+    return tensors
+
+
+def fill_from_adapter(model: PublishedModel, tiles: Iterable[Tile]) -> None:
+    """Start our adapters, and what was trained beside them, from --init-adapter. Spare ranks stay as they are."""
+    first = _as_ours(model, Adapter(str(model.plan.saving.init_adapter)))
+    for tile in tiles:
+        if tile.name in first:
+            tile.take(Tile.whole(tile.name, first[tile.name]))
+
+
+def _as_ours(model: PublishedModel, adapter: Adapter) -> dict[str, Tensor]:
+    stored = {key: tensor.float() for key, tensor in load_file(adapter.file).items()}
+    links, tuning = defaultdict(list), model.plan.tuning
+    for link in model.linked:
+        links[model.stored_name(link.theirs)].append(link)
+    heights: dict[str, int] = defaultdict(int)
+    for link in model.linked:
+        heights[link.ours] += model.shapes[link.theirs][0]
+    found, parts = {}, defaultdict(list)
+    for name, key in adapter.whole.items():
+        if not (own := links[model.stored_name(name)]) or model.shapes[own[0].theirs] != stored[key].shape:
+            raise WeightsError(f"{model.plan.model} has no place for {key} of {adapter.file}")
+        found[own[0].ours] = stored[key]
+    for name, layer in adapter.layers.items():
+        if not (own := links[model.stored_name(f"{name}.weight")]) or model.shapes[own[0].theirs] != adapter.shape(
+            name
+        ):
+            raise WeightsError(f"{model.plan.model} has no place for {layer.down} of {adapter.file}")
+        for link in own:
+            up = torch.zeros(heights[link.ours], len(stored[layer.down]))
+            up[slice(None) if link.rows is None else link.rows] = stored[layer.up] * layer.scale
+            parts[link.ours.removesuffix(".weight")].append(Factors(link.view(stored[layer.down]), up))
+    for ours, each in parts.items():
+        down, up = summed(each)
+        found |= {f"{ours}.lora_a.weight": down, f"{ours}.lora_b.weight": up * tuning.lora_rank / tuning.lora_alpha}
+    return found

@@ -1,0 +1,102 @@
+"""A LoRA adapter as peft or diffusers saves it."""
+
+import json
+import re
+from collections import defaultdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from recipes.files.safetensors import read_metadata
+from recipes.spec.architecture import Architecture
+from recipes.spec.faults import some
+from recipes.stored.hub import json_object
+from recipes.stored.weights import FLOATS, WeightsError, tensors_in
+
+CONFIG = "adapter_config.json"
+FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
+PREFIX = re.compile(r"^(base_model\.model|transformer|unet)\.")
+DOWN = re.compile(r"(.*)\.(lora_A|lora\.down)\.weight")
+UPS = {"lora_A": "lora_B", "lora.down": "lora.up"}
+# peft's settings under which an adapter is more than the product of its matrices, added to the published weights.
+VARIANTS = ("use_dora", "use_qalora", "fan_in_fan_out", "layer_replication", "alora_invocation_tokens", "loftq_config")
+CHANGE_THE_BASE = ("pissa", "olora", "corda")
+
+
+class Layer(NamedTuple):
+    """The keys of one layer's two matrices, and the factor of their product."""
+
+    down: str
+    up: str
+    scale: float
+
+
+class Adapter:
+    """Raises WeightsError for one that cannot be read, or that is not plain LoRA."""
+
+    def __init__(self, path: str) -> None:
+        files = [Path(path, name) for name in FILES] + [Path(path)]
+        if not (file := next(filter(Path.is_file, files), None)):
+            raise WeightsError(f"{path} is no file, and has neither {' nor '.join(FILES)}")
+        self.file, self.entries = file, tensors_in(file)
+        if any(key.startswith(("lora_unet_", "lora_te")) for key in self.entries):
+            raise WeightsError(f"{file} has kohya's keys; load it in diffusers, and call save_lora_adapter")
+        variants = [name for name in VARIANTS if self.config.get(name)]
+        variants += [name for name in CHANGE_THE_BASE if str(self.config.get("init_lora_weights")).startswith(name)]
+        if variants:
+            raise WeightsError(f"{file} is not plain LoRA: it has {some(variants)}")
+        if quantized := [key for key, entry in self.entries.items() if entry.dtype not in FLOATS]:
+            raise WeightsError(f"{file} has the quantized {some(quantized, most=3)}")
+        downs = filter(None, map(DOWN.fullmatch, self.entries))
+        self.layers = {PREFIX.sub("", each[1]): self._layer(each) for each in downs}
+        if not self.layers:
+            raise WeightsError(f"{file} has no LoRA matrices")
+        paired = {key for layer in self.layers.values() for key in layer[:2]}
+        self.whole = {PREFIX.sub("", key): key for key in self.entries if key not in paired}  # trained in full
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """peft's settings. diffusers keeps them in the file, if at all."""
+        if self.file.name == FILES[0]:
+            return json_object(self.file.with_name(CONFIG))
+        try:
+            settings = json.loads(read_metadata(self.file).get("lora_adapter_metadata", "{}"))
+            return {PREFIX.sub("", key): value for key, value in settings.items()}
+        except (ValueError, TypeError, AttributeError):
+            raise WeightsError(f"the settings in the header of {self.file} are no JSON object") from None
+
+    def shape(self, name: str) -> tuple[int, int]:
+        """That of the weight which a layer's matrices are added to."""
+        return self.entries[self.layers[name].up].shape[0], self.entries[self.layers[name].down].shape[1]
+
+    def rank_in(self, architecture: Architecture) -> int:
+        """The least rank at which our layers hold it exactly.
+
+        One that joins several of its layers needs a row for each distinct row of their first matrices, but for zeros.
+        """
+        rows: dict[tuple[str, str], set[bytes]] = defaultdict(set)
+        with open(self.file, "rb") as file:
+            for name, layer in self.layers.items():
+                entry = self.entries[layer.down]
+                rank, inputs = entry.shape
+                size = (entry.end - entry.start) // (rank * inputs)
+                file.seek(entry.start)
+                for row in (file.read(inputs * size) for _ in range(rank)):
+                    for part in architecture.parts_of(name):
+                        start, stop, _ = part.inputs.indices(inputs)
+                        if any(own := row[start * size : stop * size]):
+                            rows[part.ours, part.target].add(own)
+        return max(map(len, rows.values()), default=1)
+
+    def _layer(self, down: re.Match[str]) -> Layer:
+        name, up = PREFIX.sub("", down[1]), f"{down[1]}.{UPS[down[2]]}.weight"
+        first, second = self.entries[down[0]].shape, self.entries[up].shape if up in self.entries else ()
+        if not (len(first) == len(second) == 2 and first[0] == second[1] and all(first)):
+            raise WeightsError(f"{self.file} has no pair of matrices for {name}")
+        try:
+            patterns = (self.config.get("alpha_pattern") or {}).items()
+            own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
+            alpha = next(own, self.config.get("lora_alpha", first[0]))
+            return Layer(down[0], up, alpha / first[0] ** (0.5 if self.config.get("use_rslora") else 1))
+        except (TypeError, AttributeError, re.error):
+            raise WeightsError(f"the settings of {self.file} have no usable lora_alpha or alpha_pattern") from None
