@@ -1,9 +1,7 @@
 """The network that NCCL chose. NCCL falls back on TCP by itself, and tells only its log."""
 
-import ctypes
 import os
 import re
-import socket
 from pathlib import Path
 
 TCP = "Socket"  # NCCL's name for it
@@ -20,8 +18,10 @@ def log_the_choice() -> None:
 
 def chosen_network(stdout: Path) -> str | None:
     """The network that this process's NCCL named last, such as IB or Socket. `stdout` is where its output goes."""
+    import ctypes  # only here, to keep a dry run quick
+
     ctypes.CDLL(None).fflush(None)
-    own = os.getenv("NCCL_DEBUG_FILE", "").replace("%h", socket.gethostname().partition(".")[0])
+    own = os.getenv("NCCL_DEBUG_FILE", "").replace("%h", os.uname().nodename.partition(".")[0])
     log = Path(own.replace("%p", str(os.getpid()))) if own and not own.startswith("/dev/") else stdout
     named = re.findall(r"NCCL INFO Using network (.+)", log.read_text(errors="replace") if log.is_file() else "")
     return named[-1].strip() if named else None

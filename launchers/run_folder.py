@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import secrets
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,7 +51,7 @@ class RunFolder:
         """
         if faults := launch_faults(recipe):
             raise RecipeError(faults)
-        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{recipe.family}-{recipe.model}-{secrets.token_hex(3)}"
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{recipe.family}-{recipe.model}-{os.urandom(3).hex()}"
         folder = cls(absolute(log_dir) / name)
         try:
             folder.path.mkdir(parents=True)

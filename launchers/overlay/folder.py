@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import subprocess
 import sys
 from dataclasses import asdict, dataclass
@@ -60,7 +59,7 @@ class Overlay:
         if asked.returncode:
             return [Fault("overlay", f"{self.python_here} cannot use {self.path}: {asked.stderr[-200:]}", REMAKE)]
         stack = Stack(**json.loads(asked.stdout.splitlines()[-1]))
-        return self.mismatches(stack, platform.machine()) or stack_faults(plan, stack)
+        return self.mismatches(stack, os.uname().machine) or stack_faults(plan, stack)
 
     def mismatches(self, stack: Stack, machine: str) -> list[Fault]:
         """A fault if its compiled packages do not suit this Python."""

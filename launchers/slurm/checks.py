@@ -1,6 +1,6 @@
 """What is known against a job without asking the cluster."""
 
-import platform
+import os
 from collections.abc import Iterator
 from dataclasses import asdict
 
@@ -44,5 +44,5 @@ def _overlay_faults(overlay: Overlay, recipe: Recipe, cluster: Cluster) -> list[
     if overlay.image != cluster.container_image or cluster.python not in (None, overlay.stack.executable):
         return []
     if not (overlay.image or cluster.python) and overlay.python_here != overlay.stack.executable:
-        return overlay.mismatches(Stack.here(), platform.machine())
+        return overlay.mismatches(Stack.here(), os.uname().machine)
     return stack_faults(recipe, overlay.stack)

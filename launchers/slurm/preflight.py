@@ -14,7 +14,7 @@ from launchers.slurm.login import NOT_FOUND, UNREACHABLE, Login, complaint
 from launchers.slurm.mounts import input_paths
 from launchers.slurm.script import cpus_per_task
 from recipes.api.recipe import Recipe
-from recipes.estimate.devices import devices
+from recipes.estimate.devices import device_in
 from recipes.spec.faults import Fault, RecipeError, did_you_mean, either, plural, refusal, some
 
 
@@ -97,7 +97,7 @@ def _partition_faults(recipe: Recipe, cluster: Cluster, everywhere: list[Node]) 
     if hardware.is_cpu or cluster.gpu_request == "none":
         return
     most = max(node.gpus for node in nodes)
-    kinds = {word for node in nodes for word in re.findall(r"[a-z0-9]+", node.gres.lower()) if word in devices()}
+    kinds = {kind for node in nodes for entry in node.gres.split(",") if (kind := device_in(entry))}
     if most < hardware.gpus_per_node:
         fix = (
             f"--gpus-per-node {most}"
@@ -109,7 +109,7 @@ def _partition_faults(recipe: Recipe, cluster: Cluster, everywhere: list[Node]) 
             f"the plan takes {hardware.gpus_per_node} GPUs a node, and Slurm has {most} on those of {where}",
             fix,
         )
-    elif kinds and hardware.gpu not in kinds:
+    elif kinds and not any(kind.split("-")[0] in hardware.gpu.split("-") for kind in kinds):  # sites omit variants
         yield Fault(
             "gpus", f"the plan is for {hardware.gpu}, and {where} has {either(sorted(kinds))}", f"--gpu {min(kinds)}"
         )

@@ -1,11 +1,9 @@
 """What the terminal shows."""
 
 import contextlib
-import statistics
 import time
 from collections import deque
 from collections.abc import Callable
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -145,6 +143,9 @@ def settings(recipe: Recipe) -> str:
 
 def progress(recipe: Recipe, stream: TextIO) -> Callable[[dict[str, Any]], None]:
     """A function that prints steps: the first, the last, the validated ones, and one every two seconds between."""
+    import statistics  # only here, to keep a dry run quick
+    from datetime import timedelta
+
     last, shown_at, recent = recipe.training.max_steps, 0.0, deque[float](maxlen=20)
 
     def show(step: dict[str, Any]) -> None:
@@ -163,6 +164,8 @@ def progress(recipe: Recipe, stream: TextIO) -> Callable[[dict[str, Any]], None]
 
 
 def outcome(result: dict[str, Any], steps: list[dict[str, Any]]) -> str:
+    import statistics  # only here, to keep a dry run quick
+
     steps = [step for step in steps if "loss" in step and "seconds" in step]
     title, rows, tail = f"{result['state']} after {plural(len(steps), 'step')}", [], ""
     if result.get("reason"):

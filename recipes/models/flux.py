@@ -35,7 +35,7 @@ class Flux(Denoiser):
     adaptable: ClassVar = {
         "attention": ("to_[qkv]", "add_[qkv]_proj", "to_out.0", "to_add_out"),
         "mlp": ("net.0.proj|proj_mlp", "net.2"),
-        "modulation": ("norm(1|1_context)?.linear",),
+        "modulation": ("norm1?.linear", "norm1_context.linear"),
     }
     backend = "recipes.backend.models.flux"
     offers = frozenset({"fp8", "flow_shift", "timesteps", "guidance"})

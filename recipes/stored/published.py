@@ -1,6 +1,5 @@
 """A model in Hugging Face's layout, in a folder or on the hub. Only JSON and safetensors are ever read."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -68,6 +67,8 @@ class Source:
 
     def fingerprint(self) -> str:
         """A hash of each tensor's name, shape and first values, however they are spread over files."""
+        import hashlib  # only here, to keep a dry run quick
+
         digest = hashlib.sha256()
         for name, (path, _, entry) in sorted(self.tensors().items()):
             with open(path, "rb") as file:

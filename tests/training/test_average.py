@@ -20,7 +20,7 @@ def against_diffusers(whole, resumed):
     steps = [weights(each) for each in sorted(whole.glob("checkpoints/*"))]
     average = EMAModel(steps[0], decay=DECAY)
     for step in steps:
-        average.step(step)
+        average.step([each.requires_grad_() for each in step])  # it would copy the others
     found = (zip(weights(resumed, *flags), average.shadow_params, strict=True) for flags in ([], ["--no-ema"]))
     return [max(float((ours - theirs).norm() / theirs.norm()) for ours, theirs in pairs) for pairs in found]
 
