@@ -1,7 +1,6 @@
 """The environment that a recipe's workers need, and the record of the one that they had."""
 
 import os
-import platform
 import re
 from typing import Any
 
@@ -38,6 +37,8 @@ def worker_variables(recipe: Recipe) -> dict[str, str]:
 
 
 def describe() -> dict[str, Any]:
+    import platform  # only here, to keep a dry run quick
+
     return {
         "python": platform.python_version(),
         "platform": platform.platform(),

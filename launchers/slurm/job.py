@@ -1,7 +1,6 @@
 """Submitting a run, and following it with squeue, which needs no accounting database."""
 
 import re
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -63,6 +62,8 @@ def slurm_executor(folder: RunFolder, env: Mapping[str, str] | None = None, **se
 
 
 def submit(folder: RunFolder, cluster: Cluster, script: str) -> "Job":
+    import tempfile
+
     import nemo_run as run
     from invoke.exceptions import UnexpectedExit
 

@@ -34,7 +34,7 @@ class Login:
 
     def _rsync(self, source: str, target: str) -> subprocess.CompletedProcess[str]:
         options = ["--recursive", "--times", "--protect-args", "--rsh", shlex.join(self.ssh)]
-        options += [f"--exclude={name}" for name in ("__pycache__", "/checkpoints", "/compiled", "/exports")]
+        options += [f"--exclude={name}" for name in ("__pycache__", "/checkpoints", "/compiled", "/exports", "/index")]
         return _run(["rsync", *options, source, target], "")
 
 

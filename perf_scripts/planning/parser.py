@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster
 from perf_scripts.sizing.settings import Sizing
+from recipes.spec.data import has_weight
 from recipes.spec.family import Family
 from recipes.spec.faults import Fault, did_you_mean, refusal, shown
 from recipes.spec.options import BOOLEAN_WORDS, Option, as_typed, options_of
@@ -123,14 +124,17 @@ class Parser(argparse.ArgumentParser):
 
     def _values(self, parsed: argparse.Namespace) -> tuple[dict[str, Any], list[Fault]]:
         """The value of each flag that was used, and a fault for each that was given two."""
-        values, faults = {}, []
+        values, faults = dict[str, Any](), []
         for name, option in self.options.items():
             uses = [value for value in getattr(parsed, name) or [] if value is not None]
             if uses and option.kind is tuple:
                 values[name] = [item for use in uses for item in (use if isinstance(use, list) else [use])]
+            elif name == "data" and len(uses) > 1 and all(map(has_weight, uses)):
+                values[name] = ",".join(uses)
             elif len(distinct := list(dict.fromkeys(uses))) > 1:
                 both = " and ".join(as_typed(name, value)[:80] for value in distinct)
-                faults.append(Fault("repeated", f"{both} contradict each other", "keep one"))
+                to_mix = "; or mix them, with a weight after each: --data a=3 --data b=1" if name == "data" else ""
+                faults.append(Fault("repeated", f"{both} contradict each other", f"keep one{to_mix}"))
             elif uses:
                 values[name] = uses[0]
         return values, faults

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from recipes.estimate.devices import GB
 from recipes.estimate.passes import activation_bytes, logit_values
 from recipes.estimate.reserve import reserve
+from recipes.estimate.sampling import sampling_bytes
 from recipes.estimate.state import StateBytes, fp8_weight_bytes, gathered_bytes, state_bytes, weight_bytes
 from recipes.spec.plan import Plan
 from recipes.spec.work import FP32
@@ -20,6 +21,7 @@ class Bytes(StateBytes):
     logits: int
     encoders: int
     reserve: int
+    sampling: int = 0  # what that takes beyond the activations and logits, whose memory it has
 
 
 def stage_bytes(plan: Plan, stage: int) -> Bytes:
@@ -33,6 +35,7 @@ def stage_bytes(plan: Plan, stage: int) -> Bytes:
         encoders=plan.architecture.encoder_bytes(plan.data, width),
         reserve=0,
     )
+    tensors = replace(tensors, sampling=max(sampling_bytes(plan) - tensors.activations - tensors.logits, 0))
     return replace(tensors, reserve=reserve(plan, stage, tensors.total).total)
 
 

@@ -43,6 +43,10 @@ class Denoiser(Architecture):
         text, vae = self.encoder_parameters
         return text * width + vae * FP32 if data.path and data.encoders and not data.encoded else 0
 
+    def decoding_bytes(self, data: Captioned) -> int:
+        """The peak of the published VAE's tensors as it decodes one sample in fp32, as traced on fake tensors."""
+        return 3_080 * data.height * data.width
+
     @abstractmethod
     def feature_shapes(self, data: Any) -> dict[str, tuple[int, ...]]:
         """The shapes of one sample's latents and text embeddings."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from recipes.models.denoiser import Denoiser
-from recipes.spec.data import CaptionedClips
+from recipes.spec.data import Captioned, CaptionedClips
 
 VIDEO_CHANNELS = 16  # of Wan's VAE
 PATCH_VALUES = VIDEO_CHANNELS * 2 * 2
@@ -42,6 +42,10 @@ class VideoTransformer(Denoiser):
             "latents": (VIDEO_CHANNELS, frames, 2 * rows, 2 * columns),
             "prompt_embeds": (data.text_length, self.text_size),
         }
+
+    def decoding_bytes(self, data: Captioned) -> int:
+        """Wan's VAE decodes the first frame, and then four at a time."""
+        return (19_470 + 12 * data.frame_count if data.frame_count > 1 else 6_920) * data.height * data.width
 
     def encoder_sizes(self) -> dict[tuple[str, str], int]:
         return {("vae", "z_dim"): VIDEO_CHANNELS, ("text_encoder", "d_model"): self.text_size}

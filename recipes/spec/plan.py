@@ -1,7 +1,8 @@
 """The Plan: everything about a training run except where it is launched, as frozen data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, Self
 
 from recipes.spec.architecture import Architecture
@@ -123,9 +124,9 @@ class Plan(Generic[A, D]):
         """A plan with the fields of `other` and the class of this one."""
         return replace(self, **vars(other))
 
-    def _options(self) -> list[tuple[Option, Any]]:
-        parts = [getattr(self, name) for name in (*SHARED_PARTS, "data")]
-        return [(option, getattr(part, option.field)) for part in parts for option in options_of(part.__class__)]
+    def _options(self) -> Iterator[tuple[Option, Any]]:
+        parts = (getattr(self, name) for name in (*SHARED_PARTS, "data"))
+        return chain.from_iterable(zip(options_of(part.__class__), vars(part).values(), strict=False) for part in parts)
 
 
 P = TypeVar("P", bound=Plan)  # for functions that return the class that they are given

@@ -9,7 +9,7 @@ import pytest
 from perf_scripts.terminal.display import progress
 from recipes.datasets.held_out import chosen
 from recipes.datasets.media import Media
-from tests.helpers import call, recipe_of
+from tests.helpers import call, dry_run, faults, recipe_of
 from tests.inputs import chat, planned, refused, write_lines, write_pair
 
 
@@ -125,3 +125,12 @@ def test_progress_shows_the_time_left():
     for step, seconds in enumerate([60, 4, 4], start=1):
         show({"step": step, "loss": 1, "seconds": seconds, "val_loss": 2})
     assert stream.getvalue().endswith("validation loss 2.0000  1:06:40 left\n")
+
+
+def test_sampling_is_refused_an_image_or_encoders_that_the_job_could_not_load(tmp_path, conversations):
+    (tmp_path / "cat.png").write_text("no image")
+    outcome = dry_run("vlm --sample-prompt What? --data", conversations, "--sample-image", tmp_path / "cat.png")
+    assert outcome.rules == ["sampling-files"] and "cannot be read as an image" in outcome.stderr
+    options = {"data": "features", "encoded": True, "encoders": "/gone/flux"}
+    assert "sampling-files" in [each.rule for each in faults("flux", **options, sample_prompt="a")]
+    assert "sampling-files" not in [each.rule for each in faults("flux", **options)]

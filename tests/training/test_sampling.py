@@ -18,7 +18,7 @@ from tests.training.test_layouts import FLUX, LANGUAGE, WAN, cases
 
 LLM, NEVA, LLAMA4, QWEN = LANGUAGE
 SDXL = "diffusion", "tiny"
-PROMPT, STEPS = "a <b>cat</b>", 4
+PROMPT, STEPS = "a <b>cat</b>", 2
 LAYOUTS = [
     ([FLUX], {"fsdp_double_buffer": True, "finetune": "lora"}),
     ([SDXL], {"overlap_param_gather": True}),
@@ -49,12 +49,14 @@ def test_a_layout_samples_as_the_library_does_from_the_export(tmp_path, real_dat
     shared = {"data": real_data(family, model), "init_from": tmp_path / "model", "global_batch_size": 2}
     shared |= {"max_steps": 2, "lr": 0.01, **layout}
     shared |= {"data": photos, "frames": 1} if (family, model) == WAN else {}  # a clip's file is lossy
-    sampling = {"sample_prompt": PROMPT, "sample_steps": STEPS, "sample_image": image, "sample_every": 1}
+    sampling = {"sample_prompt": PROMPT, "sample_steps": STEPS, "sample_image": image}
+    sampling |= {"sample_every": 1} if family == "llm" else {}
     run = trained_in(tmp_path, recipe_of(family, model, **shared, **sampling))
     plain = trained_in(tmp_path / "plain", recipe_of(family, model, **shared, save=False))
     assert (run.losses, run.grad_norms) == (plain.losses, plain.grad_norms)
     (expected,) = on_ranks(1, sample_export, tmp_path, *(["--image", image] if image else []))
-    first, _, last = (files[1] for files in samples_in(tmp_path).values())
+    assert list(samples_in(tmp_path)) == ([0, 1, 2] if family == "llm" else [0, 2])
+    first, *_, last = (files[1] for files in samples_in(tmp_path).values())
     if "text" in expected:
         assert first.read_bytes().decode() != last.read_bytes().decode() == expected["text"] != ""
     else:
@@ -84,7 +86,9 @@ def train_with_offline_wandb(folder, recipe):
 def test_samples_reach_the_loggers_and_the_report(tmp_path, real_data, twin, kind):
     data = write_lines(tmp_path / "a.jsonl", [chat(PROMPT, "<i>&")]) if twin == LLM else real_data(*twin)
     options = {"sample_prompt": [PROMPT, "b"], "sample_steps": STEPS, "tensorboard": True, "wandb": True, "num_gpus": 1}
-    options |= {"max_steps": 30, "lr": 0.005} if twin == LLM else {"max_steps": 1, "precision": "bf16"}
+    options |= (
+        {"max_steps": 30, "lr": 0.005, "sample_steps": 4} if twin == LLM else {"max_steps": 1, "precision": "bf16"}
+    )
     recipe = recipe_of(*twin, data=data, **options, global_batch_size=1)
     folder, steps = RunFolder.create(recipe, tmp_path / "runs").path, [0, options["max_steps"]]
     (logged,) = on_ranks(1, train_with_offline_wandb, folder, recipe)
@@ -99,3 +103,33 @@ def test_samples_reach_the_loggers_and_the_report(tmp_path, real_data, twin, kin
         assert embedded == [file.read_bytes() for file in sorted(folder.glob("samples/*"))]
     else:
         assert [Image.open(io.BytesIO(each)).size for each in embedded] == [(recipe.data.width, recipe.data.height)] * 4
+
+
+def decoding_peak(recipe):
+    """On fake tensors, of a VAE with the published one's dimensions."""
+    import diffusers
+    import torch
+    from torch._subclasses import FakeTensorMode
+    from torch.distributed._tools.mem_tracker import MemTracker
+
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    sizes = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2, "latent_channels": 16}
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        vae = diffusers.AutoencoderKL(**blocks, **sizes) if recipe.family == "flux" else diffusers.AutoencoderKLWan()
+        with MemTracker() as tracker:
+            tracker._mod_tracker.__exit__()  # which takes a second call of a module for a second step
+            vae.decode(torch.empty(1, *recipe.architecture.feature_shapes(recipe.data)["latents"]))
+    return max(each["Total"] for each in tracker.get_tracker_snapshot("peak").values())
+
+
+@pytest.mark.parametrize(
+    ("family", "model", "options", "encoders"),
+    [("flux", "flux-dev", {}, 10.1e9), ("diffusion", "wan-1.3b", {"frames": 13}, 11.87e9)],
+)
+def test_the_estimate_has_room_for_the_encoders_and_for_decoding(family, model, options, encoders):
+    """The text encoders have 4.885 and 5.681 billion parameters in bf16, and the VAEs 84 and 127 million in fp32."""
+    options = options | {"data": "features", "encoded": True, "height": 320, "width": 576, "recompute": "full"}
+    recipe = recipe_of(family, model, **options, sample_prompt="a")
+    found, (decoding,) = recipe.estimate().bytes, on_ranks(1, decoding_peak, recipe)
+    assert found.sampling + found.activations - encoders == pytest.approx(decoding, rel=0.03)
+    assert recipe_of(family, model, **options).estimate().bytes.sampling == 0

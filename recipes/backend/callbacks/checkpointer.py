@@ -49,7 +49,7 @@ class Checkpointer(pl.Callback):
         own = self._own_checkpoint()
         if own and (not _is_same_run(own.plan, self.plan) or own.is_final):
             raise WeightsError(f"{own.path} is of another plan, or of a run that has ended; use a new folder")
-        self.data = fingerprint(self.plan) if saving.save and trainer.is_global_zero else None
+        self.data = fingerprint(self.plan, afresh=bool(own)) if saving.save and trainer.is_global_zero else None
         if own and self.data and own.manifest.get("data") not in (None, self.data):
             raise WeightsError(f"--data has changed since {own.path}; restore it, or --resume with --allow-changes")
         if checkpoint := own or self._resumed_checkpoint():

@@ -15,6 +15,7 @@ from recipes.backend.models.base import RecipeModel
 from recipes.backend.seeds import generator_for
 from recipes.backend.strategy import dtype_of
 from recipes.datasets.held_out import validation_plan
+from recipes.datasets.mixture import mixed
 from recipes.models.denoiser import DenoiserPlan
 
 Encode = Callable[[Sample], Sample]
@@ -34,7 +35,7 @@ class DenoiserModel(RecipeModel):
 
     def samples(self, held_out: bool = False) -> Samples:
         plan = validation_plan(self.plan) if held_out else self.plan
-        return CaptionedSamples(plan, held_out) if plan.data.path else SyntheticFeatures(plan)
+        return mixed(plan, lambda one: CaptionedSamples(one, held_out)) if plan.data.path else SyntheticFeatures(plan)
 
     def noise(self, seed: int, sample: Sample | None = None) -> Sample:
         data, sample = self.plan.data, sample or {}

@@ -5,7 +5,6 @@ from functools import cached_property
 from math import isqrt
 from typing import Any
 
-import numpy
 import torch
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing import ShardedTensor
@@ -18,12 +17,11 @@ from nemo.collections.vlm.vision.base import MultimodalProjectorConfig
 from PIL import Image
 from torch import Tensor, nn
 
-from recipes.backend.data import first_version
 from recipes.backend.data.module import Sample, Samples, collate
 from recipes.backend.data.prefetch import to_device
-from recipes.backend.data.text import BLANK, Picture, Sequences, SyntheticText, Windows
+from recipes.backend.data.sources import text_samples
+from recipes.backend.data.text import BLANK, Picture, SyntheticText
 from recipes.backend.data.tokenizers import LoadedVocabulary
-from recipes.backend.data.usable import usable
 from recipes.backend.device import sent
 from recipes.backend.kernels.attention import Attention
 from recipes.backend.kernels.experts import route_locally
@@ -35,10 +33,8 @@ from recipes.backend.patches.torch import weight_behind
 from recipes.backend.seeds import generator_for
 from recipes.backend.strategy import dtype_of
 from recipes.backend.weights.shedding import Shedding
-from recipes.datasets.held_out import token_span, validation_plan
-from recipes.datasets.indexed import read_token_file, token_prefix
-from recipes.datasets.text.samples import TextSamples
-from recipes.datasets.text.sequences import pads_by_step
+from recipes.datasets.held_out import validation_plan
+from recipes.datasets.mixture import mixed
 from recipes.models.transformer import PATCH, Grid, LanguagePlan, Stack
 
 # Only the decoder computes in FP8, and is split into stages, chunks of the sequence and experts.
@@ -231,24 +227,7 @@ class LanguageModel(RecipeModel):
             # With images, the words are bytes, which no special token is mistaken for.
             words = 256 if model.vision else len(self.vocabulary.tokenizer) if data.hf_tokenizer else model.vocabulary
             return SyntheticText(words, data.seq_length, self.plan.training.seed, picture, side)
-        if prefix := token_prefix(data.location):
-            file = read_token_file(prefix)
-            stored = numpy.memmap(file.path, file.type_code, mode="r")[token_span(file.count, data, held_out)]
-            return Windows(stored, data.seq_length, model.vocabulary, wraps=not held_out)
-        vocabulary, is_first = self.vocabulary, data.data_version == 1
-        reader = TextSamples(plan, vocabulary)
-        documents = usable(reader, data, held_out, sized=bool(data.pack) or pads_by_step(self.plan))
-        if documents[0].is_plain and data.pack is None:
-            texts = (each.turns[0].text for each in documents)
-            tokens = (
-                first_version.words(vocabulary, each) + vocabulary.end if is_first else vocabulary.document(each)
-                for each in texts
-            )
-            stream = numpy.concatenate([numpy.array(each, numpy.int32) for each in tokens])
-            return Windows(stream, data.seq_length, model.vocabulary, wraps=not held_out)
-        if is_first:
-            return first_version.Dialogues(documents, vocabulary, data.seq_length, picture)
-        return Sequences(reader, documents, self.pixels)
+        return mixed(plan, lambda one: text_samples(one, held_out, lambda: self.vocabulary, picture, self.pixels))
 
 
 def _shards(module: nn.Module) -> Iterator[ShardedTensor]:
