@@ -18,6 +18,7 @@ from recipes.estimate.devices import GB, describes, device_in, size, vendor_of
 from recipes.files.paths import absolute
 from recipes.spec.accelerators import AMD, KINDS, Kind
 from recipes.spec.faults import Fault, plural
+from recipes.spec.fixes import drop, use
 from recipes.spec.plan import DETECTED
 
 
@@ -98,18 +99,22 @@ def machine_faults(recipe: Recipe) -> list[Fault]:
     hardware = recipe.hardware
     if hardware.nodes > 1 and (hardware.is_cpu or hardware.num_gpus <= len(local_gpus())):
         message = f"a local run has one node, and {hardware} at {hardware.gpus_per_node} a node make {hardware.nodes}"
-        return [Fault("machine", message, f"--gpus-per-node {hardware.num_gpus}")]
+        return [Fault("machine", message, use(gpus_per_node=hardware.num_gpus))]
     if hardware.is_cpu:
         return []
     gpus = local_gpus()
     if len(gpus) < hardware.num_gpus:
-        fix = f"--num-gpus {len(gpus)}, or --rehearse" if gpus else "--launcher slurm; or --rehearse, on CPU ranks here"
+        fix = (
+            use(num_gpus=len(gpus)) | use(rehearse=True)
+            if gpus
+            else use(rehearse=True) | "--launcher slurm, to submit it"
+        )
         return [Fault("machine", f"the plan takes {hardware}, and this machine has {plural(len(gpus), 'GPU')}", fix)]
     if not gpus[0].is_a(hardware.gpu):
-        return [Fault("machine", f"the plan takes {hardware}, and this machine has {gpus[0].name}", "drop --gpu")]
+        return [Fault("machine", f"the plan takes {hardware}, and this machine has {gpus[0].name}", drop("gpu"))]
     if vendor_of(hardware.gpu) != gpus[0].vendor:
-        fix = f"list {hardware.gpu} in devices.yaml, with `vendor: {gpus[0].vendor}`"
-        return [Fault("machine", f"{gpus[0].name} is not in the table of devices", fix)]
+        advice = f"list {hardware.gpu} in devices.yaml, with `vendor: {gpus[0].vendor}`"
+        return [Fault("machine", f"{gpus[0].name} is not in the table of devices", advice)]
     return []
 
 

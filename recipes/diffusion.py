@@ -14,6 +14,7 @@ from recipes.models.wan import Wan
 from recipes.spec.data import CaptionedClips
 from recipes.spec.family import Family, Preset, twin_preset
 from recipes.spec.faults import Findings
+from recipes.spec.fixes import one_of, use
 from recipes.spec.plan import Plan
 
 
@@ -21,9 +22,9 @@ from recipes.spec.plan import Plan
 def still_images(plan: Plan[Sdxl, CaptionedClips]) -> Findings:
     """SDXL takes images, and captions no longer than CLIP's 77 positions."""
     if (count := plan.data.frames) > 1:
-        yield f"--frames {count} asks for video, and {plan.model} makes images", "--frames 1"
+        yield f"--frames {count} asks for video, and {plan.model} makes images", use(frames=1)
     if (length := plan.data.text_length) > CLIP_TOKENS:
-        yield f"--text-length {length} is more than CLIP's {CLIP_TOKENS} positions", f"--text-length {CLIP_TOKENS}"
+        yield f"--text-length {length} is more than CLIP's {CLIP_TOKENS} positions", use(text_length=CLIP_TOKENS)
 
 
 @rule_for(VideoTransformer)
@@ -33,7 +34,7 @@ def frames(plan: Plan[VideoTransformer, CaptionedClips]) -> Findings:
     if extra := (count - 1) % FRAME_STRIDE:
         yield (
             f"--frames {count} is not 1 more than a multiple of {FRAME_STRIDE}",
-            f"--frames {count - extra} or {count - extra + FRAME_STRIDE}",
+            one_of("frames", [count - extra, count - extra + FRAME_STRIDE]),
         )
 
 
@@ -45,7 +46,7 @@ def patch_split(plan: Plan[VideoTransformer, CaptionedClips]) -> Findings:
         patches, shared = prod(grid), gcd(*map(prod, grids))
         yield (
             f"{' x '.join(map(str, grid))} = {patches} patches are not a multiple of 2 x {cp} (--cp) = {2 * cp}",
-            f"--cp {divisors(shared // 2) if shared % 2 == 0 else 1}",
+            one_of("cp", divisors(shared // 2) if shared % 2 == 0 else [1]),
             "cp",
             "frames",
             "height",

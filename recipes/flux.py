@@ -10,6 +10,7 @@ from recipes.models.flux import Flux
 from recipes.spec.data import Captioned
 from recipes.spec.family import Family, Preset, twin_preset
 from recipes.spec.faults import Findings
+from recipes.spec.fixes import drop
 from recipes.spec.plan import Plan
 
 
@@ -17,7 +18,7 @@ from recipes.spec.plan import Plan
 def guidance(plan: Plan[Flux, Captioned]) -> Findings:
     """Only a FLUX with a guidance embedding is told a guidance."""
     if plan.was_given("guidance") and not plan.architecture.guidance:
-        yield f"--guidance has no effect on {plan.model}, which has no guidance embedding", "drop --guidance"
+        yield f"--guidance has no effect on {plan.model}, which has no guidance embedding", drop("guidance")
 
 
 FAMILY = Family[Flux, Captioned](

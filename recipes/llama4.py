@@ -12,6 +12,7 @@ from recipes.models.transformer import Stack
 from recipes.spec.data import TextOrConversations
 from recipes.spec.family import Family, Preset, twin_preset
 from recipes.spec.faults import Findings
+from recipes.spec.fixes import use
 from recipes.spec.plan import Plan
 
 
@@ -19,14 +20,14 @@ from recipes.spec.plan import Plan
 def attention_chunk(plan: Plan[Llama4, TextOrConversations]) -> Findings:
     """Llama 4's sequence fits one chunk of attention. NeMo cuts longer ones, but not their rotary embedding."""
     if (length := plan.data.seq_length) > ATTENTION_CHUNK:
-        yield f"--seq-length {length} is more than one chunk of {ATTENTION_CHUNK}", f"--seq-length {ATTENTION_CHUNK}"
+        yield f"--seq-length {length} is more than one chunk of {ATTENTION_CHUNK}", use(seq_length=ATTENTION_CHUNK)
 
 
 @rule_for(Llama4)
 def patch_weights(plan: Plan[Llama4, TextOrConversations]) -> Findings:
     """Llama 4's vision tower reads its patch weights past the hook that waits for an overlapped gather."""
     if plan.architecture.vision and plan.communication.overlap_param_gather and not plan.sharding.fsdp:
-        yield "--overlap-param-gather could train the vision tower on stale weights", "--no-overlap-param-gather"
+        yield "--overlap-param-gather could train the vision tower on stale weights", use(overlap_param_gather=False)
 
 
 def vit(layers: int, hidden: int, heads: int) -> Stack:

@@ -4,10 +4,10 @@ import contextlib
 import io
 import json
 import os
-import pkgutil
 import signal
 import sys
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -16,11 +16,11 @@ from perf_scripts import commands
 from perf_scripts.cli.train import train
 from perf_scripts.planning.parser import SECRETS_TAKEN, take_secrets
 from perf_scripts.planning.verdict import with_variables
-from recipes.spec.family import added_families, built_in_names, family_names, find_family
+from recipes.spec.family import added_families, built_in_names, family_names, find_family, modules_in
 from recipes.spec.faults import RecipeError, did_you_mean, refusal, shown
 
 EXIT_STATUS = {"failed": 1, "cancelled": 1, "regressed": 1, "refused": 2, "interrupted": 130}  # 0 for every other state
-COMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+COMMANDS = modules_in(Path(commands.__file__).parent)
 
 
 def console(*command: str) -> None:
@@ -54,10 +54,10 @@ def main(typed: list[str]) -> int:
     secrets |= {SECRETS_TAKEN: " ".join(secrets)} if secrets else {}
     try:
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout), with_variables(secrets):
-            _run(arguments, report)
-    except RecipeError as error:
-        print(error, file=sys.stderr)
-        report |= {"state": "refused", "faults": [fault.as_json() for fault in error.faults]}
+            try:
+                _run(arguments, report)
+            except RecipeError as error:
+                _refuse(arguments, error, report)
     except KeyboardInterrupt:
         report["state"] = "interrupted"
     if as_json:
@@ -75,6 +75,18 @@ def _run(arguments: list[str], report: dict[str, Any]) -> None:
         _command(name).run(arguments[1:], report)
     else:
         train(arguments, report)
+
+
+def _refuse(arguments: list[str], error: RecipeError, report: dict[str, Any]) -> None:
+    """Show the faults. Those of a family's command end with a command line that passes, if one is found."""
+    from perf_scripts.planning.advice import Advice, advise  # an accepted plan has no need of it
+
+    advice = Advice(error.faults)
+    if arguments[0] not in COMMANDS:
+        with contextlib.suppress(RecipeError):  # there is no such family
+            advice = advise(find_family(arguments[0]), arguments[1:], error.faults)
+    print(advice, file=sys.stderr)
+    report |= {"state": "refused", **advice.as_json()}
 
 
 def _command(name: str) -> ModuleType:

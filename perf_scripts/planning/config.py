@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from recipes.spec.family import Family
 from recipes.spec.faults import Fault, RecipeError, did_you_mean, refusal, shown
 from recipes.spec.options import Option, assignments, options_of
 from recipes.spec.plan import GIVEN, Plan
+from recipes.spec.spellings import meant_by
 from recipes.spec.yaml import plain_key, read_yaml, user_folder
 from recipes.stored.checkpoints import last_checkpoint
 from recipes.stored.plans import read_plan
@@ -95,8 +97,13 @@ def profile_path(name: str) -> Path:
 
 def option_keys(family: Family) -> dict[str, Option]:
     """Each option under every key that a config may use: its name, `section.name`, and NeMo's long flags."""
+    return _keys_of(tuple(sections(family).items()))
+
+
+@cache
+def _keys_of(parts: tuple[tuple[str, type], ...]) -> dict[str, Option]:
     keys = {}
-    for section, part in sections(family).items():
+    for section, part in parts:
         for option in options_of(part):
             nemo = [alias for alias in option.aliases if alias.startswith("--")]
             for key in (option.name, f"{section}.{option.name}", f"{section}.{option.field}", *map(plain_key, nemo)):
@@ -138,7 +145,10 @@ def _settings(
         elif name == "family" and str(value).strip().lower() != family.name:
             faults.append(Fault("config", f"{source} is for {shown(value)}", f"run megarecipes {shown(value)[1:-1]}"))
         elif name != "family":
-            fix = did_you_mean(name, [*keys, "model"], "drop it; the keys are the flags of --help, with their sections")
+            meant = meant_by(name, [*keys, "model"])
+            fix = (
+                f"did you mean {meant}?" if meant else "drop it; the keys are the flags of --help, with their sections"
+            )
             faults.append(Fault("unknown-option", f"{source} has the unknown key {shown(key)}", fix))
     return {name: value for name, value in values.items() if value is not None}
 

@@ -3,14 +3,16 @@
 import argparse
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NoReturn
 
 from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster
+from perf_scripts.planning.spellings import fix_for_unknown, respelled
 from perf_scripts.sizing.settings import Sizing
 from recipes.spec.data import has_weight
-from recipes.spec.family import Family
-from recipes.spec.faults import Fault, did_you_mean, refusal, shown
+from recipes.spec.family import Family, find_family
+from recipes.spec.faults import Fault, refusal, shown
 from recipes.spec.options import BOOLEAN_WORDS, Option, as_typed, options_of
 from recipes.spec.yaml import plain_key
 
@@ -95,6 +97,9 @@ class Parser(argparse.ArgumentParser):
         super().__init__(prog=f"megarecipes {command}", description=summary, allow_abbrev=False)
         self.groups = {title: tuple(options) for title, options in (groups or {}).items()}
         self.options = {option.name: option for options in self.groups.values() for option in options}
+        self.by_flag = {name: each for each in self.options.values() for name in (*flags_of(each), *each.aliases)}
+        on_or_off = [flags_of(each) for each in self.options.values() if each.kind is bool]
+        self._switches = {name: flags for flags in on_or_off for name in flags}
         self.add_argument(JSON.flag, action="store_true", help=JSON.help)
         for title, options in self.groups.items():
             group = self.add_argument_group(title)
@@ -109,6 +114,10 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise refusal("usage", message[:300], f"see {self.prog} --help")
+
+    def respelled(self, arguments: Sequence[str]) -> list[str]:
+        """The arguments with our flags in place of those of other tools."""
+        return respelled(arguments, {JSON.flag, "--help", *self.by_flag}, self.options)
 
     def command(self, arguments: list[str]) -> Command:
         """Read the options. Unknown and contradictory flags become faults, so that one refusal can list them all."""
@@ -141,9 +150,7 @@ class Parser(argparse.ArgumentParser):
 
     def _without_switch_values(self, arguments: list[str]) -> list[str]:
         """Rewrite `--flag true` and `--flag=no` as bare switches. NeMo's users type `--wandb` and `--detach` so."""
-        switches = {
-            name: flags_of(each) for each in self.options.values() if each.kind is bool for name in flags_of(each)
-        }
+        switches = self._switches
         rewritten: list[str] = []
         for word in arguments:
             name, equals, value = word.partition("=")
@@ -162,12 +169,11 @@ class Parser(argparse.ArgumentParser):
         return rewritten
 
     def _unknown_flags(self, words: list[str]) -> list[Fault]:
-        options = [JSON, *self.options.values()]
-        known = ["--help", *(name for option in options for name in (*flags_of(option), *option.aliases))]
+        known = ["--help", JSON.flag, *self.by_flag]
         flags = [word.partition("=")[0] for word in words if word.startswith("-")]
         # Beside an unknown flag, a bare word is most likely its value.
         return [
-            Fault("usage", f"unknown argument {shown(word)}", did_you_mean(word, known, f"see {self.prog} --help"))
+            Fault("usage", f"unknown argument {shown(word)}", fix_for_unknown(word, known, f"see {self.prog} --help"))
             for word in flags or words
         ]
 
@@ -201,8 +207,14 @@ def family_parser(family: Family) -> Parser:
     return parser
 
 
+@cache
+def parser_of(family: str) -> Parser:
+    return family_parser(find_family(family))
+
+
 def parse(family: Family, arguments: list[str]) -> Command:
-    return family_parser(family).command(arguments)
+    parser = parser_of(family.name)
+    return parser.command(parser.respelled(arguments))
 
 
 def flags_of(option: Option) -> tuple[str, ...]:

@@ -28,6 +28,7 @@ from recipes.checks.installed import compiler_faults, stack_faults, version_of
 from recipes.datasets.summary import summary_of
 from recipes.estimate.devices import vendor_of
 from recipes.estimate.peak import fits
+from recipes.files.memo import remembered
 from recipes.resolving.defaults import resolve
 from recipes.resolving.presets import preset_for
 from recipes.resolving.rehearsal import not_exercised, rehearsal_of
@@ -76,10 +77,15 @@ def with_variables(variables: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def judge(family: Family, command: Command) -> Verdict:
+def _as_for_the_workers(launch: Launch) -> contextlib.AbstractContextManager[None]:
+    return with_variables(launch.variables) if launch.variables else contextlib.nullcontext()
+
+
+def judge(family: Family, command: Command, is_trial: bool = False) -> Verdict:
     """Resolve a command to a recipe, and find all its faults.
 
-    Raises RecipeError if there is no telling which recipe was meant.
+    Raises RecipeError if there is no telling which recipe was meant. The trial of a fix has no warnings and no
+    script: it reads no sample, fetches no weights, and asks no cluster.
     """
     merged = merge(family, command)
     values = {name: value for name, value in merged.values.items() if name != "model"}
@@ -92,21 +98,21 @@ def judge(family: Family, command: Command) -> Verdict:
         launch = replace(launch, overlay=given.get("overlay"))
     recipe, reason = _recipe(family, merged, given, cluster, faults)
     recipe, doubts = _size_batch(recipe, given, launch, faults)
-    with with_variables(launch.variables):  # for the rules about them
+    with _as_for_the_workers(launch):  # for the rules about them
         is_remote = cluster and cluster.host
-        if not (is_remote or launch.skip_import_checkpoint):
+        if not (is_remote or is_trial or launch.skip_import_checkpoint):
             fetch_tokenizer(recipe)
-        found = faults_of(recipe, read_files=not is_remote)
+        found = faults_of(recipe, read_files=not is_remote, read_samples=not is_trial)
     # Defaults stand in for the values that were refused, and faults of theirs would only mislead.
     refused = values.keys() - given.keys()
     faults += [fault for fault in found if refused.isdisjoint(fault.options)]
-    warnings = warnings_of(recipe) + doubts + idle_gpus(recipe)
+    warnings = [] if is_trial else warnings_of(recipe) + doubts + idle_gpus(recipe)
     verdict = Verdict(recipe, launch, cluster, faults + list(launch.faults()), warnings, reason)
-    with with_variables(launch.variables):  # which may move the Hugging Face cache
+    with _as_for_the_workers(launch):  # which may move the Hugging Face cache
         if cluster:
-            _plan_for_slurm(verdict, cluster)
+            _plan_for_slurm(verdict, cluster, is_trial)
         if command.rehearse:
-            _rehearse(verdict)
+            _rehearse(verdict, is_trial)
         if command.write_only:
             verdict.faults += _write_only_faults(verdict, command)
         if command.rehearse and verdict.faults:
@@ -114,7 +120,7 @@ def judge(family: Family, command: Command) -> Verdict:
         if command.dry_run:
             _look_ahead(verdict)
         else:
-            _ask_the_machines(verdict, submits=not command.write_only)
+            _ask_the_machines(verdict, submits=not command.write_only, is_trial=is_trial)
     return verdict
 
 
@@ -200,13 +206,13 @@ def _largest_that_fits(family: Family, given: dict[str, Any], detected: dict[str
     return twin, "no larger preset fits"
 
 
-def _plan_for_slurm(verdict: Verdict, cluster: Cluster) -> None:
+def _plan_for_slurm(verdict: Verdict, cluster: Cluster, is_trial: bool) -> None:
     recipe, launch = verdict.recipe, verdict.launch
     verdict.faults += job_faults(recipe, cluster, launch)
     if cluster.vboost and vendor_of(recipe.hardware.gpu) != NVIDIA:
         message = f"--vboost calls nvidia-smi, and this plan is for {recipe.hardware.gpu}"
         verdict.faults.append(Fault("nvidia-only", message, "drop --vboost"))
-    if not verdict.faults:
+    if not (verdict.faults or is_trial):
         verdict.sbatch = sbatch_script(recipe, cluster, launch)
         findings = Findings.remembered(cluster, launch)
         verdict.warnings += findings.warnings(recipe, cluster) if findings else []
@@ -221,11 +227,12 @@ def _plan_for_slurm(verdict: Verdict, cluster: Cluster) -> None:
         verdict.warnings.append(Fault("download", message, "where nodes have no network, launch from the login node"))
 
 
-def _rehearse(verdict: Verdict) -> None:
+def _rehearse(verdict: Verdict, is_trial: bool) -> None:
     verdict.faults = [fault for fault in verdict.faults if fault.rule != "needs-gpus"]
     verdict.cluster = None
     if not verdict.faults and (twin := rehearsal_of(verdict.recipe)) is not verdict.recipe:
-        verdict.recipe, verdict.rehearsed, verdict.faults = twin, verdict.recipe, faults_of(twin)
+        verdict.recipe, verdict.rehearsed = twin, verdict.recipe
+        verdict.faults = faults_of(twin, read_samples=not is_trial)
 
 
 def _look_ahead(verdict: Verdict) -> None:
@@ -250,9 +257,9 @@ def _look_ahead(verdict: Verdict) -> None:
         verdict.warnings += [replace(each, fix="none; the launch fetches it before it submits") for each in uncached]
 
 
-def _ask_the_machines(verdict: Verdict, submits: bool) -> None:
+def _ask_the_machines(verdict: Verdict, submits: bool, is_trial: bool) -> None:
     recipe, cluster, launch = verdict.recipe, verdict.cluster, verdict.launch
-    if submits and not version_of("nemo_run"):
+    if submits and not remembered("nemo_run", lambda: version_of("nemo_run")):
         verdict.faults.append(Fault("nemo-run", "launching needs nemo-run", "pip install '.[submit]' in the checkout"))
     is_remote = cluster and cluster.host
     verdict.faults += [] if is_remote else disk_faults(recipe, launch.log_dir)
@@ -263,7 +270,7 @@ def _ask_the_machines(verdict: Verdict, submits: bool) -> None:
         verdict.faults += _python_faults(verdict)
     if cluster and verdict.sbatch and (submits or is_remote or shutil.which("sinfo")):
         verdict.faults += cluster_faults(recipe, cluster, launch, verdict.sbatch)
-    if not (verdict.faults or is_remote):
+    if not (verdict.faults or is_remote or is_trial):
         verdict.faults += download_faults(recipe, fetch=not launch.skip_import_checkpoint)
 
 

@@ -1,5 +1,7 @@
 """The rules, grouped by subject. None of them imports torch."""
 
+from dataclasses import replace
+
 from recipes.checks import (  # noqa: F401
     batch,
     captioned,
@@ -19,16 +21,36 @@ from recipes.checks import (  # noqa: F401
     text,
     training,
 )
-from recipes.checks.registry import RULES
-from recipes.spec.faults import Fault
+from recipes.checks.registry import RULES, broken_rules
+from recipes.files.memo import from_memory
+from recipes.resolving.defaults import revised
+from recipes.spec.faults import Fault, Fix
+from recipes.spec.fixes import any_of
 from recipes.spec.plan import Plan
 
+READ_SAMPLES = (captioned.captioned_files, text.records, text.token_files)
 
-def faults_of(plan: Plan, read_files: bool = True) -> list[Fault]:
-    """Every fault of the plan. Turn `read_files` off where its paths are those of another machine."""
+
+def faults_of(plan: Plan, read_files: bool = True, read_samples: bool = True) -> list[Fault]:
+    """Every fault of the plan.
+
+    Turn `read_files` off where its paths are those of another machine, and `read_samples` to leave --data unread.
+    """
     rules = [rule for rule in RULES if rule.refuses and (read_files or not rule.reads_files)]
-    return [fault for rule in rules for fault in rule.apply(plan)]
+    return [fault for rule in rules if read_samples or rule.check not in READ_SAMPLES for fault in rule.apply(plan)]
 
 
 def warnings_of(plan: Plan) -> list[Fault]:
-    return [fault for rule in RULES if not rule.refuses for fault in rule.apply(plan)]
+    return [_with_tried_fix(plan, fault) for rule in RULES if not rule.refuses for fault in rule.apply(plan)]
+
+
+def _with_tried_fix(plan: Plan, warning: Fault) -> Fault:
+    """The warning without those of its changes that would be refused."""
+    if not isinstance(fix := warning.fix, Fix) or not fix.changes:
+        return warning
+    with from_memory():
+        known = broken_rules(plan)
+        sound = [change for change in fix.changes if broken_rules(revised(plan, change)) <= known]
+    if len(sound) == len(fix.changes):
+        return warning
+    return replace(warning, fix=any_of(sound, plan.settings) | fix.advice or "none was found that passes the checks")

@@ -1,11 +1,14 @@
 """Rules for the batch."""
 
 from collections.abc import Iterable
+from math import lcm
 
 from recipes.checks.memory import state_fits
-from recipes.checks.registry import RULES, nearest_multiples, rule
+from recipes.checks.registry import broken_rules, multiples_beside, rule
+from recipes.estimate.sizer import valid_micro_batches
 from recipes.resolving.defaults import as_fraction, revised
-from recipes.spec.faults import Findings, either
+from recipes.spec.faults import Findings
+from recipes.spec.fixes import drop, one_of
 from recipes.spec.parts import REPLICA_AXES
 from recipes.spec.plan import Plan
 
@@ -25,9 +28,11 @@ def global_batch(plan: Plan) -> Findings:
         step *= layout.pp
         factors += f" x {layout.pp} (pipeline stages, under --vp)"
     if batch.global_batch_size % step:
+        smaller = [count for count in valid_micro_batches(plan) if count < batch.micro_batch_size][-1:]
         yield (
             f"--global-batch-size {batch.global_batch_size} is not a multiple of {factors} = {step}",
-            f"--global-batch-size {nearest_multiples(batch.global_batch_size, step)}",
+            one_of("global_batch_size", multiples_beside(batch.global_batch_size, step))
+            | one_of("micro_batch_size", smaller),
             "global_batch_size",
             "num_gpus",
         )
@@ -42,32 +47,35 @@ def per_device_batch(plan: Plan) -> Findings:
     given = f"--per-device-batch-size {share:g}"
     if plan.was_given("global_batch_size") and not _adds_up(plan):
         total = plan.batch.global_batch_size
-        yield f"{given} x {count} (devices) is not --global-batch-size {total}", "drop --global-batch-size", "num_gpus"
+        yield f"{given} x {count} (devices) is not --global-batch-size {total}", drop("global_batch_size"), "num_gpus"
         return
     if _adds_up(plan) and plan.implied_by("cp") != "--per-device-batch-size":
         return
-    known = _broken_rules(revised(plan, {SHARE: None}))  # those are not this option's doing
+    unshared = revised(plan, {SHARE: None})
+    known = _broken_rules(unshared)  # those are not this option's doing
     if _adds_up(plan) and _broken_rules(plan) <= known:
         return
 
-    def first_valid(shares: Iterable[float]) -> list[str]:
+    def first_valid(shares: Iterable[float]) -> list[float]:
         for each in shares:
             other = revised(plan, {SHARE: each})
-            same_devices = other.hardware.num_gpus == count or not plan.was_given("num_gpus")
+            same_devices = other.hardware.num_gpus in (count, unshared.hardware.num_gpus)
             if same_devices and _adds_up(other) and _broken_rules(other) <= known:
-                return [f"{each:.6g}"]
+                return [float(f"{each:.6g}")]
         return []
 
     step = plan.batch.micro_batch_size if plan.was_given("micro_batch_size") else 1
     step *= plan.parallelism.pp if plan.parallelism.vp > 1 else 1
     size = plan.parallelism.replica_size
     multiples = range(max(int(share * size / step) - size, 1), int(share * size / step) + size + 2)
-    shares = sorted({*(1 / parts for parts in range(1, MOST_SHARING + 1)), *(each * step / size for each in multiples)})
+    most = 1 if "cp" in plan.architecture.ruled_out else MOST_SHARING
+    splits = (parts for parts in range(1, most + 1) if lcm(count, unshared.hardware.num_gpus) % parts == 0)
+    shares = sorted({*(1 / parts for parts in splits), *(each * step / size for each in multiples)})
     nearest = first_valid(each for each in reversed(shares) if each < share)
     nearest += first_valid(each for each in shares if each > share)
     yield (
         f"{given} {_obstacle(plan)}",
-        f"--per-device-batch-size {either(nearest)}" if nearest else f"drop {given}",
+        one_of(SHARE, nearest) if nearest else drop(SHARE),
         "num_gpus",
         *REPLICA_AXES,
     )
@@ -80,8 +88,7 @@ def _adds_up(plan: Plan) -> bool:
 
 def _broken_rules(plan: Plan) -> set[str]:
     # These two try out other recipes, and would call each other without end.
-    others = (each for each in RULES if each.check not in (per_device_batch, state_fits))
-    return {each.name for each in others if each.refuses and not each.reads_files and each.apply(plan)}
+    return broken_rules(plan, per_device_batch, state_fits)
 
 
 def _obstacle(plan: Plan) -> str:

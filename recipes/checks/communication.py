@@ -4,6 +4,7 @@ from pathlib import Path
 
 from recipes.checks.registry import rule, rule_for
 from recipes.spec.faults import Findings, RecipeError, did_you_mean, either
+from recipes.spec.fixes import drop, use
 from recipes.spec.options import as_typed
 from recipes.spec.plan import Plan
 from recipes.spec.yaml import read_yaml
@@ -22,11 +23,11 @@ def overlap(plan: Plan) -> Findings:
     communication, sharding = plan.communication, plan.sharding
     for name in ("overlap_grad_reduce", "overlap_param_gather"):
         if sharding.fsdp and not getattr(communication, name):
-            yield f"FSDP would ignore {as_typed(name, False)}", f"drop {as_typed(name, False)}"
+            yield f"FSDP would ignore {as_typed(name, False)}", drop(name, False)
     if communication.overlap_param_gather and not sharding.fsdp and not sharding.distributed_optimizer:
         yield (
             "--overlap-param-gather has nothing to gather without the distributed optimizer",
-            "--distributed-optimizer",
+            use(distributed_optimizer=True),
             "fsdp",
         )
 
@@ -35,7 +36,7 @@ def overlap(plan: Plan) -> Findings:
 def tp_overlap(plan: Plan) -> Findings:
     """TP overlap hides the collectives of sequence parallelism."""
     if plan.communication.tp_comm_overlap and not plan.parallelism.sequence_parallel:
-        yield "--tp-comm-overlap needs --tp above 1, with sequence parallelism", "drop --tp-comm-overlap", "tp"
+        yield "--tp-comm-overlap needs --tp above 1, with sequence parallelism", drop("tp_comm_overlap"), "tp"
 
 
 @rule
@@ -46,7 +47,7 @@ def sharp(plan: Plan) -> Findings:
     if plan.hardware.nodes == 1 or plan.data_parallel_size == 1:
         yield (
             "--sharp has no effect unless data parallel ranks are on several nodes",
-            "drop --sharp",
+            drop("sharp"),
             "num_gpus",
             "gpus_per_node",
         )

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from recipes.files.memo import remembered
 from recipes.spec.faults import Fault, either
 from recipes.spec.options import as_typed, flag
 from recipes.spec.parts import TE
@@ -46,7 +47,9 @@ class Stack:
     @classmethod
     def here(cls) -> "Stack":
         python = ".".join(map(str, sys.version_info[:3]))
-        return cls(sys.executable, python, {name: version_of(name) for name in REPORTED})
+        return cls(
+            sys.executable, python, remembered("versions", lambda: {name: version_of(name) for name in REPORTED})
+        )
 
 
 def stack_faults(plan: Plan | None = None, stack: Stack | None = None) -> list[Fault]:

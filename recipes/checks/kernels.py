@@ -3,7 +3,8 @@
 from recipes.checks.registry import rule, warning
 from recipes.estimate.devices import devices
 from recipes.resolving.kernels import compile_obstacle
-from recipes.spec.faults import Findings
+from recipes.spec.faults import Findings, Fix
+from recipes.spec.fixes import drop, use
 from recipes.spec.options import as_typed, flag
 from recipes.spec.parts import TE
 from recipes.spec.plan import Plan
@@ -18,11 +19,14 @@ def kernels(plan: Plan) -> Findings:
     library = plan.kernels.library
     if library == "torch":
         for name, value in plan.needing(TE).items():
-            yield f"{as_typed(name, value)} needs Transformer Engine, which --kernels torch turns off", "--kernels te"
+            yield (
+                f"{as_typed(name, value)} needs Transformer Engine, which --kernels torch turns off",
+                use(kernels="te"),
+            )
     if library == "te" and plan.was_given("kernels") and "fp8" not in plan.architecture.offers:
-        yield f"{plan.model} has no Transformer Engine layers", "--kernels torch"
+        yield f"{plan.model} has no Transformer Engine layers", use(kernels="torch")
     elif library == "te" and plan.parallelism.cp > 1 and plan.training.precision == "fp32":
-        yield "Transformer Engine has no fp32 attention under --cp", "--precision bf16", "cp", "precision"
+        yield "Transformer Engine has no fp32 attention under --cp", use(precision="bf16"), "cp", "precision"
 
 
 @rule
@@ -30,7 +34,7 @@ def compiling(plan: Plan) -> Findings:
     """A block compiles with torch's kernels, and without TP, EP or ETP. Experts compile in bf16."""
     if plan.kernels.compile and (obstacle := compile_obstacle(plan.settings, plan.architecture)):
         name, reason = obstacle
-        yield f"--compile cannot run with {as_typed(name, plan.settings[name])}: {reason}", "drop --compile", name
+        yield f"--compile cannot run with {as_typed(name, plan.settings[name])}: {reason}", drop("compile"), name
 
 
 @rule
@@ -38,9 +42,12 @@ def grad_precision(plan: Plan) -> Findings:
     """bf16 gradients need bf16 weights. Under FSDP with TP, Megatron would sum fp32 copies of them, and drop those."""
     if plan.training.grad_precision == "bf16":
         if plan.training.precision == "fp32":
-            yield "--grad-precision bf16 has no effect on fp32 weights", "--precision bf16", "precision"
+            yield "--grad-precision bf16 has no effect on fp32 weights", use(precision="bf16"), "precision"
         elif plan.sharding.fsdp and plan.parallelism.tp > 1:
-            yield f"--grad-precision bf16 cannot run with FSDP and --tp {plan.parallelism.tp}", "--grad-precision fp32"
+            yield (
+                f"--grad-precision bf16 cannot run with FSDP and --tp {plan.parallelism.tp}",
+                use(grad_precision="fp32"),
+            )
 
 
 @rule
@@ -48,9 +55,9 @@ def not_offered(plan: Plan) -> Findings:
     """FP8 needs Megatron's layers. CUDA graphs, TP overlap and the fused MLP options need a dense Llama decoder."""
     offers = plan.architecture.offers
     if plan.training.precision == "fp8" and "fp8" not in offers:
-        yield f"{plan.model} has no Transformer Engine layers to compute in FP8", "--precision bf16"
+        yield f"{plan.model} has no Transformer Engine layers to compute in FP8", use(precision="bf16")
     for name, value in plan.changed(lambda option: option.offered and option.name not in offers).items():
-        yield f"{as_typed(name, value)} would not reach the layers of {plan.model}", f"drop {flag(name)}"
+        yield f"{as_typed(name, value)} would not reach the layers of {plan.model}", drop(name)
 
 
 @rule
@@ -62,13 +69,13 @@ def fp8_gpu(plan: Plan) -> Findings:
         yield (
             f"FP8 with --fp8-recipe {scaling} needs {generation} (compute capability {least}) or newer, "
             f"and {plan.hardware.gpu} has {gpu.capability}",
-            "--fp8-recipe cs" if gpu.capability >= FP8_NEEDS["cs"][0] else "--precision bf16",
+            use(fp8_recipe="cs") if gpu.capability >= FP8_NEEDS["cs"][0] else use(precision="bf16"),
             "gpu",
             "fp8_recipe",
         )
     elif plan.training.precision == "fp8" and scaling == "mxfp8" and gpu and (gpu.capability or 0) >= 12:
         message = f"Transformer Engine has no MXFP8 for {plan.hardware.gpu}, of compute capability {gpu.capability}"
-        yield message, "--fp8-recipe cs", "gpu", "fp8_recipe"
+        yield message, use(fp8_recipe="cs"), "gpu", "fp8_recipe"
 
 
 @warning
@@ -84,21 +91,21 @@ def fp8_details(plan: Plan) -> Findings:
     """FP8's recipe and transpose cache need FP8, and the cache needs FSDP."""
     is_fp8 = plan.training.precision == "fp8"
     if not is_fp8 and plan.was_given("fp8_recipe"):
-        yield f"--fp8-recipe has no effect with --precision {plan.training.precision}", "drop --fp8-recipe", "precision"
+        yield f"--fp8-recipe has no effect with --precision {plan.training.precision}", drop("fp8_recipe"), "precision"
     if plan.kernels.keep_fp8_transpose_cache and not (is_fp8 and plan.sharding.fsdp):
         yield (
             "--keep-fp8-transpose-cache has no effect without FP8 and FSDP",
-            "drop --keep-fp8-transpose-cache",
+            drop("keep_fp8_transpose_cache"),
             "precision",
             "fsdp",
         )
 
 
-def _saving(plan: Plan) -> dict[str, str]:
-    """The settings that change what is saved for backward, each with the flag that turns it off."""
+def _saving(plan: Plan) -> dict[str, Fix]:
+    """The settings that change what is saved for backward, each with the fix that turns it off."""
     memory = plan.memory
-    recompute = {as_typed("recompute", memory.recompute): "--recompute none"} if memory.recompute != "none" else {}
-    return recompute | ({"--offload-layers": "--offload-layers 0"} if memory.offload_layers else {})
+    recompute = {as_typed("recompute", memory.recompute): use(recompute="none")} if memory.recompute != "none" else {}
+    return recompute | ({"--offload-layers": use(offload_layers=0)} if memory.offload_layers else {})
 
 
 @rule
@@ -106,7 +113,7 @@ def fp8_activations(plan: Plan) -> Findings:
     """Recompute and offload do not carry Transformer Engine's FP8 scales, so they exclude FP8."""
     if plan.training.precision == "fp8":
         for setting, off in _saving(plan).items():
-            yield f"--precision fp8 cannot run with {setting}", f"--precision bf16; or {off}", "recompute"
+            yield f"--precision fp8 cannot run with {setting}", use(precision="bf16") | off, "recompute"
 
 
 @rule
@@ -114,7 +121,7 @@ def cuda_graphs(plan: Plan) -> Findings:
     """A CUDA graph replays fixed addresses, which FSDP, recompute and offload change."""
     if plan.kernels.cuda_graphs:
         for setting in (*(["FSDP"] if plan.sharding.fsdp else []), *_saving(plan)):
-            yield f"--cuda-graphs cannot run with {setting}", "--no-cuda-graphs"
+            yield f"--cuda-graphs cannot run with {setting}", use(cuda_graphs=False)
 
 
 @rule
@@ -122,4 +129,4 @@ def fused_adapters(plan: Plan) -> Findings:
     """LoRA wraps single linear layers, which the fused MLP and TP overlap would bypass."""
     if plan.tuning.finetune == "lora":
         for name in plan.changed(lambda option: option.name in ("te_op_fuser", "tp_comm_overlap")):
-            yield f"{flag(name)} cannot run with --finetune lora", f"drop {flag(name)}"
+            yield f"{flag(name)} cannot run with --finetune lora", drop(name)

@@ -1,17 +1,25 @@
 """Rules for recompute, offload, and fitting the device."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations, product
+from math import gcd
 
-from recipes.checks.registry import RULES, rule, warning
+from recipes.checks.registry import broken_rules, rule, warning
 from recipes.estimate.devices import GB, size
-from recipes.estimate.peak import fits, peak
+from recipes.estimate.peak import USABLE, fits, peak
+from recipes.estimate.sizer import valid_micro_batches
 from recipes.estimate.state import fullest_stage, on_stage, state_bytes, state_within
-from recipes.resolving.defaults import revised
-from recipes.spec.faults import Findings
-from recipes.spec.options import as_typed, flag
-from recipes.spec.parts import REPLICA_AXES
+from recipes.files.memo import from_memory
+from recipes.resolving.defaults import FSDP_NEEDS, revised
+from recipes.spec.faults import Change, Findings, Fix
+from recipes.spec.fixes import advice, any_of, drop, use
+from recipes.spec.options import flag
+from recipes.spec.parts import REPLICA_AXES, Sharding
 from recipes.spec.plan import Plan
+
+PARTLY_SAVED = ("recompute_layers", "recompute_modules", "offload_layers")  # these stand in the way of full recompute
 
 
 @rule
@@ -19,13 +27,13 @@ def recompute(plan: Plan) -> Findings:
     """A layer count needs recompute on, and a list of modules needs it selective."""
     memory = plan.memory
     if memory.recompute_layers and memory.recompute == "none":
-        yield "--recompute-layers has no effect with --recompute none", "--recompute full", "recompute"
+        yield "--recompute-layers has no effect with --recompute none", use(recompute="full"), "recompute"
     if memory.recompute_modules and memory.recompute != "selective":
-        yield f"--recompute-modules has no effect with --recompute {memory.recompute}", "--recompute selective"
+        yield f"--recompute-modules has no effect with --recompute {memory.recompute}", use(recompute="selective")
     if memory.recompute_layers == 0 and memory.recompute != "none":
-        yield f"--recompute {memory.recompute} has no effect on 0 layers", "drop --recompute-layers"
+        yield f"--recompute {memory.recompute} has no effect on 0 layers", drop("recompute_layers")
     if not memory.recompute_modules and memory.recompute == "selective":
-        yield "--recompute selective has no modules to recompute", "--recompute-modules core_attn,mlp"
+        yield "--recompute selective has no modules to recompute", use(recompute_modules=("core_attn", "mlp"))
 
 
 @rule
@@ -40,7 +48,7 @@ def layer_count(plan: Plan) -> Findings:
         if (asked := getattr(plan.memory, name) or 0) > most:
             yield (
                 f"{flag(name)} {asked} exceeds the {most} blocks of the deepest tower",
-                f"{flag(name)} {most}",
+                use(**{name: most}),
                 "pp",
                 "vp",
             )
@@ -50,9 +58,9 @@ def layer_count(plan: Plan) -> Findings:
 def offload(plan: Plan) -> Findings:
     """Activation offload excludes recompute and pipeline parallelism, as it does in Megatron."""
     if plan.memory.offload_layers and plan.memory.recompute != "none":
-        yield f"--offload-layers cannot run with --recompute {plan.memory.recompute}", "--offload-layers 0"
+        yield f"--offload-layers cannot run with --recompute {plan.memory.recompute}", use(offload_layers=0)
     if plan.memory.offload_layers and plan.parallelism.pp > 1:
-        yield f"--offload-layers cannot run with --pp {plan.parallelism.pp}", "--offload-layers 0", "pp"
+        yield f"--offload-layers cannot run with --pp {plan.parallelism.pp}", use(offload_layers=0), "pp"
 
 
 @rule
@@ -67,7 +75,7 @@ def state_fits(plan: Plan) -> Findings:
         terms = " + ".join(f"{size(n)} ({name.replace('_', ' ')})" for name, n in vars(state).items() if n)
         yield (
             f"each GPU needs {terms} = {size(state.total)}, and {device}",
-            f"{_cheapest_change(plan)}; or --no-memory-check to try anyway",
+            _ways_to_fit(plan) | "--no-memory-check to try anyway",
             "memory_check",
             "gpu",
             "gpu_memory_gb",
@@ -84,23 +92,62 @@ def little_room(plan: Plan) -> Findings:
         yield (
             f"the estimated peak is {size(peak(plan).total)}, and {plan.hardware.gpu} has "
             f"{plan.hardware.gpu_memory_gb:g} GB",
-            _cheapest_change(plan),
+            _ways_to_fit(plan),
         )
 
 
-def _cheapest_change(plan: Plan) -> str:
-    """The first change of flags that makes the plan fit. It tries these GPUs first, then twice as many, and so on."""
-    smaller = [{"micro_batch_size": 1}] if plan.batch.micro_batch_size > 1 else []
-    changes: list[dict[str, Any]] = [{}, *smaller, {"fsdp": True}, {"recompute": "full"}]
-    changes += [{"fsdp": True, "recompute": "full"}, *({"tp": tp} for tp in (2, 4, 8) if tp > plan.parallelism.tp)]
-    for doublings in range(8):
-        more = {"num_gpus": plan.hardware.num_gpus << doublings} if doublings else {}
-        for change in changes:
-            if fits(changed := revised(plan, more | change)) and not _refused(changed):
-                return " ".join(as_typed(name, value) for name, value in (more | change).items())
-    return "megarecipes search, for a layout that fits"
+def _ways_to_fit(plan: Plan) -> Fix:
+    """The mildest change that fits these GPUs. Failing that, the fewest more that do; and LoRA for a fine-tuning."""
+    with from_memory():
+        if broken_rules(plan, state_fits):
+            return advice("mend the other faults first")
+        if here := _fitting(plan, {}):
+            return any_of(here)
+        doubled = (_fitting(plan, {"num_gpus": plan.hardware.num_gpus << times}) for times in range(1, 8))
+        adapted = _fitting(plan, {"finetune": "lora"}) if plan.tuning.finetune == "full" else []
+        ways = any_of(next(filter(None, doubled), []) + adapted)
+    return ways or advice("megarecipes search, for a layout that fits")
 
 
-def _refused(plan: Plan) -> bool:
-    others = (each for each in RULES if each.refuses and not each.reads_files and each.check is not state_fits)
-    return any(each.apply(plan) for each in others)
+def _fitting(plan: Plan, base: Change) -> list[Change]:
+    """The first change that adds to `base`, fits, and breaks no rule; or none."""
+    start = revised(plan, base) if base else plan
+    if not state_within(replace(start, sharding=Sharding(fsdp=True)), USABLE):
+        return []  # not even with all of it sharded
+    for change in ({**base, **each} for each in _savings(start)):
+        changed = revised(plan, change)
+        is_here = changed.hardware.num_gpus == start.hardware.num_gpus
+        if change and is_here and fits(changed) and not broken_rules(changed, state_fits):
+            return [change]
+    return []
+
+
+def _savings(plan: Plan) -> Iterator[Change]:
+    """Changes that save memory and leave the losses as they are: one at a time, then two, and so on."""
+    layout = plan.parallelism
+    smaller = [count for count in valid_micro_batches(plan) if count < plan.batch.micro_batch_size]
+    settings = plan.settings
+    sharded = {name: None for name in FSDP_NEEDS if plan.was_given(name) and not settings[name]} | {"fsdp": True}
+    recomputed = {name: None for name in PARTLY_SAVED if plan.was_given(name)} | {"recompute": "full"}
+    kinds: list[Sequence[Change]] = [
+        [{"micro_batch_size": count} for count in dict.fromkeys(smaller[-1:] + smaller[:1])],
+        [] if plan.sharding.fsdp or layout.pp * layout.ep > 1 else [sharded],
+        [] if plan.sharding.distributed_optimizer else [{"distributed_optimizer": True}],
+        list(_splits(plan)),
+        [] if {**settings, **recomputed} == settings else [recomputed],
+    ]
+    for count in range(len(kinds) + 1):
+        for chosen in combinations(kinds, count):
+            yield from ({name: value for each in parts for name, value in each.items()} for parts in product(*chosen))
+
+
+def _splits(plan: Plan) -> Iterator[Change]:
+    """The parallel sizes of up to eight times the plan's that divide both the model and the devices."""
+    layout, model = plan.parallelism, plan.architecture
+    experts, _ = model.expert_dimensions() or (1, 0)
+    wholes = {"cp": 0, "tp": gcd(*model.split_dimensions().values()), "pp": model.pipeline_layers, "ep": experts}
+    for factor, (name, whole) in product((2, 4, 8), wholes.items()):
+        replica = factor * (layout.expert_replica_size if name == "ep" else layout.replica_size)
+        larger = factor * getattr(layout, name)
+        if name not in model.ruled_out and whole % larger == 0 and plan.hardware.num_gpus % replica == 0:
+            yield {name: larger}

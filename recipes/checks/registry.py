@@ -58,10 +58,20 @@ def warning(check: Check) -> Check:
     return check
 
 
-def nearest_multiples(value: int, step: int) -> str:
+def broken_rules(plan: Plan, *skipped: Check) -> set[str]:
+    """The names of the rules that refuse a plan, of those that read no file."""
+    rules = (each for each in RULES if each.refuses and not each.reads_files and each.check not in skipped)
+    return {each.name for each in rules if each.apply(plan)}
+
+
+def multiples_beside(value: int, step: int) -> list[int]:
     below = value // step * step
-    return either(multiple for multiple in (below, below + step) if multiple)
+    return [multiple for multiple in (below, below + step) if multiple]
 
 
-def divisors(value: int) -> str:
-    return either(divisor for divisor in range(1, min(value, 1024) + 1) if value % divisor == 0)
+def nearest_multiples(value: int, step: int) -> str:
+    return either(multiples_beside(value, step))
+
+
+def divisors(value: int) -> list[int]:
+    return [divisor for divisor in range(1, min(value, 1024) + 1) if value % divisor == 0]

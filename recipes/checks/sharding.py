@@ -3,6 +3,7 @@
 from recipes.checks.registry import rule, warning
 from recipes.estimate.state import pooled_blocks, pooled_fraction
 from recipes.spec.faults import Findings
+from recipes.spec.fixes import drop, use
 from recipes.spec.plan import Plan
 
 
@@ -10,11 +11,11 @@ from recipes.spec.plan import Plan
 def double_buffer(plan: Plan) -> Findings:
     """Double buffering needs FSDP. Without it, Megatron accepts the setting and does nothing."""
     if plan.sharding.fsdp_double_buffer and not plan.sharding.fsdp:
-        yield "--fsdp-double-buffer needs FSDP, which --no-fsdp turns off", "drop --no-fsdp"
+        yield "--fsdp-double-buffer needs FSDP, which --no-fsdp turns off", drop("fsdp", False)
     if plan.was_given("double_buffer_pool") and not plan.sharding.fsdp_double_buffer:
         yield (
             "--double-buffer-pool has no effect without double buffering",
-            "--fsdp-double-buffer",
+            use(fsdp_double_buffer=True),
             "fsdp_double_buffer",
         )
 
@@ -26,7 +27,7 @@ def user_buffers(plan: Plan) -> Findings:
     if sharding.nccl_ub and sharding.fsdp and not sharding.fsdp_double_buffer:
         yield (
             "--nccl-ub under FSDP registers the double buffers, which --no-fsdp-double-buffer turns off",
-            "drop --no-fsdp-double-buffer",
+            drop("fsdp_double_buffer", False),
         )
 
 
@@ -34,7 +35,7 @@ def user_buffers(plan: Plan) -> Findings:
 def fsdp_optimizer(plan: Plan) -> Findings:
     """FSDP shards the optimizer state through the distributed optimizer."""
     if plan.sharding.fsdp and not plan.sharding.distributed_optimizer:
-        yield "FSDP needs the distributed optimizer, which is turned off", "drop --no-distributed-optimizer"
+        yield "FSDP needs the distributed optimizer, which is turned off", drop("distributed_optimizer", False)
 
 
 @rule
@@ -43,12 +44,16 @@ def fsdp_layout(plan: Plan) -> Findings:
     layout = plan.parallelism
     if not plan.sharding.fsdp:
         return
+    off = drop("fsdp_double_buffer" if plan.implied_by("fsdp") else "fsdp")
     if layout.pp > 1:
-        yield f"FSDP cannot run with --pp {layout.pp}: Megatron's FSDP mesh has no pipeline axis", "--pp 1"
+        yield f"FSDP cannot run with --pp {layout.pp}: Megatron's FSDP mesh has no pipeline axis", use(pp=1) | off
     if layout.ep > 1:
-        yield f"FSDP cannot run with --ep {layout.ep}: megatron-core 0.15 has no FSDP group for experts", "--ep 1"
+        yield (
+            f"FSDP cannot run with --ep {layout.ep}: megatron-core 0.15 has no FSDP group for experts",
+            use(ep=1) | off,
+        )
     if plan.architecture.expert_dimensions() and layout.etp != layout.tp:
-        yield f"FSDP shards experts on the --tp {layout.tp} mesh, not on --etp {layout.etp}", f"--etp {layout.tp}", "tp"
+        yield f"FSDP shards experts on the --tp {layout.tp} mesh, not on --etp {layout.etp}", use(etp=layout.tp), "tp"
 
 
 @warning
@@ -57,7 +62,7 @@ def one_replica(plan: Plan) -> Findings:
     layout = plan.parallelism
     if plan.sharding.fsdp and plan.data_parallel_size * layout.cp == 1:
         pool = ", and the double buffers stay empty" if plan.sharding.fsdp_double_buffer else ""
-        yield f"FSDP has one replica, so nothing is sharded{pool}", f"--num-gpus {2 * layout.replica_size} or more"
+        yield f"FSDP has one replica, so nothing is sharded{pool}", use(num_gpus=2 * layout.replica_size)
 
 
 @warning

@@ -3,17 +3,19 @@
 import os
 from collections.abc import Mapping
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from math import ceil, gcd, lcm, prod
 from typing import Any
 
 from recipes.estimate.devices import BUILT_IN, devices
 from recipes.estimate.state import state_within
+from recipes.files.memo import remembered
 from recipes.resolving.dimensions import resized
 from recipes.resolving.earlier import Implied, inherited
 from recipes.resolving.kernels import compile_obstacle, transformer_engine_flag
 from recipes.resolving.scheduler import implied_by_scheduler
 from recipes.spec.architecture import Architecture
+from recipes.spec.data import FIXED_LENGTH
 from recipes.spec.family import Family, Preset, find_family
 from recipes.spec.options import as_typed, flag, make_part
 from recipes.spec.parts import AUTO, CPU, PRESET_GPU, REPLICA_AXES
@@ -57,7 +59,7 @@ def resolve(
         and not given.get("cuda_graphs")
         and not (given.get("nccl_ub") and given.get("fsdp_double_buffer") is False)
         and not (plan.training.grad_precision == "bf16" and plan.parallelism.tp > 1)
-        and given.get("etp", plan.parallelism.tp) == plan.parallelism.tp
+        and (plan.parallelism.etp == plan.parallelism.tp or not plan.architecture.expert_dimensions())
         and plan.parallelism.pp == plan.parallelism.ep == 1
         and plan.data_parallel_size * plan.parallelism.cp > 1
     )
@@ -73,24 +75,27 @@ def resolve(
         from recipes.resolving.data import sequences_of
 
         plan = _resolve(family, preset, given, detected or {}, implied)  # FSDP may change the batch
-        if count := sequences_of(plan):
+        if count := remembered(("sequences", plan.data.path), partial(sequences_of, plan)):
             steps = ceil(round(epochs * count / plan.batch.global_batch_size, 6))
             implied["max_steps"] = max(steps, 1), "--epochs"
     return _resolve(family, preset, given, detected or {}, implied) if implied else plan
 
 
 def revised(plan: P, changes: Mapping[str, Any]) -> P:
-    """Resolve again, from the options that were given for `plan` and these changes."""
+    """Resolve again, from the options that were given for `plan` and these changes. None unsets one."""
     family = find_family(plan.family)
     kept = {name: value for name, value in plan.settings.items() if plan.was_given(name)}
     device: dict[str, Any] = {"gpu": plan.hardware.gpu, "gpu_memory_gb": plan.hardware.gpu_memory_gb}
+    if "gpu" in changes:
+        device = {}
     if plan.origin("num_gpus") == DETECTED:
         device |= {"num_gpus": plan.hardware.num_gpus}
     if plan.origin("gpus_per_node") == DETECTED and "num_gpus" not in changes:
         device |= {"gpus_per_node": plan.hardware.gpus_per_node}
     if plan.origin("arch") == DETECTED:
         device |= {"arch": plan.custom.arch}
-    return plan.like(resolve(family, family.preset(plan.model), kept | dict(changes), device))
+    given = {name: value for name, value in (kept | dict(changes)).items() if value is not None}
+    return plan.like(resolve(family, family.preset(plan.model), given, device))
 
 
 def _resolve(
@@ -114,11 +119,7 @@ def _resolve(
     if "max_steps" in implied:
         settings.origins["max_steps"] = IMPLIED + "--epochs"  # even where that is its default
     if settings["data"]:
-        from recipes.resolving.data import implied_by_data  # only when there is data, to keep a dry run quick
-
-        for name, value, reason in implied_by_data(family.data, settings):
-            if name not in implied:
-                settings.imply(name, value, reason)
+        _imply_from_data(settings, family, implied)
     if "arch" in detected and "arch" in given:
         settings["arch"] = (*detected["arch"], *given["arch"])
     whole = resized(preset.architecture, settings)
@@ -138,6 +139,19 @@ def _resolve(
     _imply_kernels(settings, family, architecture)
     parts = {name: make_part(part, settings) for name, part in family.parts.items()}
     return Plan(family.name, preset.name, architecture, **parts, origins=tuple(settings.origins.items()))
+
+
+def _imply_from_data(settings: Settings, family: Family, implied: Implied) -> None:
+    from recipes.resolving.data import implied_by_data  # only when there is data, to keep a dry run quick
+
+    def take(name: str, value: object, reason: str) -> tuple[str, object, str]:
+        if name not in implied:
+            settings.imply(name, value, reason)
+        return name, value, reason
+
+    key = family.name, settings.given.get("data_version"), *map(settings.get, ("data", "data_encoding", *FIXED_LENGTH))
+    for found in remembered(key, lambda: [take(*each) for each in implied_by_data(family.data, settings)]):
+        take(*found)
 
 
 def _usable(detected: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, int]:

@@ -4,10 +4,9 @@ Families are plug-ins: each module at the top of `recipes` defines `FAMILY`, and
 Another package names its own in an entry point.
 """
 
-import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -56,7 +55,7 @@ class Family(Generic[A, D]):
     def parts(self) -> dict[str, type]:
         return {**SHARED_PARTS, "data": self.data}
 
-    @property
+    @cached_property
     def options(self) -> dict[str, Option]:
         return {option.name: option for part in self.parts.values() for option in options_of(part)}
 
@@ -64,12 +63,18 @@ class Family(Generic[A, D]):
         by_name = {preset.name: preset for preset in self.presets}
         if isinstance(name, str) and name.strip().lower() in by_name:
             return by_name[name.strip().lower()]
-        fix = did_you_mean(name if isinstance(name, str) else "", by_name, f"--model {either(by_name)}")
+        fix = did_you_mean(name if isinstance(name, str) else "", by_name, f"give --model {either(by_name)}", "model")
         raise refusal("model", f"--model {shown(name)} is not one of {', '.join(by_name)}", fix)
 
 
+@cache
 def built_in_names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules([str(Path(__file__).parents[1])]) if not module.ispkg]
+    return modules_in(Path(__file__).parents[1])
+
+
+def modules_in(folder: Path) -> list[str]:
+    """The names of a package's modules. pkgutil would also look into each of its packages, which is slow."""
+    return sorted(path.stem for path in folder.glob("[a-z]*.py"))
 
 
 def added_families() -> dict[str, "EntryPoint"]:

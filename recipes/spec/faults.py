@@ -1,12 +1,35 @@
 """Faults: what is wrong with a recipe, and how to mend it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from difflib import get_close_matches
+from typing import Any, Self
 
 # A message, its fix, and then any options that it would not hold without, where the user may have left those unset.
 Finding = tuple[str, str, *tuple[str, ...]]
 Findings = Iterator[Finding]
+Change = Mapping[str, Any]  # new values by option, where None unsets one
+
+
+class Fix(str):
+    """The text of a fix, with the data that it stands for: `changes`, any one of which would do.
+
+    `advice` is the part of the text that no option carries out. A guess at what was meant is shown as it is.
+    """
+
+    changes: tuple[Change, ...]
+    advice: str
+    is_guess: bool
+
+    def __new__(cls, text: str, changes: Iterable[Change] = (), advice: str = "", is_guess: bool = False) -> Self:
+        fix = super().__new__(cls, text)
+        fix.changes, fix.advice, fix.is_guess = tuple(changes), advice, is_guess
+        return fix
+
+    def __or__(self, other: str) -> "Fix":
+        """This, or another fix, or advice."""
+        other = other if isinstance(other, Fix) else Fix(other, advice=other)
+        text, advice = ("; or ".join(filter(None, pair)) for pair in [(self, other), (self.advice, other.advice)])
+        return Fix(text, self.changes + other.changes, advice, self.is_guess)
 
 
 @dataclass(frozen=True)
@@ -24,7 +47,7 @@ class Fault:
         return cls(rule, message, fix, tuple(options))
 
     def as_json(self) -> dict[str, str]:
-        return {"rule": self.rule, "message": self.message, "fix": self.fix}
+        return {"rule": self.rule, "message": self.message, "fix": str(self.fix)}
 
 
 class RecipeError(ValueError):
@@ -69,6 +92,14 @@ def shown(value: object, most: int = 60) -> str:
     return text if len(text) <= most else text[:most] + "..."
 
 
-def did_you_mean(word: str, known: Iterable[str], otherwise: str) -> str:
-    close = get_close_matches(word[:100].lower(), list(known), n=1, cutoff=0.7)
-    return f"did you mean {close[0]}?" if close else otherwise
+def closest(word: str, known: Iterable[str]) -> str | None:
+    from difflib import get_close_matches  # an accepted plan has no need of it
+
+    return next(iter(get_close_matches(word[:100].lower(), list(known), n=1, cutoff=0.7)), None)
+
+
+def did_you_mean(word: str, known: Iterable[str], otherwise: str, option: str | None = None) -> str:
+    """The nearest known word, as a question. With `option`, that is a fix which sets it."""
+    if not (close := closest(word, known)):
+        return otherwise
+    return Fix(f"did you mean {close}?", [{option: close}] if option else [], is_guess=True)

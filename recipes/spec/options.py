@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from recipes.files.paths import absolute
 from recipes.spec.faults import Fault, RecipeError, did_you_mean, either, refusal, shown
+from recipes.spec.spellings import meant_by
 
 LARGEST = 2**31 - 1
 BOOLEAN_WORDS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True) | dict.fromkeys(
@@ -126,7 +127,8 @@ class Option:
         word = text.strip().lower()
         word = self.synonyms.get(word, word)
         if self.choices and word not in self.choices:
-            fix = did_you_mean(word, self.choices, f"{self.flag} {either(self.choices)}")
+            single = self.name if self.kind is str else None  # a list has other items to keep
+            fix = did_you_mean(word, self.choices, f"give {self.flag} {either(self.choices)}", single)
             raise self._refusal(value, either(self.choices), fix)
         return word
 
@@ -148,7 +150,8 @@ def accept(known: Mapping[str, Option], values: Mapping[str, Any], owner: str) -
     given, faults = {}, []
     for name, value in values.items():
         if name not in known:
-            fix = did_you_mean(name, known, "drop it; --help lists the options")
+            meant = meant_by(name, known)
+            fix = f"did you mean {meant}?" if meant else "drop it; --help lists the options"
             faults.append(Fault("unknown-option", f"{owner} has no option {shown(name)}", fix))
         elif value is not None:
             try:

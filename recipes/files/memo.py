@@ -1,0 +1,26 @@
+"""What was last read of a user's files, for a search that tries many plans on the same ones."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_latest: dict[Hashable, Any] = {}
+_recalls = ContextVar("recalls", default=False)
+
+
+def remembered(key: Hashable, read: Callable[[], T]) -> T:
+    """What `read` returns. Under `from_memory`, what it last returned for this key, if it has been called."""
+    if not (_recalls.get() and key in _latest):
+        _latest[key] = read()
+    return _latest[key]
+
+
+@contextlib.contextmanager
+def from_memory() -> Iterator[None]:
+    token = _recalls.set(True)
+    try:
+        yield
+    finally:
+        _recalls.reset(token)
