@@ -17,6 +17,9 @@ CASES = [
     ("flux --help", DIFFUSION, 50),
     ("flux --fsdp-double-buffer --dry-run", DIFFUSION, 50),
     ("flux --fsdp-double-buffer --launcher slurm --dry-run", DIFFUSION, 100),
+    # Refusals, with the search for a command that passes: a usual one, and the hardest kind.
+    ("llama4 --model llama4-scout --cp 3 --launcher slurm --dry-run", LLM, 30),
+    ("llm --model llama3-70b --num-gpus 2 --tp 3 --no-fsdp --warmup-steps 500 --dry-run", LLM, 30),
     ("search --model llama3-70b --num-gpus 1024", LLM, 20),
     ("search --model llama4-maverick --num-gpus 1024", LLM, 20),
 ]
@@ -26,8 +29,11 @@ def seconds(command: list[str]) -> float:
     # Megatron's import crashes without this where there is nvcc but no GPU.
     variables = {"TORCH_CUDA_ARCH_LIST": "9.0", **os.environ}
     start = time.perf_counter()
-    subprocess.run(command, check=True, capture_output=True, env=variables, cwd=ROOT)
-    return time.perf_counter() - start
+    done = subprocess.run(command, capture_output=True, text=True, env=variables, cwd=ROOT)
+    elapsed = time.perf_counter() - start
+    if done.returncode and "this passes the checks" not in done.stderr:
+        sys.exit(done.stderr)
+    return elapsed
 
 
 def main() -> int:

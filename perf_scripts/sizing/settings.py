@@ -3,13 +3,15 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from perf_scripts.sizing.fit import Fit, fit
-from perf_scripts.sizing.observations import from_runs, parse_bytes, readings_in
 from recipes.api.recipe import Recipe
 from recipes.estimate.sizer import Rounding, sized
 from recipes.spec.faults import Fault, RecipeError, plural, refusal, some
 from recipes.spec.options import option
+
+if TYPE_CHECKING:  # every command line has these options, and few need a fit
+    from perf_scripts.sizing.fit import Fit
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Sizing:
 
     @property
     def capacity_bytes(self) -> float | None:
+        from perf_scripts.sizing.observations import parse_bytes
+
         if self.capacity is not None and parse_bytes(self.capacity, "--capacity") < 1:
             raise refusal("value", "--capacity is 0", "give the memory that a device may fill")
         return parse_bytes(self.capacity, "--capacity") if self.capacity else None
@@ -37,7 +41,10 @@ class Sizing:
         recipe = sized(recipe, self.capacity_bytes, self.rounding, measured)
         return recipe, doubts(line, recipe.batch.micro_batch_size) if line else []
 
-    def _line(self, recipe: Recipe, log_dir: str) -> Fit | None:
+    def _line(self, recipe: Recipe, log_dir: str) -> "Fit | None":
+        from perf_scripts.sizing.fit import fit
+        from perf_scripts.sizing.observations import from_runs, readings_in
+
         if self.observations:
             return fit(readings_in(Path(self.observations), self.name, like=recipe))
         if self.name:
@@ -50,7 +57,7 @@ class Sizing:
             return None  # too few earlier runs, so the estimate decides
 
 
-def doubts(line: Fit, batch_size: int) -> list[Fault]:
+def doubts(line: "Fit", batch_size: int) -> list[Fault]:
     found = []
     if line.left_out:
         named = some([f"{reading} ({reason})" for reading, reason in line.left_out], most=20)

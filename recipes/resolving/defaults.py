@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Mapping
-from fractions import Fraction
 from functools import cache, partial
 from math import ceil, gcd, lcm, prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recipes.estimate.devices import BUILT_IN, devices
 from recipes.estimate.state import state_within
@@ -22,6 +21,9 @@ from recipes.spec.parts import AUTO, CPU, PRESET_GPU, REPLICA_AXES
 from recipes.spec.plan import DETECTED, GIVEN, IMPLIED, A, D, P, Plan
 from recipes.spec.recording import PROFILED_STEPS
 from recipes.spec.saving import IMPLY_SAVE
+
+if TYPE_CHECKING:
+    from fractions import Fraction
 
 FSDP_NEEDS = ("fsdp", "distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
 MOST_STATE = 2 / 3  # of a GPU, before FSDP turns itself on. Activations need the rest.
@@ -248,7 +250,7 @@ def _imply_layout(settings: Settings, architecture: Architecture, defaults: Mapp
 
 def _imply_sharing(settings: Settings, architecture: Architecture) -> None:
     """Raise CP for a --per-device-batch-size of 1/k, until a replica is a multiple of k devices."""
-    share = as_fraction(settings["per_device_batch_size"] or 1)
+    share = settings["per_device_batch_size"] and as_fraction(settings["per_device_batch_size"])
     if share and share.numerator == 1 and "cp" not in architecture.ruled_out:
         cp = settings["cp"] * (share * settings["tp"] * settings["pp"] * settings["cp"]).denominator
         if settings.given.get("num_gpus", 0) % (cp * settings["tp"] * settings["pp"]) == 0:
@@ -256,8 +258,10 @@ def _imply_sharing(settings: Settings, architecture: Architecture) -> None:
 
 
 @cache
-def as_fraction(number: float) -> Fraction | None:
+def as_fraction(number: float) -> "Fraction | None":
     """The fraction that a decimal stands for, as 0.333 does for a third."""
+    from fractions import Fraction  # few plans need it
+
     fractions = (Fraction(round(number * parts), parts) for parts in range(1, 513))
     return next((each for each in fractions if abs(each - number) <= min(number, 1) / 900), None)
 
