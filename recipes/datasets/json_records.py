@@ -5,9 +5,11 @@ import os
 import re
 import weakref
 import zlib
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from recipes.datasets.files import Flaw, lower_keys
 from recipes.datasets.index.file import Writer
@@ -20,16 +22,25 @@ from recipes.spec.data import Data
 
 MOST_MALFORMED = 1000  # lines of one file
 SPACE, NEXT_RECORD = re.compile(r"[ \t\n]*"), "\n{"
+DECODE = json.JSONDecoder().raw_decode
 MARGIN = 16  # a number, a word or an escape that ends this near the end of a piece may go on in the next
-# A record's offset and bytes, which are none if it is malformed; and its line, or minus its place in a list.
-Found = tuple[int, bytes, int]
+TWO_OBJECTS = re.compile(rb'\}[ \t]*\{[ \t]*["}]')
+
+
+class Found(NamedTuple):
+    """Some records."""
+
+    starts: Sequence[int]
+    contents: Sequence[bytes]  # empty where it is malformed
+    numbers: Sequence[int]  # the line of each, or minus its place in a list
 
 
 def read_records(path: Path, data: Data) -> Iterator[Record | Flaw]:
     """The records in order, with no index. A malformed line gives a Flaw."""
-    for _, content, number in _Scan(path, _pieces(path, data)):
+    scan = _Scan(path, _pieces(path, data))
+    for content, number in chain.from_iterable(zip(each.contents, each.numbers, strict=True) for each in scan):
         try:
-            yield _record(path, content, number)
+            yield _record(path.name, path.parent, content, number)
         except Flaw as flaw:
             yield flaw
 
@@ -38,7 +49,7 @@ class JsonRecords(RecordSource):
     """Reads each record from its place in the file. The index has a copy of a file that is not in UTF-8."""
 
     def __init__(self, path: Path, data: Data) -> None:
-        self.path, self.data, self.files = path, data, [path]
+        self.path, self.data, self.files, self.name, self.folder = path, data, [path], path.name, path.parent
         self.is_copied = not encoding_of(path, data.data_encoding).startswith("utf-8")
         self.state = (digest_of([path]), data.data_encoding, _errors(data))
         self.descriptor = os.open(path, os.O_RDONLY)  # so a run goes on with this file, if another takes its name
@@ -52,14 +63,27 @@ class JsonRecords(RecordSource):
         return len(self.starts)
 
     def __getitem__(self, index: int) -> Record:
-        start, size = self.starts[index], self.sizes[index]
+        return self._read(self.starts[index], self.sizes[index], self.checksums[index], self.numbers[index])
+
+    def many(self, indices: Sequence[int]) -> Iterator[Record | Flaw]:
+        if indices[-1] - indices[0] >= len(indices):  # they are not neighbours
+            yield from super().many(indices)
+            return
+        span = slice(indices[0], indices[-1] + 1)
+        for entry in zip(self.starts[span], self.sizes[span], self.checksums[span], self.numbers[span], strict=True):
+            try:
+                yield self._read(*entry)
+            except Flaw as flaw:
+                yield flaw
+
+    def _read(self, start: int, size: int, checksum: int, number: int) -> Record:
         try:
             content = self.index.read(start, start + size) if self.is_copied else os.pread(self.descriptor, size, start)
         except OSError as error:
             raise unreadable(self.path, error) from None
-        if zlib.crc32(_with_line_feeds(content)) != self.checksums[index]:
+        if zlib.crc32(_with_line_feeds(content)) != checksum:
             raise DataError(f"{self.path} has changed while it was being read; fix: restore it, or start again")
-        return _record(self.path, content, self.numbers[index])
+        return _record(self.name, self.folder, content, number)
 
     def _write(self, writer: Writer) -> dict[str, Any]:
         starts, numbers, suspects = map(writer.column, ("starts", "numbers", "suspects"))
@@ -74,13 +98,15 @@ class JsonRecords(RecordSource):
                     progress.add(len(piece))
                     yield piece
 
-        for index, (start, content, number) in enumerate(_Scan(self.path, pieces())):
-            starts.append(start)
-            sizes.append(len(content))
-            numbers.append(number)
-            checksums.append(zlib.crc32(content))
-            if not content.startswith(b"{"):
-                suspects.append(index)
+        count = 0
+        for found in _Scan(self.path, pieces()):
+            starts.extend(array("q", found.starts))
+            numbers.extend(array("q", found.numbers))
+            sizes.extend(array("I", map(len, found.contents)))
+            checksums.extend(array("I", map(zlib.crc32, found.contents)))
+            if not found.contents[0].startswith(b"{"):  # such a one comes alone
+                suspects.append(count)
+            count += len(found.starts)
         return {}
 
 
@@ -98,16 +124,19 @@ def _with_line_feeds(content: bytes) -> bytes:
     return content.replace(b"\r\n", b" \n").replace(b"\r", b"\n") if b"\r" in content else content
 
 
-def _record(path: Path, content: bytes, number: int) -> Record:
-    place = f"{path.name} line {number}" if number > 0 else f"{path.name} record {-number}"
-    if not content:
-        raise Flaw("line", "not valid as JSON", place, "write one whole object on each line")
-    if not content.startswith(b"{"):
-        raise Flaw("record", "not a JSON object", place, "make it one")
+def _record(name: str, folder: Path, content: bytes, number: int) -> Record:
+    place = f"{name} line {number}" if number > 0 else f"{name} record {-number}"
     try:
-        return Record(place, lower_keys(json.loads(content.decode(errors="surrogateescape"))), path.parent)
-    except RecursionError:
-        raise Flaw("record", "nested too deeply", place, "correct or remove each") from None
+        fields, end = DECODE(text := content.decode(errors="surrogateescape"))
+    except json.JSONDecodeError:
+        end = -1
+    except (RecursionError, ValueError):
+        raise Flaw("record", "nested too deeply, or with a huge number", place, "correct or remove each") from None
+    if end != len(text):
+        raise Flaw("line", "not valid as JSON", place, "write one whole object on each line")
+    if not isinstance(fields, dict):
+        raise Flaw("record", "not a JSON object", place, "make it one")
+    return Record(place, lower_keys(fields), folder)
 
 
 class _Scan:
@@ -117,23 +146,43 @@ class _Scan:
     """
 
     def __init__(self, path: Path, pieces: Iterator[bytes]) -> None:
-        self.path, self.pieces, self.decode = path, pieces, json.JSONDecoder().raw_decode
+        self.path, self.pieces = path, pieces
         self.text, self.at, self.offset, self.line = "", 0, 0, 1  # `offset` is that of the text in the file
+        self.irregular_until = 0  # the offset up to which lines have been found not to be one object each
 
     def __iter__(self) -> Iterator[Found]:
         malformed = 0
         if self._next_character() == "[":
             yield from self._list()
-        while first := self._next_character():
+        while True:
+            yield from self._whole_lines()
+            if not (first := self._next_character()):
+                return
             try:
                 end = self._end_of_value()
             except json.JSONDecodeError:
                 if (malformed := malformed + 1) > MOST_MALFORMED:
                     raise self._error(f"more than {MOST_MALFORMED:,} lines are not valid JSON") from None
-                yield 0, b"", self.line
+                yield Found([0], [b""], [self.line])
                 self._skip_to_a_record()
             else:
                 yield from self._list() if first == "[" else [self._take(end, self.line)]
+
+    def _whole_lines(self) -> Iterator[Found]:
+        """The lines that are held, if each looks like one object. They are parsed when they are read, on all cores."""
+        if not self.text.startswith(NEXT_RECORD, self.at) or self.offset + self.at < self.irregular_until:
+            return
+        start, end = self.at + 1, self.text.rfind(NEXT_RECORD)
+        block = self.text[start : end + len(NEXT_RECORD)].encode("latin-1")
+        lines = block.split(b"\n")[:-1]
+        is_regular = 0 < len(lines) == block.count(b"}\n{") + block.count(b"} \n{") and len(block) <= MOST_LINE_BYTES
+        if not is_regular or TWO_OBJECTS.search(block):
+            self.irregular_until = self.offset + end
+            return
+        starts = list(accumulate((len(line) + 1 for line in lines[:-1]), initial=self.offset + start))
+        numbers = range(self.line + 1, self.line + 1 + len(lines))
+        self.at, self.line = end, numbers[-1]
+        yield Found(starts, list(map(bytes.rstrip, lines)), numbers)
 
     def _list(self) -> Iterator[Found]:
         """A fault ends the reading, since there is no telling where the list's next record starts."""
@@ -154,7 +203,7 @@ class _Scan:
     def _end_of_value(self) -> int:
         while True:
             try:
-                end = self.decode(self.text, self.at)[1]
+                end = DECODE(self.text, self.at)[1]
                 if end - self.at > MOST_LINE_BYTES:
                     break
                 if end < len(self.text) - MARGIN or not self._read_more():
@@ -170,7 +219,7 @@ class _Scan:
         raise TooLong(self.path, self.line)
 
     def _take(self, end: int, number: int) -> Found:
-        found = self.offset + self.at, self.text[self.at : end].encode("latin-1"), number
+        found = Found([self.offset + self.at], [self.text[self.at : end].encode("latin-1")], [number])
         self._move_to(end)
         return found
 

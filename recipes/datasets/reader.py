@@ -1,10 +1,11 @@
 """What turns records into samples, and what reading one shows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from recipes.datasets.files import Flaw
 from recipes.datasets.records import RecordSource
 from recipes.spec.data import Data
 from recipes.spec.faults import Fault, Finding, RecipeError
@@ -38,7 +39,8 @@ class Reader:
     settings: object = None  # whatever `examine` goes by, beside the records and the options of `data`
     counts_with: str | None = None  # a tokenizer that adds only notes, which a rank can do without
     known_sizes: Sequence[int] | None = None  # the `size` of each sample, if that takes no reading
-    decodes = True  # images or clips, which takes far longer than text
+    at_once = 32  # samples that one process is given to examine
+    skims = False  # whether one sample may stand for those like it, whose sizes are then not known
 
     def __len__(self) -> int:
         return len(self.records)
@@ -49,6 +51,15 @@ class Reader:
     def examine(self, index: int) -> Facts:
         """Read and decode a sample."""
         raise NotImplementedError
+
+    def outcome(self, index: int) -> Facts | Flaw:
+        try:
+            return self.examine(index)
+        except Flaw as flaw:
+            return flaw
+
+    def outcomes(self, indices: Sequence[int]) -> Iterator[Facts | Flaw]:
+        return map(self.outcome, indices)
 
 
 def refuse(findings: Iterable[Finding]) -> None:

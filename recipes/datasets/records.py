@@ -70,6 +70,14 @@ class RecordSource:
         """`files`, and those that are too many to list there."""
         return iter(self.files)
 
+    def many(self, indices: Sequence[int]) -> Iterator[Record | Flaw]:
+        """These records, which are in order."""
+        for index in indices:
+            try:
+                yield self[index]
+            except Flaw as flaw:
+                yield flaw
+
     @property
     def distinct(self) -> int:
         """How many records there are without their repeats, which come after them."""

@@ -34,7 +34,7 @@ class Selection(Sequence):
 
             places = stored("split", self._subject, self._state, write).column("places")
         self.indices = picked(good, places)
-        measured = survey if survey and survey.is_whole else None
+        measured = survey if survey and survey.is_whole and not reader.skims else None
         self.sizes = picked(measured.sizes, places) if measured else ()
         self.image_tokens = picked(measured.image_tokens, places) if measured else ()
         if reader.known_sizes:

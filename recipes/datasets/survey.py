@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 MOST_NAMED = 100  # of each kind of flaw
 MOST_TOLD_APART = 10_000  # beyond these, a place that comes up again is counted again
 MOST_EXAMPLES = 3  # of each kind of note
-DECODED_AT_ONCE, READ_AT_ONCE = 32, 512  # samples that a process is given
 # The options that have no bearing on what reading a sample shows.
 BESIDE_THE_POINT = ("val_data", "val_fraction", "skip_bad", "data_check", "loader_processes", "caption_dropout", "pack")
 
@@ -54,7 +53,7 @@ class Tally:
             return
         for kind in outcome.kinds:
             self.kinds[kind] += 1
-        for name in set(outcome.unused):
+        for name in set(outcome.unused) if outcome.unused else ():
             self.unused[name] += 1
         for note in outcome.notes:
             self._add_note(note, 1, [outcome.place])
@@ -171,7 +170,7 @@ class Survey:
         return (self.reader.records.stamp or stamp_of(location)).digest if location.is_dir() else None
 
     def _shares(self, indices: Iterable[int], total: int) -> Iterator[Share]:
-        parts = chunks(indices, DECODED_AT_ONCE if self.reader.decodes else READ_AT_ONCE)
+        parts = chunks(indices, self.reader.at_once)
         with Progress(f"checking {self.reader.data.path}", total, "samples") as progress:
             for share in on_all_cores(partial(_examined, self.reader), parts):
                 progress.add(len(share.bad) + len(share.sizes))
@@ -180,17 +179,16 @@ class Survey:
 
 def _examined(reader: Reader, indices: Sequence[int]) -> Share:
     share = Share()
-    for index in indices:
-        try:
-            facts = reader.examine(index)
-        except Flaw as flaw:
-            share.tally.add(flaw)
+    for index, facts in zip(indices, reader.outcomes(indices), strict=True):
+        if isinstance(facts, Flaw):
+            share.tally.add(facts)
             share.bad.append(index)
             continue
         share.tally.add(facts)
         share.sizes.append(facts.size)
         share.image_tokens.append(facts.image_tokens)
-        share.files += map(os.path.abspath, facts.files)
+        if facts.files:
+            share.files += map(os.path.abspath, facts.files)
     inside = f"{reader.data.location}/"
     is_stamped = (path.startswith(inside) and "/." not in path[len(inside) - 1 :] for path in share.files)
     share.watched = [path for path, stamped in zip(share.files, is_stamped, strict=True) if not stamped]

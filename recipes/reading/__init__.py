@@ -8,10 +8,11 @@ from recipes.datasets.held_out import validation_plan
 from recipes.datasets.index.store import copied_to
 from recipes.datasets.mixture import source_plans
 from recipes.datasets.summary import Summary, remember
+from recipes.files.text import DataError
 from recipes.reading import captioned, fingerprint, text
 from recipes.reading.mixture import combined
 from recipes.spec.data import Captioned
-from recipes.spec.faults import RecipeError
+from recipes.spec.faults import RecipeError, refusal
 from recipes.spec.plan import Plan
 
 _examined: set[tuple[object, object]] = set()  # the data that was read on this machine, and for which architecture
@@ -20,7 +21,11 @@ _examined: set[tuple[object, object]] = set()  # the data that was read on this 
 def summarize(plan: Plan[Any, Any], held_out: bool = False) -> Summary:
     """Raises RecipeError for data that cannot be trained on."""
     if len(plan.data.sources) < 2:
-        return (captioned if isinstance(plan.data, Captioned) else text).summarize(plan, held_out)
+        try:
+            return (captioned if isinstance(plan.data, Captioned) else text).summarize(plan, held_out)
+        except DataError as error:  # a file has changed, or an index is damaged
+            message, _, fix = str(error).partition("; fix: ")
+            raise refusal("data", message, fix or "correct or remove it") from None
     parts, faults = [], []
     for each in source_plans(plan):
         try:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from recipes.datasets.text.vocabulary import Vocabulary
 
 MOST_FOLLOWED = 8192  # samples of a run, to find its padding
-MOST_TOKENIZED = 1000  # documents of plain text, to find its tokens
+MOST_TOKENIZED = 1000  # documents of plain text, or skimmed chats, to find their tokens
 MUCH_PADDING = 0.3
 CONVERSATIONS = 'give LLaVA\'s JSON: records with "image" and "conversations"'
 
@@ -50,8 +50,12 @@ def summarize(plan: LanguagePlan, held_out: bool) -> Summary:
             _add_stream(summary, plan, reader, kept)
             parts = [kept, *([Selection(reader, found, held_out=True)] if plan.data.val_fraction else [])]
             summary.for_ranks = lambda: [token_stream(each, vocabulary.document) for each in parts]
+        elif summary.is_whole and reader.skims:
+            _add_skimmed(summary, plan, reader, found, kept)
         elif summary.is_whole:
             _add_sequences(summary, plan, found, kept)
+        if (summary.padding_fraction or 0) > MUCH_PADDING and not plan.data.pack:
+            summary.notes.append((f"{summary.padding_fraction:.0%} of the tokens are padding", "--pack"))
         summary.previews = lambda: map(reader.shown, kept.indices)
     if not summary.is_whole and found.kinds[ANSWER] and not plan.data.pack:
         summary.sequences = summary.samples
@@ -128,6 +132,29 @@ def _add_stream(summary: Summary, plan: LanguagePlan, reader: TextSamples, kept:
     summary.shapes = [f"{about}{tokens:,} tokens, joined and cut into sequences of {plan.data.seq_length:,}"]
 
 
+def _add_skimmed(summary: Summary, plan: LanguagePlan, reader: TextSamples, found: Survey, kept: Selection) -> None:
+    """The lengths of chats are not known. Those that the run starts with tell the tokens and the padding."""
+    seed, size = plan.training.seed, plan.batch.micro_batch_size
+    count = -(-MOST_TOKENIZED // size) * size
+
+    def write(writer: object) -> dict[str, list[int]]:
+        first = (kept[index_at(place, len(kept), seed)] for place in range(count))
+        return {"lengths": [len(reader.tokens(each).ids) - 1 for each in first]}
+
+    taken = kept.derived("lengths", write, (seed, count)).facts["lengths"]
+    summary.sequences, summary.truncated = len(kept), found.notes[CUT.problem]
+    summary.shapes = [f"about {round(sum(taken) * len(kept) / count):,} tokens"]
+    _add_padding(summary, plan, taken, size)
+
+
+def _add_padding(summary: Summary, plan: LanguagePlan, taken: list[int], size: int) -> None:
+    """From the lengths of the run's first samples, of which each `size` are padded together."""
+    padded = sum(size * padded_length(plan, max(taken[start : start + size])) for start in range(0, len(taken), size))
+    summary.padding_fraction = 1 - sum(taken) / padded
+    longest = f"a {'step' if pads_by_step(plan) else 'micro batch'}'s longest"
+    summary.shapes.append(f"padded to {longest if plan.data.varies_in_size else f'{plan.data.seq_length:,}'}")
+
+
 def _add_sequences(summary: Summary, plan: LanguagePlan, found: Survey, kept: Selection) -> None:
     data, lengths, batch, totals = plan.data, kept.sizes, plan.batch, kept.totals
     rows, fullest = stored_packs(kept, data.seq_length) if data.pack else (kept, totals["most_image_tokens"])
@@ -139,15 +166,11 @@ def _add_sequences(summary: Summary, plan: LanguagePlan, found: Survey, kept: Se
         taken = [
             lengths[index_at(place, len(lengths), plan.training.seed)] for place in range(-(-count // size) * size)
         ]
-        padded = sum(size * padded_length(plan, max(taken[start : start + size])) for start in range(0, count, size))
-        summary.padding_fraction = 1 - sum(taken) / padded
-        summary.shapes.append(f"padded to a {'step' if pads_by_step(plan) else 'micro batch'}'s longest")
+        _add_padding(summary, plan, taken, size)
     else:
         summary.padding_fraction = 1 - totals["sum"] / (len(rows) * data.seq_length)
         packed = f"packed into {plural(len(rows), 'sequence')} of" if data.pack else "padded to"
         summary.shapes.append(f"{packed} {data.seq_length:,}")
-    if summary.padding_fraction > MUCH_PADDING and not data.pack:
-        summary.notes.append((f"{summary.padding_fraction:.0%} of the tokens are padding", "--pack"))
     if fullest and fullest > (counted := plan.architecture.most_image_tokens(data)):
         message = f"a sequence has up to {fullest:,} tokens of images, and the estimate counts {counted:,}"
         summary.notes.append((message, "leave memory to spare, or freeze the vision tower"))

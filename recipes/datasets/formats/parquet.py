@@ -4,9 +4,8 @@ A row can only be reached by unpacking its row group. So the index has a copy of
 """
 
 import threading
-from bisect import bisect
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from recipes.datasets.index.progress import Progress
 from recipes.datasets.index.store import NoRoom, stored
 
 ERRORS = (pyarrow.ArrowException, OSError, ValueError)
-PIECE_BYTES, BATCH_BYTES, MOST_BATCH_ROWS = 2**14, 2**22, 1024
+PIECE_BYTES, BATCH_BYTES, MOST_BATCH_ROWS = 2**12, 2**22, 1024
 
 
 class Group(NamedTuple):
@@ -51,8 +50,9 @@ class Copied:
     def __init__(self, groups: Sequence[Group], state: object) -> None:
         self.groups, shards = groups, list(dict.fromkeys(group.shard for group in groups))
         index = stored("parquet", shards, state, self._write, needs=sum(group.size for group in groups))
-        self.pieces, self.rows, self.firsts = index.blobs(), index.column("rows"), index.column("first pieces")
-        self.failures = dict(index.facts["failures"])
+        self.blobs, self.pieces, self.rows = index.blobs(), index.column("pieces"), index.column("first rows")
+        self.failures, self.starts = dict(index.facts["failures"]), dict(index.facts["starts"])
+        self._schemas: dict[int, pyarrow.Schema] = {}  # by group
         self._held: tuple[int, range, Any] = (-1, range(0), None)  # a group, some of its rows, and their piece
 
     def row(self, group: int, row: int) -> pyarrow.RecordBatch:
@@ -60,31 +60,33 @@ class Copied:
             raise ValueError(self.failures[group])
         held, rows, batch = self._held
         if held != group or row not in rows:
-            piece = self._piece_of(group, row)
-            batch = pyarrow.ipc.open_stream(self.pieces[piece]).read_next_batch()
+            schema_blob, first_row = self.starts[group]
+            if group not in self._schemas:
+                self._schemas[group] = pyarrow.ipc.read_schema(pyarrow.py_buffer(self.blobs[schema_blob]))
+            piece = self.pieces[first_row + row]
+            batch = pyarrow.ipc.read_record_batch(pyarrow.py_buffer(self.blobs[piece]), self._schemas[group])
             rows = range(first := self.rows[piece], first + len(batch))
             self._held = group, rows, batch
         return batch.slice(row - rows.start, 1)
 
-    def _piece_of(self, group: int, row: int) -> int:
-        return bisect(self.rows, row, self.firsts[group], self.firsts[group + 1]) - 1
-
     def _write(self, writer: Writer) -> dict[str, Any]:
-        rows, firsts, failures = writer.column("rows"), writer.column("first pieces"), []
+        """A group's blobs are its schema and its pieces. Each row has its piece, and each blob its first row."""
+        pieces, rows, done = writer.column("pieces"), writer.column("first rows"), 0
+        starts, failures = [], []
         with Progress("unpacking Parquet", sum(group.rows for group in self.groups), "rows") as progress:
             for number, group in enumerate(self.groups):
-                firsts.append(writer.blobs)
-                row = 0
+                starts.append((number, (writer.blobs, first := done)))
                 for piece in _pieces(group) if group.number is not None else ():
                     if isinstance(piece, str):
                         failures.append((number, piece))
                         break
-                    rows.append(row)
-                    writer.add_blob(piece[1])
-                    row += piece[0]
-                    progress.add(piece[0])
-        firsts.append(writer.blobs)
-        return {"failures": failures}
+                    count, content = piece
+                    pieces.extend(repeat(writer.blobs, count))
+                    rows.append(done - first)
+                    writer.add_blob(content)
+                    done += count
+                    progress.add(count)
+        return {"failures": failures, "starts": starts}
 
 
 class Unpacked:
@@ -120,16 +122,29 @@ def _batches(group: Group) -> Iterator[pyarrow.RecordBatch]:
 
 
 def _pieces(group: Group) -> Iterator[tuple[int, bytes] | str]:
-    """The rows and the bytes of each piece; and last, if the group is damaged, why."""
+    """The rows and the bytes of the schema, then of each piece; and last, if the group is damaged, why."""
     try:
-        for batch in _batches(group):
-            # Each piece would have all of a dictionary, and of the schema's metadata.
-            columns = [each.dictionary_decode() if hasattr(each, "dictionary") else each for each in batch.columns]
-            plain = pyarrow.record_batch(columns, names=batch.schema.names)
+        for number, batch in enumerate(_batches(group)):
+            schema = pyarrow.schema(map(_without_dictionaries, batch.schema))
+            plain = batch if schema.equals(batch.schema) else batch.cast(schema)
+            if not number:
+                yield 0, schema.serialize().to_pybytes()
             step = max(PIECE_BYTES * len(plain) // max(plain.nbytes, 1), 1)
             for piece in (plain.slice(start, step) for start in range(0, len(plain), step)):
-                with pyarrow.ipc.new_stream(sink := pyarrow.BufferOutputStream(), plain.schema) as stream:
-                    stream.write_batch(piece)
-                yield len(piece), sink.getvalue().to_pybytes()
+                yield len(piece), piece.serialize().to_pybytes()
     except ERRORS as error:
         yield str(error)
+
+
+def _without_dictionaries(field: pyarrow.Field) -> pyarrow.Field:
+    """Or each piece would need the whole dictionary."""
+    kind, types = field.type, pyarrow.types
+    if "dictionary<" not in str(kind):
+        return field
+    if types.is_dictionary(kind):
+        return field.with_type(kind.value_type)
+    if types.is_struct(kind):
+        return field.with_type(pyarrow.struct(map(_without_dictionaries, kind)))
+    if types.is_map(kind):
+        return field.with_type(pyarrow.map_(*map(_without_dictionaries, (kind.key_field, kind.item_field))))
+    return field.with_type(pyarrow.large_list(_without_dictionaries(kind.value_field)))

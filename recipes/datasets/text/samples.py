@@ -2,7 +2,9 @@
 
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from math import prod
 from pathlib import Path
@@ -13,8 +15,10 @@ from recipes.datasets.files import Flaw
 from recipes.datasets.reader import Facts, Note, Reader
 from recipes.datasets.records import Blob
 from recipes.datasets.summary import ShownText
-from recipes.datasets.text.documents import Documents
+from recipes.datasets.text.documents import Documents, holds_plain_text
 from recipes.datasets.text.forms import ANSWER, IMAGE, MEDIUM, PLAIN, VIDEO, Document, Medium
+from recipes.datasets.text.sequences import pads_by_step
+from recipes.datasets.text.skimming import Skimmer
 from recipes.files.text import DataError
 from recipes.models.transformer import PATCH, Grid, LanguagePlan
 from recipes.spec.data import Text
@@ -25,6 +29,7 @@ if TYPE_CHECKING:
 
 MARKUP, PROMPT, SIGHT = "markup", "prompt", "sight"  # with ANSWER, the kinds of token
 MOST_CHARACTERS = 2**22  # of a sample. Tokenizing takes some hundred bytes for each.
+MOST_TOKENIZED = 50_000  # chats, unless the run needs the length of each
 CUT = Note("longer than --seq-length, and cut", "raise --seq-length, to train on all of each")
 MOVED = Note(
     "with an answer in pixel coordinates, which the scaling of its image moves",
@@ -74,11 +79,15 @@ class TextSamples(Reader):
     def __init__(self, plan: LanguagePlan, vocabulary: "Vocabulary | None") -> None:
         self.model, self.data, self.vocabulary = plan.architecture, plan.data, vocabulary
         self.documents = Documents(plan.data, takes_clips=bool(self.model.frames_in_a_slice))
-        self.records, self.decodes = self.documents.records, self.model.vision is not None
+        self.records, data = self.documents.records, plan.data
+        is_large = vocabulary and data.data_version > 1 and len(self) > MOST_TOKENIZED
+        needs_sizes = data.pack or pads_by_step(plan) or self.model.vision
+        self.skims = bool(is_large and not needs_sizes and holds_plain_text(data) is False)
+        self.at_once = 32 if self.model.vision else 2048 if self.skims else 256
 
     @property
     def settings(self) -> object:  # type: ignore[override]
-        return self.model, self.data.pack is None, self.vocabulary and self.vocabulary.identity
+        return self.model, self.data.pack is None, self.skims, self.vocabulary and self.vocabulary.identity
 
     def __getitem__(self, index: int) -> Document:
         document = self.documents[index]
@@ -100,6 +109,16 @@ class TextSamples(Reader):
             tokens = self._tokens(self.vocabulary, document, sights, facts)
             facts.size, facts.image_tokens = len(tokens.ids) - 1, sum(each.grid.tokens for each in tokens.sights)
         return facts
+
+    def outcomes(self, indices: Sequence[int]) -> Iterator[Facts | Flaw]:
+        if not self.skims:
+            return super().outcomes(indices)
+        return self._skimmer.outcomes(zip(indices, self.records.many(indices), strict=True), self.outcome)
+
+    @cached_property
+    def _skimmer(self) -> Skimmer:
+        assert self.vocabulary
+        return Skimmer(self.data.seq_length, self.vocabulary.template.looked_for())
 
     def tokens(self, document: Document) -> Tokens:
         assert self.vocabulary

@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import chain
 from os.path import commonprefix
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from recipes.datasets.files import Flaw
@@ -51,10 +52,22 @@ class Template:
         )
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         environment.globals |= {"raise_exception": _refuse, "strftime_now": datetime.now().strftime, **special_tokens}
-        self.sources = sorted(sources.items())
+        self.sources, self.environment = sorted(sources.items()), environment
         self.templates = {
             name: environment.from_string(_without_generation_tags(each)) for name, each in sources.items()
         }
+
+    def looked_for(self) -> set[str]:
+        """The texts that it searches for or splits by. A turn that has one may be written in another way."""
+        found = []
+        for _, source in self.sources:
+            tree = self.environment.parse(_without_generation_tags(source))
+            found += [each.expr for each in tree.find_all(nodes.Compare) if each.ops[0].op in ("in", "notin")]
+            calls = (each for each in tree.find_all(nodes.Call) if isinstance(each.node, nodes.Getattr))
+            replacements = (each for each in tree.find_all(nodes.Filter) if each.name == "replace")
+            found += [each.args[0] for each in chain(calls, replacements) if each.args]
+        texts = (each.value for each in found if isinstance(each, nodes.Const))
+        return {text for text in texts if isinstance(text, str) and text.strip()}
 
     def render(
         self, messages: Sequence[Mapping[str, Any]], tools: list[Any] | None = None, prompt: bool = False
