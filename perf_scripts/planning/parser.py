@@ -134,8 +134,8 @@ class Parser(argparse.ArgumentParser):
     def _values(self, parsed: argparse.Namespace) -> tuple[dict[str, Any], list[Fault]]:
         """The value of each flag that was used, and a fault for each that was given two."""
         values, faults = dict[str, Any](), []
-        for name, option in self.options.items():
-            uses = [value for value in getattr(parsed, name) or [] if value is not None]
+        for name in filter(vars(parsed).get, self.options):
+            option, uses = self.options[name], [value for value in getattr(parsed, name) if value is not None]
             if uses and option.kind is tuple:
                 values[name] = [item for use in uses for item in (use if isinstance(use, list) else [use])]
             elif name == "data" and len(uses) > 1 and all(map(has_weight, uses)):

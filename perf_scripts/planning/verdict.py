@@ -35,6 +35,7 @@ from recipes.resolving.rehearsal import not_exercised, rehearsal_of
 from recipes.spec.accelerators import NVIDIA
 from recipes.spec.family import Family
 from recipes.spec.faults import Fault, RecipeError, refusal, some
+from recipes.spec.fixes import any_of, drop
 from recipes.spec.options import BOOLEAN_WORDS, accept, flag, make_part, options_of
 from recipes.spec.parts import AUTO, CPU
 from recipes.spec.plan import GIVEN, Plan
@@ -106,6 +107,8 @@ def judge(family: Family, command: Command, is_trial: bool = False) -> Verdict:
     # Defaults stand in for the values that were refused, and faults of theirs would only mislead.
     refused = values.keys() - given.keys()
     faults += [fault for fault in found if refused.isdisjoint(fault.options)]
+    if command.show_samples is not None and not recipe.data.path and "data" not in refused:
+        faults.append(Fault("usage", "--show-samples needs --data", drop("show_samples")))
     warnings = [] if is_trial else warnings_of(recipe) + doubts + idle_gpus(recipe)
     verdict = Verdict(recipe, launch, cluster, faults + list(launch.faults()), warnings, reason)
     with _as_for_the_workers(launch):  # which may move the Hugging Face cache
@@ -156,8 +159,9 @@ def _size_batch(
     except RecipeError as error:
         faults += error.faults
     else:
-        if idle := [option.flag for option in options_of(Sizing) if given.get(option.name)]:
-            faults.append(Fault("auto-batch", f"{some(idle)} would have no effect", "--micro-batch-size auto"))
+        if idle := [option.name for option in options_of(Sizing) if given.get(option.name)]:
+            fix = any_of([{"micro_batch_size": AUTO}, dict.fromkeys(idle)])
+            faults.append(Fault("auto-batch", f"{some(list(map(flag, idle)))} would have no effect", fix))
     return recipe, []
 
 

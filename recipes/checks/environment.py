@@ -4,6 +4,7 @@ import os
 
 from recipes.checks.registry import rule
 from recipes.spec.faults import Findings
+from recipes.spec.fixes import advice, use
 from recipes.spec.plan import Plan
 
 
@@ -36,4 +37,6 @@ def device_connections(plan: Plan) -> Findings:
     """FSDP overlaps its collectives with compute, which one connection to the GPU would serialize."""
     name = "CUDA_DEVICE_MAX_CONNECTIONS"
     if plan.sharding.fsdp and not plan.hardware.is_cpu and os.getenv(name, "").strip() == "1":
-        yield f"FSDP needs more than one connection to each GPU, and {name} is 1", f"unset {name}"
+        unset = advice(f"unset {name}")
+        fix = unset | use(fsdp=False) if plan.implied_by("fsdp") else unset
+        yield f"FSDP needs more than one connection to each GPU, and {name} is 1", fix

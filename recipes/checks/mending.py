@@ -33,8 +33,7 @@ class Trial(NamedTuple):
 class Mended(NamedTuple):
     faults: list[Fault]  # with the fixes that held
     change: Change | None  # that clears them all
-    before: Trial
-    after: Trial | None
+    before: Plan | None  # the one that was refused
 
 
 def mend(faults: Sequence[Fault], check: Callable[[Change], Trial], options: Mapping[str, Option]) -> Mended:
@@ -47,8 +46,8 @@ def mend(faults: Sequence[Fault], check: Callable[[Change], Trial], options: Map
         found = search.cheapest()
         tried = [search.with_tried_fix(each, found) if each in search.root.faults else each for each in faults]
         if not found or search.trial(found).faults or any(each not in search.root.faults for each in faults):
-            return Mended(tried, None, search.root, None)
-        return Mended(tried, found, search.root, search.trial(found))
+            found = None
+        return Mended(tried, found, search.root.plan)
 
 
 def with_tried_fixes(plan: Plan, faults: Sequence[Fault]) -> list[Fault]:
@@ -111,7 +110,7 @@ class _Search:
         """The rule's own ways, each with its cost. Then dearer ones, for the options that the fault names."""
         settings, ways = plan.settings if plan else {}, self.fix_of(fault).changes
         yield from ((cost_of_change(way, settings), way) for way in ways)
-        if not (plan and ways):
+        if not (plan and ways) or fault.rule == LAST:  # which has tried the others itself
             return
         flags = re.findall(r"--(?:no-)?([a-z0-9-]+)", fault.message)
         named = dict.fromkeys([*fault.options, *(each.replace("-", "_") for each in flags)])

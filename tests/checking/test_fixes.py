@@ -127,6 +127,7 @@ def command_for(line, *more):
         ("llm --model smollm2-135m --gpu rtx4090", "rtx4090", "rtx-4090"),
         ("llm --model llama3-8b --set parallelism.pp=5 -c bf16", "--set parallelism.pp=5", "--pp 4"),
         ("llm --model llama3-8b -pp=5 --seed 1", "-pp=5", "--pp 4"),
+        ("llm --model tiny --show-samples 2 --tp 3", "--show-samples 2 --tp 3", "--tp 2"),
         # These rules give their fixes as plain text.
         ("flux --model tiny --height 100", "100", "96"),
         ("llm --model tiny --hf-tokenizer", " --hf-tokenizer", ""),
@@ -150,6 +151,14 @@ def test_the_command_is_quoted_for_a_shell():
 def test_a_flag_mends_what_a_config_file_gave(tmp_path):
     (tmp_path / "run.yaml").write_text("model: llama3-8b\npp: 5\n")
     assert command_for("llm --config", tmp_path / "run.yaml").endswith("run.yaml --pp 4")
+    (tmp_path / "run.yaml").write_text("model: llama3-8b\nsharp: yes\n")
+    assert command_for("llm --config", tmp_path / "run.yaml").endswith("run.yaml --no-sharp")
+
+
+def test_what_only_an_edit_of_the_file_mends_has_its_fix_and_no_command(tmp_path):
+    (tmp_path / "run.yaml").write_text("model: llama3-8b\nfp8_recipe: cs\n")
+    report = dry_run("llm --config", tmp_path / "run.yaml").json
+    assert (report["faults"][0]["fix"], report["command"]) == ("drop --fp8-recipe", None)
 
 
 @pytest.mark.parametrize("line", ["llm --model tiny --tp 3 --data /no/such/file", "llm --model tiny --tp 3 --zzz 1"])
