@@ -1,6 +1,5 @@
 """What `megarecipes doctor` found at a site. It is remembered, so that dry runs refuse what the site cannot run."""
 
-import hashlib
 import json
 import os
 from dataclasses import asdict, dataclass, replace
@@ -35,6 +34,8 @@ class Findings:
 
     @classmethod
     def remembered(cls, cluster: Cluster, launch: Launch) -> "Findings | None":
+        if not os.path.isdir(_folder()):
+            return None
         try:
             stored: dict[str, Any] = json.loads(_file(cluster, launch).read_bytes())
             version, stack = stored.pop("version"), Stack(**stored.pop("stack"))
@@ -81,8 +82,14 @@ class Findings:
 
 def _file(cluster: Cluster, launch: Launch) -> Path:
     """Findings hold for one Python, in one image or after one --setup, with one overlay, until either is rewritten."""
+    import hashlib  # which loads OpenSSL; a dry run does without, until the doctor has been run
+
     files = [] if cluster.host else [cluster.container_image, launch.overlay and f"{launch.overlay}/{OVERLAY_MANIFEST}"]
     written = [os.stat(path).st_mtime for path in files if path and os.path.exists(path)]
     site = [cluster.host, cluster.container_image or cluster.setup, python_of(cluster, launch), launch.overlay, written]
     name = hashlib.sha256(json.dumps(site).encode()).hexdigest()[:16]
-    return absolute(os.getenv("XDG_CACHE_HOME") or "~/.cache") / "megarecipes" / "sites" / f"{name}.json"
+    return _folder() / f"{name}.json"
+
+
+def _folder() -> Path:
+    return absolute(os.getenv("XDG_CACHE_HOME") or "~/.cache") / "megarecipes" / "sites"

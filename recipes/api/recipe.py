@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
 
 from recipes.api.keywords import AllKeywords
-from recipes.api.partial import as_partial, plan_of
 from recipes.backend.built import Build
 from recipes.checks import faults_of
 from recipes.estimate import Estimate, estimate
@@ -31,7 +30,9 @@ class Recipe(Plan[A, D]):
     def check(self) -> None:
         """Raise one RecipeError that lists every fault, if there is any."""
         if faults := faults_of(self):
-            raise RecipeError(faults)
+            from recipes.checks.mending import with_tried_fixes  # an accepted plan has no need of it
+
+            raise RecipeError(with_tried_fixes(self, faults))
 
     def estimate(self) -> Estimate:
         """Parameters, FLOPs a step, and bytes on the fullest device."""
@@ -43,11 +44,15 @@ class Recipe(Plan[A, D]):
 
     def partial(self, folder: str | os.PathLike[str] = ".") -> "run.Partial":
         """A `run.Partial` that trains this recipe, with NeMo's names for its settings. Checkpoints go to `folder`."""
+        from recipes.api.partial import as_partial  # too slow for the checking path
+
         return as_partial(self, folder)
 
     @staticmethod
     def from_partial(partial: "run.Partial") -> "Recipe":
         """The recipe that a partial now stands for, so that it can be checked before it is submitted."""
+        from recipes.api.partial import plan_of
+
         return Recipe.of(plan_of(partial))
 
     def strategy(self) -> "MegatronStrategy":

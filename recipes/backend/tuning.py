@@ -5,7 +5,7 @@ from functools import partial
 from megatron.core import parallel_state
 from nemo.collections.llm.peft.lora import LinearAdapter, LoRALinear
 from nemo.collections.llm.peft.utils import ParallelLinearAdapter
-from torch import nn
+from torch import Tensor, nn
 
 from recipes.backend.towers import Tower
 from recipes.spec.parts import Tuning
@@ -17,6 +17,16 @@ TARGETS = {
     "modulation": ("adaLN_modulation.1",),
 }
 ROW_LAYERS = ("linear_proj", "linear_fc2")
+
+
+class ParallelAdapter(ParallelLinearAdapter):
+    """Scales the few values between the two matrices. NeMo scales the output, which is one more pass each way."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.disable_sequence_parallel_comm:
+            return super().forward(x)
+        between, _ = self.linear_in(self.dropout(x) if self.dropout else x)
+        return self.linear_out(between * (self.alpha / self.dim))[0]
 
 
 def prepare(tower: Tower, tuning: Tuning) -> None:
@@ -47,7 +57,7 @@ def _with_parallel_adapter(name: str, layer: nn.Module, tuning: Tuning) -> nn.Mo
     outputs, inputs = layer.weight.shape
     if hasattr(layer, "layer_norm_weight"):
         layer.return_layernorm_output = True  # the adapter's input is inside the fused layer
-    adapter = ParallelLinearAdapter(
+    adapter = ParallelAdapter(
         inputs * ranks if is_row else inputs,
         outputs if is_row else outputs * ranks,
         tuning.lora_rank,

@@ -8,6 +8,7 @@ from math import prod
 from typing import Any
 
 from recipes.checks.registry import findings_of, rule, rule_for, warning
+from recipes.files.memo import remembered
 from recipes.spec.faults import Findings, RecipeError, some
 from recipes.spec.options import as_typed, flag, options_of
 from recipes.spec.plan import DETECTED, SHARED_PARTS, Plan
@@ -228,7 +229,8 @@ def _changes(plan: Plan) -> Iterator[str]:
     if stored and before.data.path == plan.data.path:
         from recipes.reading.fingerprint import fingerprint
 
-        if fingerprint(plan) not in (stored, None):  # other rules name data that cannot be read
+        found = remembered(("fingerprint", plan.data.path), lambda: fingerprint(plan))
+        if found not in (stored, None):  # other rules name data that cannot be read
             yield f"the samples in {plan.data.path} have been edited, reordered, added or removed"
 
 

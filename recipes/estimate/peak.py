@@ -30,8 +30,8 @@ def stage_bytes(plan: Plan, stage: int) -> Bytes:
         **vars(state_bytes(plan, stage)),
         gathered=round(gathered_bytes(plan) + fp8_weight_bytes(plan, stage)),
         activations=round(activation_bytes(plan, stage)),
-        # One chunk of them, beside its gradient. Unless it is compiled, the loss works on three fp32 copies.
-        logits=round(logit_values(plan, stage) * (2 * width + (0 if plan.kernels.compile else 3 * FP32))),
+        # One chunk of them, beside its gradient. Unless it is compiled, the loss works on two fp32 copies.
+        logits=round(logit_values(plan, stage) * (2 * width + (0 if plan.kernels.compile else 2 * FP32))),
         encoders=plan.architecture.encoder_bytes(plan.data, width),
         reserve=0,
     )

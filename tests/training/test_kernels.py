@@ -31,11 +31,12 @@ def largest_tensor(run):
 
 
 @pytest.mark.parametrize("is_trained", [True, False])
+@pytest.mark.parametrize("to_compile", [True, False])
 @in_ranks(2)
-def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(is_trained):
+def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(is_trained, to_compile):
     import torch
 
-    from recipes.backend.kernels.loss import Passes, _CrossEntropy
+    from recipes.backend.kernels.loss import Passes, _CrossEntropy, _slopes, _totals
 
     torch.distributed.init_process_group("gloo")
     torch.manual_seed(0)
@@ -48,7 +49,7 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(is_trained):
     ours, rows = hidden.detach().requires_grad_(), weight.detach().chunk(2)[group.rank()].requires_grad_(is_trained)
 
     def run():
-        losses = _CrossEntropy.apply(ours, rows, labels, group, Passes())
+        losses = _CrossEntropy.apply(ours, rows, labels, group, Passes(_totals, _slopes) if to_compile else Passes())
         torch.testing.assert_close(losses, expected)
         losses.backward(scales)
 

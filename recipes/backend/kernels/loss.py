@@ -32,11 +32,33 @@ def _slopes(logits: Tensor, labels: Tensor, log_sums: Tensor, scales: Tensor) ->
     return (torch.where(_is_label(logits, labels), chances - 1, chances) * scales.unsqueeze(1)).to(logits.dtype)
 
 
-class Passes(NamedTuple):
-    """The two passes over a chunk of logits. Compiled, each is one kernel, and makes no fp32 copy."""
+def _places(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """A column for each label, and whether it is the label's own."""
+    columns = labels.clamp(0, logits.shape[1] - 1)
+    return columns.unsqueeze(1), (columns == labels).unsqueeze(1)
 
-    totals: Callable = _totals
-    slopes: Callable = _slopes
+
+def _eager_totals(logits: Tensor, labels: Tensor) -> Tensor:
+    columns, is_own = _places(logits, labels)
+    return torch.stack([logits.float().logsumexp(dim=1), (logits.gather(1, columns) * is_own).float().squeeze(1)])
+
+
+def _eager_slopes(logits: Tensor, labels: Tensor, log_sums: Tensor, scales: Tensor) -> Tensor:
+    columns, is_own = _places(logits, labels)
+    chances = (logits - log_sums.unsqueeze(1)).exp_()
+    return chances.scatter_add_(1, columns, -is_own.float()).mul_(scales.unsqueeze(1)).to(logits.dtype)
+
+
+class Passes(NamedTuple):
+    """The two passes over a chunk of logits. Eagerly they work in place, and look only at the labels' columns."""
+
+    totals: Callable = _eager_totals
+    slopes: Callable = _eager_slopes
+
+    @classmethod
+    def compiled(cls, dynamic: bool) -> "Passes":
+        """Each is one kernel, which makes no fp32 copy."""
+        return cls(*(torch.compile(each, fullgraph=True, dynamic=dynamic) for each in (_totals, _slopes)))
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -118,7 +140,5 @@ def fuse_loss(decoder: nn.Module, compiled: bool, own_loss: Callable | None = No
     if decoder.post_process:
         head = decoder.output_layer
         head.__class__, head.own_loss = Head, own_loss
-        head.passes = Passes(
-            *(torch.compile(each, fullgraph=True, dynamic=dynamic) if compiled else each for each in Passes())
-        )
+        head.passes = Passes.compiled(dynamic) if compiled else Passes()
         loss_from_head(decoder)
