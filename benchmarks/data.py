@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import statistics
 import sys
 import tarfile
@@ -26,7 +27,7 @@ from tests.ranks import on_ranks
 WARM_UP, STEPS = 3, 15
 SMALL = {"height": 16, "width": 16, "text_length": 2}
 SHARD = 500
-LOOSE = "folder of images"  # its list of files is held in memory, so it has no target for that
+LOOSE = "folder of images"
 MOST_WAIT, MOST_GROWTH, MOST_TIME_RATIO = 0.01, 2e5, 13
 
 
@@ -145,7 +146,7 @@ def growth(folder: Path, count: int) -> bool:
         )
         times = f"{short:.2f} s | {long:.2f} s | {long / short:.1f}"
         print(f"| {name} | {times} | {less / 1e6:.2f} MB | {more / 1e6:.2f} MB |")
-        met &= long / short < MOST_TIME_RATIO and (more - less < MOST_GROWTH or name == LOOSE)
+        met &= long / short < MOST_TIME_RATIO and more - less < MOST_GROWTH
     return met
 
 
@@ -154,6 +155,7 @@ def main() -> int:
     parser.add_argument("--samples", type=int, default=1000, help=f"in the smaller set; a multiple of {SHARD}")
     count = parser.parse_args().samples
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_CACHE_HOME"] = f"{folder}/indexes"
         met = overlap(Path(folder))
         print()
         return int(not (growth(Path(folder), count) and met))

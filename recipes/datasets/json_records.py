@@ -23,6 +23,7 @@ from recipes.spec.data import Data
 MOST_MALFORMED = 1000  # lines of one file
 SPACE, NEXT_RECORD = re.compile(r"[ \t\n]*"), "\n{"
 DECODE = json.JSONDecoder().raw_decode
+MOST_AT_ONCE, CR = 2**23, ord("\r")
 MARGIN = 16  # a number, a word or an escape that ends this near the end of a piece may go on in the next
 TWO_OBJECTS = re.compile(rb'\}[ \t]*\{[ \t]*["}]')
 
@@ -63,24 +64,36 @@ class JsonRecords(RecordSource):
         return len(self.starts)
 
     def __getitem__(self, index: int) -> Record:
-        return self._read(self.starts[index], self.sizes[index], self.checksums[index], self.numbers[index])
+        content = self._bytes(self.starts[index], self.sizes[index])
+        return self._verified(content, self.checksums[index], self.numbers[index])
 
     def many(self, indices: Sequence[int]) -> Iterator[Record | Flaw]:
-        if indices[-1] - indices[0] >= len(indices):  # they are not neighbours
+        """Short records that are neighbours are read in one piece."""
+        first, last = indices[0], indices[-1]
+        offset = self.starts[first]
+        size = self.starts[last] + self.sizes[last] - offset
+        if last - first >= len(indices) or size > MOST_AT_ONCE:
             yield from super().many(indices)
             return
-        span = slice(indices[0], indices[-1] + 1)
-        for entry in zip(self.starts[span], self.sizes[span], self.checksums[span], self.numbers[span], strict=True):
+        columns = self.starts, self.sizes, self.checksums, self.numbers
+        try:
+            piece = self._bytes(offset, size)
+        except Flaw as flaw:
+            yield from [flaw] * len(indices)
+            return
+        for start, size, checksum, number in zip(*(each[first : last + 1] for each in columns), strict=True):
             try:
-                yield self._read(*entry)
+                yield self._verified(piece[start - offset : start - offset + size], checksum, number)
             except Flaw as flaw:
                 yield flaw
 
-    def _read(self, start: int, size: int, checksum: int, number: int) -> Record:
+    def _bytes(self, start: int, size: int) -> bytes:
         try:
-            content = self.index.read(start, start + size) if self.is_copied else os.pread(self.descriptor, size, start)
+            return self.index.read(start, start + size) if self.is_copied else os.pread(self.descriptor, size, start)
         except OSError as error:
             raise unreadable(self.path, error) from None
+
+    def _verified(self, content: bytes, checksum: int, number: int) -> Record:
         if zlib.crc32(_with_line_feeds(content)) != checksum:
             raise DataError(f"{self.path} has changed while it was being read; fix: restore it, or start again")
         return _record(self.name, self.folder, content, number)
@@ -121,7 +134,7 @@ def _pieces(path: Path, data: Data) -> Iterator[bytes]:
 
 def _with_line_feeds(content: bytes) -> bytes:
     """Each line ends in a line feed, and each byte keeps its offset."""
-    return content.replace(b"\r\n", b" \n").replace(b"\r", b"\n") if b"\r" in content else content
+    return content.replace(b"\r\n", b" \n").replace(b"\r", b"\n") if CR in content else content
 
 
 def _record(name: str, folder: Path, content: bytes, number: int) -> Record:
@@ -163,7 +176,7 @@ class _Scan:
             except json.JSONDecodeError:
                 if (malformed := malformed + 1) > MOST_MALFORMED:
                     raise self._error(f"more than {MOST_MALFORMED:,} lines are not valid JSON") from None
-                yield Found([0], [b""], [self.line])
+                yield Found([self.offset + self.at], [b""], [self.line])
                 self._skip_to_a_record()
             else:
                 yield from self._list() if first == "[" else [self._take(end, self.line)]

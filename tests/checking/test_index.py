@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import subprocess
+import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -105,6 +106,17 @@ def test_damage_to_a_large_index_is_found_as_it_is_read_and_does_not_last(tmp_pa
     file.write_bytes(b"\xff" + file.read_bytes()[1:])
     assert "is damaged" in refused("llm --data", data.path)
     assert planned("llm --data", data.path)["data"]["samples"] == 100
+
+
+def test_a_build_removes_what_a_killed_one_left_and_what_is_long_unused(tmp_path, cache):
+    planned("llm --data", path := write_lines(tmp_path / "a.jsonl", CHATS))
+    (index,) = cache.glob("json-*")
+    draft, old, recent = index.rename(cache / f".{index.name}.1234"), cache / "old.index", cache / "recent.index"
+    for file, days in ((old, 31), (recent, 29)):
+        file.touch()
+        os.utime(file, (0, time.time() - days * 86400))
+    planned("llm --data", path)
+    assert [each.exists() for each in (index, draft, old, recent)] == [True, False, False, True]
 
 
 def test_a_cache_that_cannot_be_written_is_no_obstacle(tmp_path, monkeypatch):

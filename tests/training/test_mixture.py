@@ -20,10 +20,10 @@ def test_a_mixture_has_its_shares_and_resumes_in_order_on_other_ranks_which_only
     short = write_lines(tmp_path / "short.jsonl", [chat("q", letter) for letter in "abcde"])
     long = write_lines(tmp_path / "long.jsonl", [chat("q", letter * 21) for letter in "xyz"])
     options = {"data": f"{short}=1,{long}=3", "max_steps": 4, "global_batch_size": 4, "val_fraction": 0.3}
-    whole = trained_in(tmp_path / "whole", recipe_of("llm", "tiny-tied", num_gpus=1, **options))
-    assert {step["tokens"] for step in whole.steps} == {22 + 3 * 42}  # each chat has 21 tokens beside its answer
-    trained_in(tmp_path / "half", recipe_of("llm", "tiny-tied", num_gpus=1, stop_after=2, **options))
-    resumed = recipe_of("llm", "tiny-tied", num_gpus=2, pp=2, resume=tmp_path / "half", **options)
+    whole = trained_in(tmp_path / "whole", recipe_of("llm", num_gpus=1, **options))
+    assert {step["tokens"] for step in whole.steps} == {25 + 3 * 45}  # each chat has 24 tokens beside its answer
+    trained_in(tmp_path / "half", recipe_of("llm", num_gpus=1, stop_after=2, **options))
+    resumed = recipe_of("llm", num_gpus=2, pp=2, resume=tmp_path / "half", **options)
     rest = on_ranks(2, train_without_building, RunFolder.create(resumed, tmp_path / "runs").path)[0]
     assert rest.losses == pytest.approx(whole.losses[2:], rel=1e-4)
 

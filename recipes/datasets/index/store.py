@@ -74,8 +74,10 @@ def stored(
     own_test = (lambda index: True) if home == _run and trusts_run else is_current
     index = _opened(home / name, own_test)
     if not index:
-        with _locked(home / f".{name.rpartition('-')[0]}.lock"):
+        with _locked(home / f".{name.rpartition('-')[0]}.lock") as is_alone:
             index = _opened(home / name, own_test) or _from_cache(home / name, is_current)
+            if not index and home != _run:
+                _tidy(home / name, is_alone)
             index = index or _built(home / name, build, needs)
     if _used is not None:
         _used.indexes.add(index.path)
@@ -140,8 +142,6 @@ def _from_cache(path: Path, is_current: Callable[[Index], bool]) -> Index | None
 
 
 def _built(path: Path, build: Build, needs: int) -> Index:
-    if path.parent != _run:
-        _tidy(path)
     if needs > shutil.disk_usage(path.parent).free / 2:
         raise NoRoom(f"a copy of {needs / 1e9:,.1f} GB would take over half of the room in {path.parent}")
     try:
@@ -160,13 +160,13 @@ def _built(path: Path, build: Build, needs: int) -> Index:
     return index
 
 
-def _tidy(new: Path) -> None:
+def _tidy(new: Path, is_alone: bool) -> None:
     """Remove what `new` replaces, what a killed build of it left, and whatever has not been used for long."""
-    subject, long_ago = new.name.rpartition("-")[0], time.time() - UNUSED_DAYS * 86400
+    subject = new.name.rpartition("-")[0]
+    outdated = (f"{subject}-", f".{subject}-") if is_alone else f"{subject}-"
     for path in new.parent.iterdir():
         with contextlib.suppress(OSError):
-            limit = time.time() - 3600 if path.name.startswith(f".{subject}-") else long_ago
-            if path.name.startswith(f"{subject}-") or path.stat().st_mtime < limit:
+            if path.name.startswith(outdated) or path.stat().st_mtime < time.time() - UNUSED_DAYS * 86400:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
@@ -196,8 +196,9 @@ def _drafted(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def _locked(path: Path) -> Iterator[bool]:
     """One process at a time, where the file system has locks. Forks do not inherit it, and it ends with its holder."""
+    is_locked = False
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             file = stack.enter_context(open(path, "w"))
@@ -206,7 +207,8 @@ def _locked(path: Path) -> Iterator[None]:
             except (BlockingIOError, PermissionError):
                 say("waiting for another process that is indexing the same data")
                 fcntl.lockf(file, fcntl.LOCK_EX)
-        yield
+            is_locked = True
+        yield is_locked
 
 
 def _writable(*folders: Path) -> Path:

@@ -3,7 +3,6 @@
 Chats that have the same fields and roles, and only ordinary text in them, fare alike. So one stands for the others.
 """
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -22,7 +21,7 @@ UNLIKE: tuple[object, int, list[str]] = (None, 0, [])  # any other chat
 class Skimmer:
     def __init__(self, room: int, looked_for: Iterable[str]) -> None:
         """`room` is in tokens. `looked_for` are the texts for which the chat template searches a turn."""
-        self.room, self.is_special = room, re.compile("|".join(map(re.escape, {*MARKS, *looked_for}))).search
+        self.room, self.special = room, {*MARKS, *looked_for}
 
     def outcomes(
         self, records: Iterable[tuple[int, Record | Flaw]], examine: Callable[[int], Facts | Flaw]
@@ -41,7 +40,8 @@ class Skimmer:
 
     def _shape(self, fields: dict[str, Any]) -> tuple[object, int, list[str]]:
         """What it shares with chats that fare alike, or None; the bytes of its text; and its other fields."""
-        shape, texts, others = list[object](), [], []
+        shape: list[object] = []
+        texts, others = [], []
         try:
             for name, value in fields.items():
                 if value is None or value == "":
@@ -61,7 +61,8 @@ class Skimmer:
                     return UNLIKE
                 else:
                     others.append(name)
-            if not all(map(str.strip, texts)) or self.is_special(text := "\n".join(texts)):
+            text = "\n".join(texts)
+            if not all(map(str.strip, texts)) or any(map(text.__contains__, self.special)):
                 return UNLIKE
             return tuple(shape), len(text.encode()), others
         except (LookupError, TypeError, UnicodeError):
