@@ -94,7 +94,7 @@ class Cluster:
         yield from self._lacking(("container", "mounts"), "container_image")
         yield from self._lacking(("port", "identity", "remote_dir"), "host")
         if self.time_limit and minutes(self.time_limit) is None:
-            yield Fault("slurm", f"--time-limit {shown(self.time_limit)} is not a time", "--time-limit 04:00:00")
+            yield Fault("slurm", f"--time-limit {shown(self.time_limit)} is not a time", "give one such as 04:00:00")
         if self.host and not re.fullmatch(r"(\w[\w.-]*@)?\w[\w.-]*", self.host):
             yield Fault("slurm", f"--host {shown(self.host)} is not [USER@]HOST", "give the port with --port")
         if self.identity and not re.fullmatch(r"[\w./@+-]+", self.identity):
@@ -109,7 +109,7 @@ class Cluster:
             yield Fault("slurm", message, "drop --save-seconds")
         for key in self.extra_directives:
             if not re.fullmatch(r"[a-z][a-z0-9-]+", key):
-                yield Fault("slurm", f"--sbatch {shown(key)} is not the long name of an option", "--sbatch 'key=value'")
+                yield Fault("slurm", f"--sbatch {shown(key)} is not the long name of an option", "give it as key=value")
             elif key in OWNED:
                 yield Fault("slurm", f"--sbatch {key} would override the plan", f"drop it, and use {OWNED[key]}")
         for name in ("account", "partition", "qos", "constraint", "reservation", "job_name", "sbatch"):
