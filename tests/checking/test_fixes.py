@@ -13,9 +13,8 @@ import pytest
 from perf_scripts.planning.advice import advise
 from perf_scripts.planning.parser import parse
 from perf_scripts.planning.verdict import judge
-from recipes import Fault
-from recipes.checks import faults_of, warnings_of
-from recipes.checks.mending import with_tried_fixes
+from recipes import Fault, RecipeError
+from recipes.checks import warnings_of
 from recipes.spec.family import find_family
 from tests.helpers import PRESETS, call, dry_run, recipe_of, run
 
@@ -170,6 +169,9 @@ def test_there_is_no_command_while_a_fault_needs_the_user(line):
 def test_the_command_repeats_no_secret():
     outcome = dry_run("llm --model tiny --tp 3 --hf-token opensesame")
     assert "opensesame" not in outcome.stdout + outcome.stderr and "export HF_TOKEN first" in outcome.stderr
+    for slip in ("--hf-tokn", "--HF_TOKEN"):
+        outcome = dry_run(f"llm --model tiny {slip} opensesame")
+        assert outcome.status == 2 and "opensesame" not in outcome.stdout + outcome.stderr
 
 
 def test_the_search_reads_the_data_no_more_than_an_accepted_plan_does(text, monkeypatch):
@@ -198,7 +200,8 @@ def test_a_command_says_if_it_makes_other_samples_of_the_data(photos):
 
 
 def test_a_recipe_made_in_python_has_tried_fixes_too():
-    recipe = recipe_of("llama4", "llama4-scout", cp=3)
-    (fault,) = with_tried_fixes(recipe, faults_of(recipe))
+    with pytest.raises(RecipeError) as refused:
+        recipe_of("llama4", "llama4-scout", cp=3).check()
+    (fault,) = refused.value.faults
     assert fault.fix.startswith("--cp 4; or ") and fault.fix.changes[0] == {"cp": 4}
     assert pickle.loads(pickle.dumps(fault)) == fault == Fault(fault.rule, fault.message, str(fault.fix))
