@@ -1,7 +1,7 @@
 """Imported once by the fork server, so that every test's ranks start with NeMo loaded."""
 
 import gc
-import importlib
+import importlib.metadata
 import pkgutil
 
 from recipes.backend import models, stack
@@ -11,5 +11,8 @@ stack.load(cpu=True)
 importlib.import_module("recipes.backend.train")
 for adapter in pkgutil.iter_modules(models.__path__):
     importlib.import_module(f"{models.__name__}.{adapter.name}")
+# Each Trainer would read the entry points of all installed packages, twice.
+registry = importlib.import_module("lightning.fabric.utilities.registry")
+registry.entry_points = importlib.metadata.entry_points().select
 gc.freeze()  # Megatron collects garbage as it sets up, and would walk all of the above each time
 gc.enable()

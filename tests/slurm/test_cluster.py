@@ -100,12 +100,14 @@ def test_submission_through_ssh_from_a_profile(cluster, text, tmp_path):
     assert cluster.megarecipes(*flags, "--port", SSH_PORT + 1).rules == ["ssh"]
     assert cluster.megarecipes(*flags, "-hf", TOKEN).rules == ["secret"]
 
-    outcome = cluster.megarecipes(*flags, "--data", text, HF_TOKEN=TOKEN)
+    watched = ["--val-data", text, "--val-every", 4, "--sample-prompt", "it's $(this)", "--sample-steps", 2]
+    outcome = cluster.megarecipes(*flags, "--data", text, *watched, HF_TOKEN=TOKEN)
     assert (outcome.status, outcome.json["state"]) == (0, "succeeded"), outcome.stderr
     assert outcome.json["losses"] == pytest.approx(trained(recipe_of("llm", data=text, max_steps=4, num_gpus=1)).losses)
     local = Path(outcome.json["run_dir"])
     assert (cluster.home / AWKWARD / local.name / "result.json").read_text() == (local / "result.json").read_text()
     assert "from afar" in call("report", local).stdout
+    assert [each["step"] for each in outcome.json["validation"]] == [4] and len(list(local.glob("samples/*.txt"))) == 2
     assert "distributed_backend=gloo" in cluster.megarecipes("logs", local, "--follow").json["logs"]["rank-0.log"]
     assert not files_with(TOKEN, tmp_path, cluster.home / AWKWARD, cluster.home / ".nemo_run")
 

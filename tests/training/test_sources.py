@@ -7,6 +7,7 @@ import numpy
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from recipes.checks import faults_of
 from tests.helpers import dry_run, recipe_of
 from tests.ranks import on_ranks, trained_in
 from tests.training.published import LLAMA, seeded_model
@@ -114,3 +115,18 @@ def test_neva_starts_from_a_llama_and_a_clip(tmp_path, conversations, tuning):
     assert any(found["multi_modal_projector.linear_2.weight"][1]) and on_ranks(1, image_tokens_of, export) == [9]
     swapped = dry_run("neva --model tiny --init-from", tmp_path / "clip", "--init-vision", tmp_path / "llama")
     assert "clip is clip, not llama" in swapped.stderr
+
+
+def test_a_llava_with_added_tokens_takes_its_vocabulary(tmp_path):
+    """The config has the form of xtuner's LLaVA on Llama 3 8B, which leaves out what transformers has as defaults."""
+    text = {"model_type": "llama", "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128_320}
+    clip = {"model_type": "clip_vision_model", "hidden_size": 1024, "intermediate_size": 4096, "image_size": 336}
+    clip |= {"num_attention_heads": 16, "num_hidden_layers": 24, "patch_size": 14, "projection_dim": 768}
+    text |= {"rms_norm_eps": 1e-5, "rope_theta": 500_000.0}
+    config = {"model_type": "llava", "image_token_index": 128_257, "text_config": text, "vision_config": clip}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    recipe = recipe_of("neva", None, init_from=tmp_path)
+    assert (recipe.model, recipe.custom.arch) == ("neva-llama3-8b", ("vocabulary=128320",))
+    assert [each.message for each in faults_of(recipe)] == [
+        f"{tmp_path} has no model.safetensors; pickled weights (.bin, .pt, .ckpt) are never read"
+    ]

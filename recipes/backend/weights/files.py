@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64
 
 from recipes.backend.weights.tiles import Tile
 from recipes.files.atomic import drafted
@@ -34,7 +35,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], checked: bool = Fal
 
 
 def _checksum(tensor: Tensor) -> str:
-    return xxh3_64_hexdigest(tensor.flatten().view(torch.uint8).numpy())
+    return xxh3_64(tensor.flatten().view(torch.uint8).numpy()).hexdigest()  # this form lets other threads run
 
 
 def key_of(kind: str, tile: Tile) -> str:
@@ -49,6 +50,7 @@ class StoredTiles:
         self.holders: dict[str, list[int]] = checkpoint.holders
         self._unverified: dict[int, tuple[Path, str]] = {}  # by the id of a stored tile, its file and its checksum
         self._tiles_of_rank = cache(self._open)
+        self._thread = ThreadPoolExecutor(1)
 
     def names(self, kind: str) -> list[str]:
         return [key.partition("/")[2] for key in self.holders if key.startswith(f"{kind}/")]
@@ -59,8 +61,9 @@ class StoredTiles:
             if stored.shape != tile.shape:
                 raise WeightsError(f"{self.checkpoint.path} has {tile.name} as {stored.shape}, not {tile.shape}")
             if shared := tile.overlap(stored.row, stored.column, *stored.values.shape):
-                self._verify(stored)
+                verified = self._thread.submit(self._verify, stored)  # beside the copy, which takes longer
                 filled += tile.window(*shared).copy_(stored.window(*shared)).numel()
+                verified.result()
         if filled != tile.values.numel():
             raise WeightsError(f"{self.checkpoint.path} does not hold each value of {kind}/{tile.name} once")
 
