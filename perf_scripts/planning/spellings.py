@@ -69,7 +69,7 @@ def _ours(typed: Typed, counts: _Counts, flags: Collection[str], options: Collec
     name, value = _name(typed.flag), " ".join(typed.values)
     if not (typed.flag.startswith("--") or typed.flag in SHORT):
         return []
-    if typed.flag.replace("_", "-") in flags:
+    if flag(name) in flags and (typed.flag.islower() or typed.flag in SHORT):  # ours, with underscores or in short
         return [typed.words[0].replace(typed.flag, flag(name), 1), *typed.words[1:]]
     if name in FOR_SBATCH and len(typed.values) <= 1:
         return ["--sbatch", flag(name)[2:] + (value and f"={value}")]
