@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given, strategies
+from hypothesis import example, given, strategies
 
 from launchers import RunFolder
 from recipes.datasets import json_records
@@ -187,6 +187,7 @@ RECORDS = strategies.dictionaries(
     strategies.sampled_from(["utf-8", "utf-8-sig", "utf-16", "gb18030"]),
     strategies.integers(4, 90),
 )
+@example([{}] * 3, "\r\n", "utf-8", 7)  # a piece ends between a CR and its LF
 def test_json_gives_its_records_wherever_its_pieces_end(tmp_path_factory, records, form, encoding, piece):
     texts = [json.dumps(each, ensure_ascii=False, indent=1 if form == "indented" else None) for each in records]
     whole = "[" + ",\n".join(texts) + "]" if form == "list" else {"indented": "\r\n"}.get(form, form).join(texts)

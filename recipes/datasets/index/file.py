@@ -22,7 +22,8 @@ from recipes.files.text import DataError
 
 MAGIC, VERSION = b"megarecipes", 1
 FOOTER = struct.Struct("<11sBQI")  # the magic, the version, and the head's length and checksum
-BLOCK = 2**13  # bytes
+BLOCK = 2**10  # bytes
+AT_ONCE = 8 * BLOCK
 BUFFERED = 512  # numbers of a column that is being written
 BLOB_ENDS = "blob ends"
 
@@ -78,14 +79,14 @@ class Writer:
             start = file.tell()
             column.flush()
             column.file.seek(0)
-            shutil.copyfileobj(column.file, file, BLOCK)
+            shutil.copyfileobj(column.file, file, AT_ONCE)
             spans[name] = column.pending.typecode, start, file.tell()
         file.write(bytes(-file.tell() % 8))
         size, digest = file.tell(), hashlib.blake2b(json.dumps(facts).encode(), digest_size=8)
         file.flush()
-        for start in range(0, size, BLOCK):
-            digest.update(checksum := _checksum(file.fileno(), start, size))
-            file.write(checksum)
+        for start in range(0, size, AT_ONCE):
+            digest.update(checksums := _checksums(os.pread(file.fileno(), min(AT_ONCE, size - start), start)))
+            file.write(checksums)
         head = json.dumps({"size": size, "digest": digest.hexdigest(), "columns": spans, "facts": facts}).encode()
         file.write(head + FOOTER.pack(MAGIC, VERSION, len(head), zlib.crc32(head)))
         file.flush()
@@ -118,7 +119,7 @@ class Index:
         blocks = -(-self.size // BLOCK)
         if len(self._map) != self.size + 4 * blocks + length + FOOTER.size:
             raise self._damaged()
-        self._verified = mmap.mmap(-1, blocks)  # takes memory only where it is written to
+        self.verified = mmap.mmap(-1, blocks)  # takes memory only where it is written to
 
     def column(self, name: str) -> "Column":
         code, start, end = self._columns[name]
@@ -128,18 +129,21 @@ class Index:
         return Blobs(self, self.column(BLOB_ENDS))
 
     def read(self, start: int, end: int) -> bytes:
-        self.verify(start, end)
-        return os.pread(self._descriptor, end - start, start)
+        first, last = start // BLOCK, -(-end // BLOCK)
+        if self.verified.find(b"\0", first, last) < 0:
+            return os.pread(self._descriptor, end - start, start)
+        offset = first * BLOCK
+        blocks = os.pread(self._descriptor, min(last * BLOCK, self.size) - offset, offset)
+        if _checksums(blocks) != self._map[self.size + 4 * first : self.size + 4 * last]:
+            with contextlib.suppress(OSError):
+                self.path.unlink()  # so that the next start builds it again
+            raise self._damaged()
+        self.verified[first:last] = b"\1" * (last - first)
+        return blocks[start - offset : end - offset]
 
-    def verify(self, start: int, end: int) -> None:
-        for block in range(start // BLOCK, -(-end // BLOCK)):
-            if not self._verified[block]:
-                at = self.size + 4 * block
-                if _checksum(self._descriptor, block * BLOCK, self.size) != self._map[at : at + 4]:
-                    with contextlib.suppress(OSError):
-                        self.path.unlink()  # so that the next start builds it again
-                    raise self._damaged()
-                self._verified[block] = 1
+    def verify(self) -> None:
+        for start in range(0, self.size, AT_ONCE):
+            self.read(start, min(start + AT_ONCE, self.size))
 
     def _damaged(self) -> DamagedIndex:
         return DamagedIndex(f"the index {self.path} is damaged; fix: start again, which builds it anew")
@@ -147,24 +151,24 @@ class Index:
 
 class Column(Sequence[int]):
     def __init__(self, index: Index, start: int, values: memoryview) -> None:
-        self.index_file, self.start, self.values = index, start, values
+        self.index_file, self.start, self.values, self.width = index, start, values, values.itemsize
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, place: Any) -> Any:
-        width = self.values.itemsize
-        if isinstance(place, slice):
+        if type(place) is slice:
             first, end, _ = place.indices(len(self.values))
-            return Column(self.index_file, self.start + first * width, self.values[first:end])
-        value, at = self.values[place], self.start + place % len(self.values) * width
-        self.index_file.verify(at, at + width)
+            return Column(self.index_file, self.start + first * self.width, self.values[first:end])
+        value, at = self.values[place], self.start + place % len(self.values) * self.width
+        if not self.index_file.verified[at // BLOCK]:
+            self.index_file.read(at, at + self.width)
         return value
 
     def __iter__(self) -> Iterator[int]:
         end = self.start + self.values.nbytes
-        for start in range(self.start, end, BLOCK):
-            yield from array(self.values.format, self.index_file.read(start, min(start + BLOCK, end)))
+        for start in range(self.start, end, AT_ONCE):
+            yield from array(self.values.format, self.index_file.read(start, min(start + AT_ONCE, end)))
 
 
 class Blobs(Sequence[bytes]):
@@ -178,5 +182,5 @@ class Blobs(Sequence[bytes]):
         return self.index_file.read(self.ends[place], self.ends[place + 1])
 
 
-def _checksum(descriptor: int, start: int, size: int) -> bytes:
-    return zlib.crc32(os.pread(descriptor, min(BLOCK, size - start), start)).to_bytes(4)
+def _checksums(blocks: bytes) -> bytes:
+    return b"".join([zlib.crc32(blocks[start : start + BLOCK]).to_bytes(4) for start in range(0, len(blocks), BLOCK)])

@@ -121,7 +121,7 @@ def _opened(path: Path, is_current: Callable[[Index], bool]) -> Index | None:
     try:
         index = Index(path)
         if index.size <= (VERIFIED_BY_A_RANK if path.parent == _run else VERIFIED_BY_A_CHECK):
-            index.verify(0, index.size)
+            index.verify()
         if not is_current(index):
             return None
     except (OSError, DamagedIndex):
