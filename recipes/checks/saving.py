@@ -52,7 +52,7 @@ def saving(plan: Plan) -> Findings:
     """The options of checkpoints need --save, and their steps are within the run."""
     settings, last = plan.settings, plan.training.max_steps
     for name in filter(plan.was_given, SAVE_OPTIONS):
-        if not plan.saving.save:
+        if settings[name] and not plan.saving.save:
             yield f"{flag(name)} needs checkpoints, which --no-save turns off", "drop --no-save"
         if name in ("save_every", "stop_after") and settings[name] > last:
             yield f"{as_typed(name, settings[name])} comes after --max-steps {last}", as_typed(name, last), "max_steps"

@@ -134,3 +134,7 @@ def test_sampling_is_refused_an_image_or_encoders_that_the_job_could_not_load(tm
     options = {"data": "features", "encoded": True, "encoders": "/gone/flux"}
     assert "sampling-files" in [each.rule for each in faults("flux", **options, sample_prompt="a")]
     assert "sampling-files" not in [each.rule for each in faults("flux", **options)]
+
+
+def test_turning_off_what_needs_checkpoints_needs_none():
+    assert dry_run("llm --no-keep-best").status == 0
