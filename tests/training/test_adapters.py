@@ -89,6 +89,7 @@ def test_a_run_that_started_from_an_adapter_resumes_without_it(tmp_path, theirs)
     shutil.rmtree(adapter)
     outcome = dry_run("llm --resume", tmp_path / "a")
     assert outcome.status == 0 and "LoRA of rank 6, alpha " in outcome.stderr
+    assert recipe_of(*LLM, **shared, resume=tmp_path / "a").tuning.lora_rank == 6
 
 
 def with_config(**changes):
