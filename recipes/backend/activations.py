@@ -43,13 +43,14 @@ def offload(tower: Tower, memory: Memory) -> None:
 @cache
 def _recomputing(kind: Any) -> type:
     """A subclass that recomputes. A wrapper on each module would make torch compile each block anew."""
+    usual = kind.forward  # torch's compiler cannot look a method up on diffusers' classes
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # checkpoint saves positional tensors through autograd, and merely holds on to keyword ones.
         positional, names = len(args), list(kwargs)
 
         def run(*values: Any) -> Any:
-            return kind.forward(self, *values[:positional], **dict(zip(names, values[positional:], strict=True)))
+            return usual(self, *values[:positional], **dict(zip(names, values[positional:], strict=True)))
 
         return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
 
