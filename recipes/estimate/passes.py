@@ -6,9 +6,9 @@ from typing import Any
 
 from recipes.estimate.state import adapter_parameters, is_trained, on_stage, weight_bytes
 from recipes.spec.architecture import Architecture, Weights
-from recipes.spec.parts import Parallelism
+from recipes.spec.parts import Kernels, Parallelism
 from recipes.spec.plan import Plan
-from recipes.spec.work import Work, loss_chunks
+from recipes.spec.work import FP32, Work, loss_chunks
 
 
 def work_of(plan: Plan, layout: Parallelism | None = None) -> Mapping[str, Work]:
@@ -20,18 +20,25 @@ def work_of(plan: Plan, layout: Parallelism | None = None) -> Mapping[str, Work]
         for group in plan.architecture.groups
     )
     fused = not plan.hardware.is_cpu
-    return _work(plan.architecture, plan.data, within_stage, weight_bytes(plan), fused, tuning)
+    return _work(plan.architecture, plan.data, within_stage, weight_bytes(plan), fused, plan.kernels, tuning)
 
 
 @lru_cache(maxsize=1024)
 def _work(
-    model: Architecture, data: Any, layout: Parallelism, width: int, fused: bool, tuning: tuple[tuple[bool, int], ...]
+    model: Architecture,
+    data: Any,
+    layout: Parallelism,
+    width: int,
+    fused: bool,
+    kernels: Kernels,
+    tuning: tuple[tuple[bool, int], ...],
 ) -> Mapping[str, Work]:
     work, backward = {}, False
     learning = {group.tower for group, how in zip(model.groups, tuning, strict=True) if any(how)}
     for group, (trained, lora_rank) in zip(model.groups, tuning, strict=True):
         backward = backward or group.tower in learning  # and so through every later tower
-        work[group.name] = Work(layout, width, fused, trained, backward, lora_rank)
+        compiled = kernels.compile and bool(group.blocks)
+        work[group.name] = Work(layout, width, fused, trained, backward, lora_rank, compiled, kernels.library != "te")
     model.count_work(data, work)
     return work
 
@@ -86,6 +93,26 @@ def activation_bytes(plan: Plan, stage: int) -> float:
         each = work[group.name]
         restored = max(restored, each.kept.total() if offloaded else _spared(plan, each) if recomputed else 0)
     return saved_bytes(plan, stage) * in_flight + restored * plan.batch.micro_batch_size
+
+
+def backward_bytes(plan: Plan, stage: int) -> float:
+    """The gradients under way in a block: of its own output, and of its widest layer's output, input and weight."""
+    work, most = work_of(plan), 0.0
+    for each in (work[group.name] for group, _ in on_stage(plan, stage) if group.blocks):
+        values, weights = each.widest
+        values = values * (3 if each.lora_rank else 1) + each.stream  # with the adapter's, and their sum
+        most = max(most, (values * plan.batch.micro_batch_size + (weights if each.trained else 0)) * each.width)
+    return most
+
+
+def head_bytes(plan: Plan, stage: int) -> float:
+    """What the loss holds for a trained output layer: its whole gradient, and that of its input in fp32."""
+    work = work_of(plan)
+    heads = (each for group, _ in on_stage(plan, stage) if (each := work[group.name]).logits[0] and each.trained)
+    return sum(
+        each.widest[1] * (each.width + FP32 * plan.batch.micro_batch_size * each.logits[0] / each.logits[1])
+        for each in heads
+    )
 
 
 def logit_values(plan: Plan, stage: int) -> float:

@@ -3,10 +3,18 @@
 from dataclasses import dataclass, replace
 
 from recipes.estimate.devices import GB
-from recipes.estimate.passes import activation_bytes, logit_values
+from recipes.estimate.passes import activation_bytes, backward_bytes, head_bytes, logit_values, saved_bytes
 from recipes.estimate.reserve import reserve
 from recipes.estimate.sampling import sampling_bytes
-from recipes.estimate.state import StateBytes, fp8_weight_bytes, gathered_bytes, state_bytes, weight_bytes
+from recipes.estimate.state import (
+    StateBytes,
+    fp8_weight_bytes,
+    gathered_bytes,
+    gradient_bytes,
+    queued_gradients,
+    state_bytes,
+    weight_bytes,
+)
 from recipes.spec.plan import Plan
 from recipes.spec.work import FP32
 
@@ -21,21 +29,30 @@ class Bytes(StateBytes):
     logits: int
     encoders: int
     reserve: int
-    sampling: int = 0  # what that takes beyond the activations and logits, whose memory it has
+    backward: int = 0  # gradients under way, beyond the memory that the logits give back
+    sampling: int = 0  # what that takes beyond the memory of a step's passes, which it has
 
 
 def stage_bytes(plan: Plan, stage: int) -> Bytes:
     width = weight_bytes(plan)
+    # One chunk of them, beside its gradient. Unless it is compiled, the loss works on two fp32 copies.
+    logits = logit_values(plan, stage) * (2 * width + (0 if plan.kernels.compile else 2 * FP32))
+    in_block = backward_bytes(plan, stage)
+    backward = max(head_bytes(plan, stage), in_block - logits)
+    # By the time that FSDP's queue of gradients is full, the loss and those blocks' activations have been freed.
+    queued, share = queued_gradients(plan)
+    freed = min(queued * gradient_bytes(plan), share * saved_bytes(plan, stage) + logits + backward - in_block)
     tensors = Bytes(
         **vars(state_bytes(plan, stage)),
-        gathered=round(gathered_bytes(plan) + fp8_weight_bytes(plan, stage)),
+        gathered=round(gathered_bytes(plan) + fp8_weight_bytes(plan, stage) - freed),
         activations=round(activation_bytes(plan, stage)),
-        # One chunk of them, beside its gradient. Unless it is compiled, the loss works on two fp32 copies.
-        logits=round(logit_values(plan, stage) * (2 * width + (0 if plan.kernels.compile else 2 * FP32))),
+        logits=round(logits),
+        backward=round(backward),
         encoders=plan.architecture.encoder_bytes(plan.data, width),
         reserve=0,
     )
-    tensors = replace(tensors, sampling=max(sampling_bytes(plan) - tensors.activations - tensors.logits, 0))
+    passes = tensors.activations + tensors.logits + tensors.backward
+    tensors = replace(tensors, sampling=max(sampling_bytes(plan) - passes, 0))
     return replace(tensors, reserve=reserve(plan, stage, tensors.total).total)
 
 

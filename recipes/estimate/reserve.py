@@ -55,11 +55,11 @@ def _nccl_bytes(plan: Plan, device: Device) -> int:
     # The ranks of each ring, and how far apart they stand.
     rings = [(hardware.num_gpus, 1), (plan.data_parallel_size * layout.cp, layout.tp)]
     rings += [(layout.tp, 1), (layout.cp, layout.tp), (layout.pp, hardware.num_gpus // layout.pp or 1)]
-    peers = min(layout.pp - 1, 2)  # each is sent to directly
+    peers = min(in_node(*rings[-1]) - 1, 2)  # each is sent to directly; those on other nodes share one buffer
     if layout.ep * layout.etp > 1 and plan.architecture.expert_dimensions():
         experts = layout.ep * layout.etp
         rings += [(layout.etp, 1), (experts, 1), (hardware.num_gpus // layout.expert_replica_size, experts)]
-        peers += in_node(layout.ep, layout.etp) - 1  # those on other nodes share one buffer
+        peers += in_node(layout.ep, layout.etp) - 1
     total = peers * connection
     for ranks, stride in rings:
         near = in_node(ranks, stride)

@@ -94,11 +94,20 @@ def _slot_bytes(plan: Plan, groups: list[Weights], of_weights: int = 1, of_gradi
     return of_weights * weights * weight_bytes(plan) + of_gradients * gradients * gradient_bytes(plan)
 
 
+def queued_gradients(plan: Plan) -> tuple[float, float]:
+    """How many gradients wait for reduction at most, under FSDP without a pool; and their share of all the blocks'."""
+    if not _is_sharded(plan) or plan.sharding.fsdp_double_buffer:
+        return 0, 0
+    sizes = [(_bucket_sizes(plan, group)[1], group.blocks) for group in plan.architecture.groups if group.blocks]
+    total, most = sum(size * count for size, count in sizes), max(size for size, _ in sizes)
+    queued = min(total, most * (1 + QUEUED_GRADIENTS // max(most, 1)))
+    return queued, queued / max(total, 1)
+
+
 def _in_flight_bytes(plan: Plan, groups: list[Weights]) -> float:
     """The bytes that FSDP holds without a pool: gradients that wait for reduction, and prefetched weights."""
-    sizes = [size for group in groups for size in [_bucket_sizes(plan, group)] * group.blocks]
-    weights, gradients = zip(*sizes, strict=True)
-    queued = min(sum(gradients), max(gradients) * (1 + QUEUED_GRADIENTS // max(*gradients, 1)))
+    weights = [size for group in groups for size in [_bucket_sizes(plan, group)[0]] * group.blocks]
+    queued, _ = queued_gradients(plan)
     # Backward starts on a block, and prefetches from there, before it frees the last one.
     ahead = min(sum(weights) - queued, max(weights) * (2 + ceil(PREFETCHED_WEIGHTS / max(weights))))
     return ahead * weight_bytes(plan) + queued * gradient_bytes(plan)

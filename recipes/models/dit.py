@@ -45,10 +45,12 @@ class Dit(VideoTransformer):
         work["embeddings"].linear(tokens, PATCH_VALUES, h, keeps=words * self.text_size, on_data=True)
         block.stream, block.keys = tokens * h, 2 * patches * part
         block.linear(1, h, 9 * part)
-        block.keep(3 * 3 * tokens * h)  # three times a norm's input and output, and what its gate weighs
+        # Three times a norm's input and output, and what its gate weighs. Compiled: two inputs, and what gates weigh.
+        block.keep((5 if block.compiled else 9) * tokens * h)
         block.linear(tokens, h, 3 * part)
-        block.keep(2 * tokens * part, fp32=True)  # NeMo's norms of queries and keys
-        if block.trained:
+        if not block.compiled:
+            block.keep(2 * tokens * part, fp32=True)  # NeMo's norms of queries and keys
+        if block.trained and not block.compiled:
             block.keep(2 * tokens * part)
         block.attention(tokens, patches, part)
         block.keep((2 * tokens + (4 * tokens if block.layout.cp == 1 else 2 * patches)) * part)

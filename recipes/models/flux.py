@@ -99,10 +99,12 @@ class Flux(Denoiser):
         norms, mlp_input = (2, tokens * h) if joint else (1, 0)
         work.stream = tokens * h
         work.linear(norms, h, 3 * norms * part)
-        work.keep(norms * 3 * tokens * h)  # a norm's input and output, and what its gate weighs
+        # A norm's input, what its gate weighs, and its output unless that is compiled.
+        work.keep(norms * (2 if work.compiled else 3) * tokens * h)
         work.linear(tokens, h, 3 * part)
         work.rms_norm(2 * tokens * part)
-        work.keep(tokens * (4 * HEAD_SIZE + (4 if joint or work.fused else 6) * part))
+        work.keep(tokens * (4 if joint or work.fused or work.compiled else 6) * part)
+        work.keep(0 if work.compiled else tokens * 4 * HEAD_SIZE)  # the rotary embedding's sines and cosines
         work.attention(tokens, tokens, part)
         work.linear(tokens, part, h, keeps=0)
         with work.inside("mlp", inputs=mlp_input):

@@ -129,7 +129,8 @@ class Sdxl(Denoiser):
         loose, first, text = work["embeddings and projections"], self.channels[0], sum(self.clip_sizes)
 
         def convolve(tally: Work, count: int, inputs: int, outputs: int) -> None:
-            tally.keep(3 * count * inputs)  # for its norm, its activation function and itself, trained or not
+            # For its norm, for itself, and uncompiled for its activation function; trained or not.
+            tally.keep((2 if tally.compiled else 3) * count * inputs)
             tally.linear(count, 9 * inputs, outputs, keeps=0, adapted=False)
 
         loose.linear(pixels[first], 9 * 4, first, keeps=data.text_length * text, on_data=True)
@@ -156,7 +157,7 @@ class Sdxl(Denoiser):
             count_diffusers_attention(block, tokens, h, data.text_length, data.text_length, text, on_data=True)
             with block.inside("mlp", inputs=tokens * h):
                 block.linear(tokens, h, 8 * h)
-                block.keep(12 * tokens * h)
+                block.keep((8 if block.compiled else 12) * tokens * h)
                 block.linear(tokens, 4 * h, h)
 
     def feature_shapes(self, data: CaptionedClips) -> dict[str, tuple[int, ...]]:

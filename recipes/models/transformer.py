@@ -74,27 +74,30 @@ class Stack:
         outer, kv = held_tokens(work, tokens, decoder), self.kv_groups * self.head_size / tp
         work.stream, work.keys = outer * h, 2 * keys * kv if decoder else 0
         self.normalize(work, outer)
-        work.linear(tokens, h, part + 2 * kv, keeps=outer * h)
+        # Under sequence parallelism a layer gathers its input again for backward, and an adapter keeps it whole.
+        work.linear(tokens, h, part + 2 * kv, keeps=(tokens if work.lora_rank else outer) * h)
         work.attention(tokens, keys, part, causal=decoder)
         work.keep(tokens * 2 * (part + kv))  # queries, keys, values and the output
-        if rotary and not work.fused:
+        if rotary and not work.compiled:
             work.keep(tokens * 4 * self.head_size)
         # The values are a view, which holds on to the unrotated queries and keys. Grouped ones are copied out of it.
-        unrotated, grouped = tokens * (part + kv) if rotary else 0, self.kv_groups < self.heads
+        unrotated, grouped = tokens * (part + kv) if rotary and not work.compiled else 0, self.kv_groups < self.heads
         if not grouped:
             work.keep(unrotated)
         with work.inside("core_attn", inputs=unrotated if grouped else 0):
-            if decoder and work.layout.cp > 1 and not work.fused:
-                work.keep(2 * (keys - tokens) * kv + tokens * part)  # all ranks' keys and values; the output reversed
+            if decoder and work.layout.cp > 1 and work.gathers_keys:
+                work.keep(2 * (keys - tokens) * kv + tokens * part)  # all ranks' keys and values; the output in parts
         work.linear(tokens, part, h, keeps=0)
 
     def mlp(self, work: Work, tokens: float, copies: int, decoder: bool = False) -> None:
-        """Count a block's MLP, whose activation function keeps `copies` tensors of its hidden size."""
+        """Count a block's MLP. Uncompiled, its activation function keeps `copies` tensors of its hidden size."""
         outer, ffn = held_tokens(work, tokens, decoder), self.ffn / work.layout.tp
         with work.inside("mlp", inputs=outer * self.hidden):
             self.normalize(work, outer)
-            work.linear(tokens, self.hidden, self.up / work.layout.tp, keeps=outer * self.hidden)
-            work.keep(tokens * ffn * copies)
+            work.linear(
+                tokens, self.hidden, self.up / work.layout.tp, keeps=(tokens if work.lora_rank else outer) * self.hidden
+            )
+            work.keep(tokens * (self.up / work.layout.tp if work.compiled else ffn * copies))
             work.linear(tokens, ffn, self.hidden)
 
     def published(self, **more: Any) -> dict[str, Any]:

@@ -62,9 +62,11 @@ class Wan(VideoTransformer):
         embeddings.linear(1, h, 7 * h)
         block.stream, block.keys = tokens * h, 2 * patches * h
         # Its three norms run in fp32. Only a modulation that is trained needs what it scales.
-        block.keep(tokens * h * (6 if block.trained else 3), fp32=True)
-        if block.trained:
-            block.keep(tokens * h)
+        if block.compiled:  # which keeps no fp32 copies
+            block.keep(tokens * h * (4 if block.trained else 3))
+        else:
+            block.keep(tokens * h * (6 if block.trained else 3), fp32=True)
+            block.keep(tokens * h if block.trained else 0)
         count_diffusers_attention(block, tokens, h, tokens, patches, h, norms=True)
         count_diffusers_attention(block, tokens, h, words, words, h, on_data=not embeddings.trained, norms=True)
         with block.inside("mlp", inputs=tokens * h):

@@ -26,6 +26,8 @@ class Work:
     trained: bool
     backward: bool  # whether a gradient passes through
     lora_rank: int = 0
+    compiled: bool = False  # then backward computes again what is cheap, and less is kept
+    gathers_keys: bool = True  # under CP. Transformer Engine passes them round a ring instead.
 
     forward_flops: float = 0
     flops: float = 0  # of forward and backward
@@ -34,6 +36,7 @@ class Work:
     logits: tuple[float, float] = (0, 0)  # tokens, and words of the vocabulary
     stream: float = 0  # values that enter a block, which is all that full recompute keeps
     keys: float = 0  # values of keys and values that context parallel ranks exchange
+    widest: tuple[float, float] = (0, 0)  # the values in and out of its widest linear layer, and that one's weights
     _module: str = ""
 
     def linear(
@@ -58,6 +61,7 @@ class Work:
             self.flops += forward
         if self.backward and not on_data:  # the input's
             self.flops += forward
+            self.widest = max(self.widest, (tokens * (inputs + outputs), inputs * outputs))
         self.flops += 2 * tokens * rank * (inputs * (2 if on_data else 3) + outputs * 3)
         if self.trained or rank:
             self.keep((tokens * inputs if keeps is None else keeps) + tokens * rank)
