@@ -5,7 +5,7 @@ from typing import Any
 from launchers.run_folder import RunFolder
 from perf_scripts.planning.parser import parse
 from perf_scripts.planning.verdict import judge
-from perf_scripts.terminal import display, samples
+from perf_scripts.terminal import display, memory, samples
 from perf_scripts.terminal.launch import launch, show_dry_run
 from recipes.files.paths import absolute
 from recipes.spec.family import find_family
@@ -31,8 +31,11 @@ def train(arguments: list[str], report: dict[str, Any]) -> None:
     if verdict.faults:
         raise RecipeError(verdict.faults)
     shown = [] if command.show_samples is None else samples.first_samples(verdict.recipe, command.show_samples)
+    if command.trace:  # before there is a run folder, since a step that fails is a refusal
+        memory.show_trace(verdict, report)
     folder = None if command.dry_run else RunFolder.for_checked(verdict.recipe, verdict.launch.log_dir)
     print(display.plan(verdict), end="\n\n", flush=True)
+    memory.show_context(verdict, report)
     if command.dry_run or command.show_settings:
         print(display.settings(verdict.recipe), end="\n\n")
     if shown:

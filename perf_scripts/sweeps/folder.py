@@ -15,6 +15,7 @@ from pathlib import Path
 import launchers
 import recipes
 from launchers.environment import describe
+from launchers.peaks import note_launch
 from launchers.run_folder import RunFolder
 from perf_scripts.results.runs import Run, find_runs
 from perf_scripts.sweeps.cells import Cell, Checked
@@ -65,6 +66,7 @@ class SweepFolder:
     def new_run(self, cell: Cell, repeat: int) -> RunFolder:
         folder = RunFolder.for_checked(cell.verdict.recipe, self.of(cell))
         folder.save_label({"name": cell.name, "sweep": self.path.name, "repeat": repeat})
+        note_launch(cell.verdict.recipe, folder, cell.verdict.cluster)
         return folder
 
     @contextlib.contextmanager

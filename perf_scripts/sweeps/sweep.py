@@ -25,6 +25,8 @@ def run_sweep(checked: Checked, repeats: int, command: Command, report: dict[str
     """Shows the cells, and runs them. Returns their folder once there are results in it."""
     if command.show_samples is not None:
         raise refusal("usage", "--show-samples is for one plan", "drop --show-samples")
+    if command.trace:
+        raise refusal("usage", "--trace is for one plan", "drop --trace, or trace each setting by itself")
     cells = checked.cells
     report |= {"repeats": repeats, "cells": [_as_json(cell) for cell in cells], "dropped": checked.dropped_as_json()}
     if not cells:

@@ -6,6 +6,7 @@ from shlex import quote
 from typing import Any
 
 from launchers.local import local_variables, run_locally
+from launchers.peaks import earlier_peaks, note_launch
 from launchers.run_folder import RunFolder
 from launchers.slurm.job import Job, submit
 from launchers.slurm.staging import SCRIPT, stage_for_sbatch
@@ -16,6 +17,7 @@ from perf_scripts.terminal import display, preparing
 def launch(verdict: Verdict, folder: RunFolder, report: dict[str, Any], write_only: bool = False) -> None:
     """Run the folder's plan where the verdict says, and add its result to `report`."""
     report["run_dir"] = str(folder.path)
+    note_launch(verdict.recipe, folder, verdict.cluster)
     if verdict.cluster is None:
         print(f"starting the workers, which first import NeMo; logs are in {folder.log(0).parent}", flush=True)
         with with_variables(local_variables(verdict.launch)):
@@ -33,6 +35,7 @@ def launch(verdict: Verdict, folder: RunFolder, report: dict[str, Any], write_on
             report |= {"state": "submitted", "job_id": job.id}
             return
         report |= follow(job)
+    earlier_peaks(verdict.recipe, verdict.cluster)  # which records this one
     print("\n" + outcome(report, folder), file=sys.stderr if report["error"] else sys.stdout)
 
 
