@@ -28,7 +28,7 @@ FAMILY = Family[Llama3, Text](
             "llama3-70b",
             "Llama 3 70B",
             Llama3(LLAMA3_70B, VOCABULARY),
-            SHARED | {"num_gpus": 64, "tp": 4, "pp": 4, "cp": 2, "vp": 5},
+            SHARED | {"num_gpus": 64, "tp": 4, "pp": 4, "cp": 2, "vp": 10},  # NVIDIA's VP of 5 leaves little room
             twin="tiny",
         ),
         Preset(

@@ -113,7 +113,7 @@ def test_the_communicator_file_is_checked(tmp_path):
 NAMES = ("num_gpus", "tp", "pp", "cp", "ep", "vp", "etp", "global_batch_size")
 PUBLISHED = {
     ("llm", "llama3-8b"): (8, 1, 1, 2, 1, 1, 1, 128),
-    ("llm", "llama3-70b"): (64, 4, 4, 2, 1, 5, 1, 128),
+    ("llm", "llama3-70b"): (64, 4, 4, 2, 1, 2 * 5, 1, 128),  # twice their VP, for the memory of torch's kernels
     ("llama4", "llama4-scout"): (256, 4, 1, 1, 16, 1, 4, 1024),
     ("llama4", "llama4-maverick"): (512, 4, 1, 1, 128, 1, 4, 1024),
     ("neva", "neva-llama3-8b"): (8, 1, 1, 2, 1, 1, 1, 128),

@@ -32,7 +32,7 @@ BROKEN = [
     ("fsdp-layout", "llama4 --model tiny --fsdp --tp 2 --etp 1", "--etp 1"),
     ("recompute", "flux --recompute none --recompute-layers 2", "no effect"),
     ("recompute", "flux --recompute full --recompute-modules mlp", "no effect"),
-    ("layer-count", "llm --model llama3-70b --recompute-layers 5", "the 4 blocks"),
+    ("layer-count", "llm --model llama3-70b --vp 5 --recompute-layers 5", "the 4 blocks"),
     ("offload", "flux --offload-layers 1 --recompute full", "--recompute full"),
     ("offload", "llm --model tiny --offload-layers 1 --pp 2", "--pp 2"),
     ("state-fits", "flux --model flux-dev --no-fsdp", "= 89.3 GB, and h100 has 80.0 GB"),
