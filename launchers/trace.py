@@ -35,7 +35,7 @@ def trace_faults(plan: Plan) -> list[Fault]:
     if needing := plan.needing(TE):
         flags = some([as_typed(name, value) for name, value in needing.items()])
         message = f"--trace cannot follow {flags}: Transformer Engine's layers need a GPU"
-        return [Fault("trace", message, "drop --trace, or trace the plan without those flags")]
+        return [Fault("trace", message, "drop --trace; or trace the plan without those flags")]
     missing = stack_faults() if worker_python() == sys.executable else []
     return [replace(each, rule="trace", message=f"--trace builds the model, and {each.message}") for each in missing]
 

@@ -116,6 +116,10 @@ def judge(family: Family, command: Command, is_trial: bool = False) -> Verdict:
             _plan_for_slurm(verdict, cluster, is_trial)
         if command.rehearse:
             _rehearse(verdict, is_trial)
+        if command.trace:
+            from launchers.trace import trace_faults  # only here, to keep a dry run quick
+
+            verdict.faults += trace_faults(verdict.rehearsed or verdict.recipe)
         if command.write_only:
             verdict.faults += _write_only_faults(verdict, command)
         if command.rehearse and verdict.faults:

@@ -78,3 +78,8 @@ def test_a_trace_that_dies_is_a_refusal_and_leaves_no_run(tmp_path, monkeypatch)
     monkeypatch.setattr(trace, "worker_python", lambda: str(python))
     outcome = call("llm", "--model", "tiny", "--trace", "--log-dir", tmp_path / "runs")
     assert outcome.status == 2 and "no such module" in outcome.stderr and not (tmp_path / "runs").exists()
+
+
+def test_a_command_that_is_said_to_pass_can_be_traced():
+    outcome = dry_run("llm --model llama3-8b --precision fp8 --global-batch-size 50 --trace")
+    assert outcome.rules == ["global-batch", "trace"] and "--trace" not in outcome.json["command"]
