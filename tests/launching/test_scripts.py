@@ -53,8 +53,9 @@ def forks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", [family.name for family in FAMILIES if family.name != "flux"])
-def test_every_other_script_plans_a_twin_that_the_worker_trains(tmp_path, forks, family):
+def test_every_other_script_plans_a_twin_that_the_worker_trains(tmp_path, monkeypatch, forks, family):
     """From the plan on, all scripts launch as FLUX's does. These workers are forked, to import NeMo once."""
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # each environment has a server of its own
     flags = ["--model", "tiny", "--fsdp-double-buffer", "--max-steps", 2, "--dry-run", "--json"]
     outcome = run(*script(family, *flags), cwd=tmp_path)
     assert outcome.status == 0 and outcome.json["synthetic_data"] and "synthetic batches" in outcome.stderr
