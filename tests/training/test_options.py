@@ -40,6 +40,7 @@ VALUES = {"gpu": "gb200", "gpus_per_node": 4, "frames": 9, "min_lr": 1e-5, "free
 VALUES |= {"profile_steps": "2-3", "profile_ranks": "1"}
 VALUES |= {"ema": 0.9, "lora_dropout": 0.1, "adam_beta1": 0.8, "adam_beta2": 0.9, "lr_schedule": "linear"}
 VALUES |= {"data_encoding": "cp1252", "pack": True, "val_fraction": 0.5}
+VALUES["sample_prompt"] = "a cat"
 VALUES["finetune"] = "lora"  # "full" changes defaults that twins pin, so it has a test of its own
 # These two decide whether a plan is refused, and test_rules.py shows that they do.
 CHECKS_ONLY = {"gpu_memory_gb", "memory_check"}
@@ -100,6 +101,7 @@ def built(recipe):
                     type(module).__name__,
                     getattr(module.forward, "func", type(module.forward)),
                     getattr(module, "alpha", getattr(module, "scale", 0)),
+                    getattr(module, "p", 0),  # of a dropout
                 )
             )
     return re.sub(r"0x[0-9a-f]+", "", repr(found))

@@ -131,5 +131,5 @@ def test_the_estimate_has_room_for_the_encoders_and_for_decoding(family, model, 
     options = options | {"data": "features", "encoded": True, "height": 320, "width": 576, "recompute": "full"}
     recipe = recipe_of(family, model, **options, sample_prompt="a")
     found, (decoding,) = recipe.estimate().bytes, on_ranks(1, decoding_peak, recipe)
-    assert found.sampling + found.activations - encoders == pytest.approx(decoding, rel=0.03)
+    assert found.sampling + found.activations + found.backward - encoders == pytest.approx(decoding, rel=0.03)
     assert recipe_of(family, model, **options).estimate().bytes.sampling == 0

@@ -20,6 +20,6 @@ def test_decode_in_fp32(tmp_path):
 
     seeded_model("flux", "tiny").save_pretrained(tmp_path)
     model, request = published_model(recipe_of("flux", precision="bf16")), Request("a cat", seed=0, steps=1)
-    assert model.sample(tmp_path, request).size == (64, 64)
+    assert [frame.size for frame in model.sample(tmp_path, request)] == [(64, 64)]
     with mock.patch("recipes.backend.published.denoiser.decode_in_fp32"), pytest.raises(RuntimeError, match="type"):
         model.sample(tmp_path, request)
