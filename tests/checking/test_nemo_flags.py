@@ -23,7 +23,7 @@ PAIRS = [
     ("-tp", "--tensor_parallel_size", "8", "--tp 8"),
     ("-pp", "--pipeline_parallel_size", "8", "--pp 8"),
     ("-cp", "--context_parallel_size", "1", "--cp 1"),
-    ("-vp", "--virtual_pipeline_parallel_size", "10", "--vp 10"),
+    ("-vp", "--virtual_pipeline_parallel_size", "5", "--vp 5"),
     ("--model=llama4-scout -ep", "--model=llama4-scout --expert_parallel_size", "8", "--model=llama4-scout --ep 8"),
     (
         "--model=llama4-scout -et",

@@ -22,6 +22,7 @@ CONTEXT = {
     "double_buffer_pool": {"fsdp_double_buffer": True},
     "fp8_recipe": {"precision": "fp8"},
     "keep_fp8_transpose_cache": {"precision": "fp8", "fsdp": True},
+    "per_device_batch_size": {"global_batch_size": None},
     "grad_precision": {"precision": "bf16"},
     "lora_rank": {"finetune": "lora"},
     "lora_alpha": {"finetune": "lora"},
@@ -40,7 +41,7 @@ VALUES = {"gpu": "gb200", "gpus_per_node": 4, "frames": 9, "min_lr": 1e-5, "free
 VALUES |= {"profile_steps": "2-3", "profile_ranks": "1"}
 VALUES |= {"ema": 0.9, "lora_dropout": 0.1, "adam_beta1": 0.8, "adam_beta2": 0.9, "lr_schedule": "linear"}
 VALUES |= {"data_encoding": "cp1252", "pack": True, "val_fraction": 0.5}
-VALUES["sample_prompt"] = "a cat"
+VALUES |= {"sample_prompt": "a cat", "per_device_batch_size": 3}
 VALUES["finetune"] = "lora"  # "full" changes defaults that twins pin, so it has a test of its own
 # These two decide whether a plan is refused, and test_rules.py shows that they do.
 CHECKS_ONLY = {"gpu_memory_gb", "memory_check"}
@@ -130,6 +131,7 @@ def test_every_option_of_a_recipe_has_an_effect_or_is_refused(tmp_path, real_dat
     for name, option in ((name, option) for name, option in options.items() if name not in CUSTOM):
         base = {"gpu": "h100", "num_gpus": 16, "global_batch_size": 32} | CONTEXT.get(name, {})
         base |= {} if name == "compile" else {"compile": False}  # which would take its time to set up
+        base |= {"data": files["data"]} if name == "trigger" else {}
         before = recipe_of(family, model, **base)
         after = recipe_of(family, model, **base | {name: files.get(name) or other_value(option, before.settings[name])})
         assert before.settings[name] != after.settings[name]
