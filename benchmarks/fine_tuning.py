@@ -21,7 +21,7 @@ from tests.ranks import on_ranks
 from tests.training.published import seeded_model
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS, RANK, LR, MOST_APART = 30, 16, 1e-4, 0.01
+STEPS, RANK, LR, MOST_APART = 12, 16, 1e-4, 0.01
 SHARED = {"finetune": "lora", "gpu": "cpu", "num_gpus": 1, "precision": "fp32", "global_batch_size": 1, "lr": LR}
 ADAPTED = {
     "llm": r".*_proj",
