@@ -25,8 +25,11 @@ def load(cpu: bool) -> None:
         raise RecipeError(faults)
     if cpu:
         _adapt_torch_to_cpu()
+    from recipes.backend.patches.imports import import_on_demand, transformers_without_sklearn
     from recipes.backend.patches.megatron_import import no_extension_build, no_fused_helpers
 
+    import_on_demand.apply()
+    transformers_without_sklearn.apply()
     with no_extension_build, no_fused_helpers if cpu else nullcontext():
         import_module("megatron.core")
     from recipes.backend import fsdp

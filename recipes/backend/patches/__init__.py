@@ -1,4 +1,4 @@
-"""Every change to, and private reach into, torch, Megatron, NeMo, Lightning and diffusers, by upstream project.
+"""Every change to, and private reach into, torch, Megatron, NeMo and their libraries, by upstream project.
 
 Each public function or class here says what it works around. The test of its name in `tests/upstream` shows the
 upstream fault, and so fails once an upgrade has made the workaround needless.
