@@ -2,6 +2,8 @@
 
 from importlib.util import find_spec
 from itertools import islice
+from math import ceil
+from statistics import mean
 from typing import TYPE_CHECKING
 
 from recipes.datasets.held_out import token_span
@@ -13,7 +15,7 @@ from recipes.datasets.summary import Summary
 from recipes.datasets.survey import Survey
 from recipes.datasets.text.forms import ANSWER, IMAGE, PLAIN, VIDEO
 from recipes.datasets.text.samples import CUT, TextSamples
-from recipes.datasets.text.sequences import padded_length, pads_by_step, stored_packs
+from recipes.datasets.text.sequences import needs_lengths, packs, padded_length, pads_by_step, stored_packs
 from recipes.datasets.text.stream import token_stream
 from recipes.files.text import DataError
 from recipes.models.transformer import LanguagePlan
@@ -30,11 +32,12 @@ MUCH_PADDING = 0.3
 CONVERSATIONS = 'give LLaVA\'s JSON: records with "image" and "conversations"'
 
 
-def summarize(plan: LanguagePlan, held_out: bool) -> Summary:
+def summarize(plan: LanguagePlan, held_out: bool, exact: bool = False) -> Summary:
+    """Unless it is `exact`, the lengths of a large set of chats are left for the launch to measure."""
     if prefix := token_prefix(plan.data.location):
         return _of_token_file(plan, prefix)
     vocabulary, notes = _vocabulary(plan)
-    reader = TextSamples(plan, vocabulary)
+    reader = TextSamples(plan, vocabulary, quick=not (exact or plan.training.epochs))
     found, kept, summary = checked(reader, held_out)
     refuse(_unsuited(plan, found))
     summary.notes += notes
@@ -52,6 +55,8 @@ def summarize(plan: LanguagePlan, held_out: bool) -> Summary:
             summary.for_ranks = lambda: [token_stream(each, vocabulary.document) for each in parts]
         elif summary.is_whole and reader.skims:
             _add_skimmed(summary, plan, reader, found, kept)
+            if needs_lengths(plan):
+                summary.for_ranks = lambda: summarize(plan, held_out, exact=True)
         elif summary.is_whole:
             _add_sequences(summary, plan, found, kept)
         if (summary.padding_fraction or 0) > MUCH_PADDING and not plan.data.pack:
@@ -134,7 +139,7 @@ def _add_stream(summary: Summary, plan: LanguagePlan, reader: TextSamples, kept:
 
 def _add_skimmed(summary: Summary, plan: LanguagePlan, reader: TextSamples, found: Survey, kept: Selection) -> None:
     """The lengths of chats are not known. Those that the run starts with tell the tokens and the padding."""
-    seed, size = plan.training.seed, plan.batch.micro_batch_size
+    seed, size, room = plan.training.seed, _padded_together(plan), plan.data.seq_length
     count = -(-MOST_TOKENIZED // size) * size
 
     def write(writer: object) -> dict[str, list[int]]:
@@ -144,7 +149,17 @@ def _add_skimmed(summary: Summary, plan: LanguagePlan, reader: TextSamples, foun
     taken = kept.derived("lengths", write, (seed, count)).facts["lengths"]
     summary.sequences, summary.truncated = len(kept), found.notes[CUT.problem]
     summary.shapes = [f"about {round(sum(taken) * len(kept) / count):,} tokens"]
-    _add_padding(summary, plan, taken, size)
+    if not plan.data.pack:
+        return _add_padding(summary, plan, taken, size)
+    # The emptiest is the last, which counts for less among all the packs.
+    fills = sorted(sum(taken[each] for each in pack) for pack in packs(taken, room))
+    fill = mean(fills[1:] or [room])
+    summary.sequences, summary.padding_fraction = ceil(mean(taken) * len(kept) / fill), 1 - fill / room
+    summary.shapes.append(f"packed into about {plural(summary.sequences, 'sequence')} of {room:,}")
+
+
+def _padded_together(plan: LanguagePlan) -> int:
+    return plan.batch.global_batch_size if pads_by_step(plan) else plan.batch.micro_batch_size
 
 
 def _add_padding(summary: Summary, plan: LanguagePlan, taken: list[int], size: int) -> None:
@@ -161,7 +176,7 @@ def _add_sequences(summary: Summary, plan: LanguagePlan, found: Survey, kept: Se
     summary.sequences, summary.truncated = len(rows), found.notes[CUT.problem]
     summary.shapes = [f"{totals['sum']:,} tokens, and up to {totals['most']:,} in a sample"]
     if data.varies_in_size:
-        size = batch.global_batch_size if pads_by_step(plan) else batch.micro_batch_size
+        size = _padded_together(plan)
         count = min(plan.training.max_steps * batch.global_batch_size, MOST_FOLLOWED)
         taken = [
             lengths[index_at(place, len(lengths), plan.training.seed)] for place in range(-(-count // size) * size)

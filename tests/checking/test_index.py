@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import resource
 import shutil
 import subprocess
@@ -22,7 +23,9 @@ from recipes.datasets.selection import Selection
 from recipes.datasets.survey import Survey
 from recipes.datasets.text import samples
 from recipes.datasets.text.documents import Documents
+from recipes.datasets.text.sequences import stored_packs
 from recipes.datasets.text.template import Template
+from recipes.datasets.text.vocabulary import Vocabulary
 from recipes.datasets.views import Without
 from recipes.files import text
 from recipes.reading.fingerprint import fingerprint
@@ -279,7 +282,30 @@ def test_skimming_a_large_set_finds_all_that_tokenizing_each_chat_does(tmp_path,
         del found["data"]["padding_fraction"]
         found["said"] = [line for line in found["said"].splitlines() if "are padding" not in line]
     assert (skimmed["data"], skimmed["said"]) == (each["data"], each["said"])
-    assert planned("llm --seq-length 256 --skip-bad --pack --data", path) and calls["n"] > 100
+
+
+def test_the_launch_measures_a_large_set_that_the_check_skimmed_and_packs_it_as_a_small_one(tmp_path, monkeypatch):
+    draw = random.Random(0)
+    chats = [chat("q" * draw.randrange(1, 40), "é" * draw.randrange(1, 40)) for _ in range(2000)]
+    path = write_lines(tmp_path / "a.jsonl", [*chats, chat("q", "a" * 900)])
+    recipe = recipe_of("llm", data=path, seq_length=512, pack=True)
+
+    def packed():
+        reader = samples.TextSamples(recipe, Vocabulary.of_bytes(recipe.architecture))
+        return list(stored_packs(Selection(reader, Survey(reader, len(reader)), held_out=False), 512)[0])
+
+    expected, each = packed(), planned("llm --seq-length 512 --pack --data", path)["data"]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(samples, "MOST_TOKENIZED", 10)
+    calls, length = Counter(), samples.TextSamples._length
+    monkeypatch.setattr(samples.TextSamples, "_length", lambda *given: calls.update("n") or length(*given))
+    monkeypatch.setattr("recipes.datasets.index.parallel.ALONE_SECONDS", 1000)
+    skimmed = planned("llm --seq-length 512 --pack --data", path)["data"]
+    assert not calls and skimmed["epochs"] == pytest.approx(each["epochs"], rel=0.03) and skimmed["truncated"] == 1
+    assert skimmed["padding_fraction"] == pytest.approx(each["padding_fraction"], abs=0.02)
+    folder = RunFolder.create(recipe, tmp_path)
+    assert calls.pop("n") > 1900 and list(folder.path.glob("index/packs-*"))
+    assert packed() == expected and not calls
 
 
 def test_the_texts_that_a_template_looks_for_are_known():

@@ -71,7 +71,7 @@ class Copied:
 
     def _write(self, writer: Writer) -> dict[str, Any]:
         """A group's blobs are its schema and its pieces. Each row has its piece, and each blob its first row."""
-        pieces, rows, done = writer.column("pieces"), writer.column("first rows"), 0
+        pieces, rows, done = writer.column("pieces", "I"), writer.column("first rows", "I"), 0
         starts, failures = [], []
         with Progress("unpacking Parquet", sum(group.rows for group in self.groups), "rows") as progress:
             for number, group in enumerate(self.groups):

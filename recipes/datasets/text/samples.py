@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from recipes.datasets import images, videos
 from recipes.datasets.files import Flaw
 from recipes.datasets.reader import Facts, Note, Reader
-from recipes.datasets.records import Blob
+from recipes.datasets.records import Blob, Record
 from recipes.datasets.summary import ShownText
 from recipes.datasets.text.documents import Documents, holds_plain_text
 from recipes.datasets.text.forms import ANSWER, IMAGE, MEDIUM, PLAIN, VIDEO, Document, Medium
-from recipes.datasets.text.sequences import pads_by_step
+from recipes.datasets.text.sequences import needs_lengths
 from recipes.datasets.text.skimming import Skimmer
 from recipes.files.text import DataError
 from recipes.models.transformer import PATCH, Grid, LanguagePlan
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 MARKUP, PROMPT, SIGHT = "markup", "prompt", "sight"  # with ANSWER, the kinds of token
 MOST_CHARACTERS = 2**22  # of a sample. Tokenizing takes some hundred bytes for each.
-MOST_TOKENIZED = 50_000  # chats, unless the run needs the length of each
+MOST_TOKENIZED = 50_000  # chats that are each examined in full
 CUT = Note("longer than --seq-length, and cut", "raise --seq-length, to train on all of each")
 MOVED = Note(
     "with an answer in pixel coordinates, which the scaling of its image moves",
@@ -76,14 +76,15 @@ class TextSamples(Reader):
 
     data: Text
 
-    def __init__(self, plan: LanguagePlan, vocabulary: "Vocabulary | None") -> None:
+    def __init__(self, plan: LanguagePlan, vocabulary: "Vocabulary | None", quick: bool = False) -> None:
+        """A `quick` reader does not measure each chat of a large set, even if the run needs that."""
         self.model, self.data, self.vocabulary = plan.architecture, plan.data, vocabulary
         self.documents = Documents(plan.data, takes_clips=bool(self.model.frames_in_a_slice))
         self.records, data = self.documents.records, plan.data
         is_large = vocabulary and data.data_version > 1 and len(self) > MOST_TOKENIZED
-        needs_sizes = data.pack or pads_by_step(plan) or self.model.vision
-        self.skims = bool(is_large and not needs_sizes and holds_plain_text(data) is False)
-        self.at_once = 32 if self.model.vision else 2048 if self.skims else 256
+        self.goes_by_shape = bool(is_large and not self.model.vision and holds_plain_text(data) is False)
+        self.skims = self.goes_by_shape and (quick or not needs_lengths(plan))
+        self.at_once = 32 if self.model.vision else 2048 if self.goes_by_shape else 256
 
     @property
     def settings(self) -> object:  # type: ignore[override]
@@ -111,14 +112,22 @@ class TextSamples(Reader):
         return facts
 
     def outcomes(self, indices: Sequence[int]) -> Iterator[Facts | Flaw]:
-        if not self.skims:
+        if not self.goes_by_shape:
             return super().outcomes(indices)
         return self._skimmer.outcomes(zip(indices, self.records.many(indices), strict=True), self.outcome)
 
     @cached_property
     def _skimmer(self) -> Skimmer:
         assert self.vocabulary
-        return Skimmer(self.data.seq_length, self.vocabulary.template.looked_for())
+        looked_for = self.vocabulary.template.looked_for()
+        return Skimmer(self.data.seq_length, looked_for, None if self.skims else self._length)
+
+    def _length(self, record: Record) -> int:
+        """That of an ordinary chat, which needs no search for its answers."""
+        assert self.vocabulary
+        turns = self.documents.as_written(record).turns
+        text = self.vocabulary.template.render([{"role": turn.role, "content": turn.text} for turn in turns])
+        return len(self.vocabulary.markup(text)) - 1
 
     def tokens(self, document: Document) -> Tokens:
         assert self.vocabulary

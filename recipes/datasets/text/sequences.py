@@ -87,3 +87,8 @@ def pads_by_step(plan: LanguagePlan) -> bool:
     counts the padding, which must then not depend on the layout.
     """
     return plan.data.varies_in_size and bool(plan.parallelism.pp > 1 or plan.architecture.expert_dimensions())
+
+
+def needs_lengths(plan: LanguagePlan) -> bool:
+    """Whether the ranks must know the length of each sample before they read it."""
+    return bool(plan.data.pack or pads_by_step(plan))

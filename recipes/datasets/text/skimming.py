@@ -1,9 +1,10 @@
-"""Checking a large set of chats without tokenizing each, for a run that does not need their lengths.
+"""Checking a large set of chats without examining each.
 
 Chats that have the same fields and roles, and only ordinary text in them, fare alike. So one stands for the others.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from recipes.datasets.files import Flaw
@@ -19,9 +20,12 @@ UNLIKE: tuple[object, int, list[str]] = (None, 0, [])  # any other chat
 
 
 class Skimmer:
-    def __init__(self, room: int, looked_for: Iterable[str]) -> None:
-        """`room` is in tokens. `looked_for` are the texts for which the chat template searches a turn."""
-        self.room, self.special = room, {*MARKS, *looked_for}
+    def __init__(self, room: int, looked_for: Iterable[str], length: Callable[[Record], int] | None) -> None:
+        """`room` is in tokens. `looked_for` are the texts for which the chat template searches a turn.
+
+        Without `length`, a chat is given the size of the one that stands for it.
+        """
+        self.room, self.special, self.length = room, {*MARKS, *looked_for}, length
 
     def outcomes(
         self, records: Iterable[tuple[int, Record | Flaw]], examine: Callable[[int], Facts | Flaw]
@@ -31,7 +35,11 @@ class Skimmer:
             shape, size, others = UNLIKE if isinstance(record, Flaw) else self._shape(record.fields)
             # A token has at least a byte, and the example has at least the markup.
             if (example := examples.get(shape)) and size + example.size < self.room:
-                yield example
+                yield (
+                    replace(example, size=self.length(record))
+                    if self.length and isinstance(record, Record)
+                    else example
+                )
                 continue
             yield (outcome := examine(index))
             is_ordinary = isinstance(outcome, Facts) and outcome.kinds == [ANSWER] and not outcome.notes
