@@ -14,7 +14,7 @@ from launchers.run_folder import RunFolder
 from launchers.slurm.cluster import Cluster
 from recipes.api.recipe import Recipe
 from recipes.files.atomic import write_json
-from recipes.files.paths import absolute
+from recipes.files.paths import cache_home
 
 VERSION = 1
 MOST_KEPT = 50  # for each site
@@ -61,4 +61,4 @@ def _files(home: Path) -> list[Path]:
 
 def _home(recipe: Recipe, cluster: Cluster | None) -> Path:
     site = f"{(cluster.host or 'slurm') if cluster else 'local'}-{recipe.hardware.gpu}"
-    return absolute(os.getenv("XDG_CACHE_HOME") or "~/.cache") / "megarecipes" / "peaks" / quote(site, safe="")[:200]
+    return cache_home() / "peaks" / quote(site, safe="")[:200]

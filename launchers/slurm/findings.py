@@ -14,7 +14,7 @@ from launchers.slurm.script import python_of
 from recipes.api.recipe import Recipe
 from recipes.checks.installed import Stack, stack_faults
 from recipes.files.atomic import write_json
-from recipes.files.paths import absolute
+from recipes.files.paths import cache_home
 from recipes.spec.faults import Fault, plural
 from recipes.spec.parts import TE
 
@@ -92,4 +92,4 @@ def _file(cluster: Cluster, launch: Launch) -> Path:
 
 
 def _folder() -> Path:
-    return absolute(os.getenv("XDG_CACHE_HOME") or "~/.cache") / "megarecipes" / "sites"
+    return cache_home() / "sites"

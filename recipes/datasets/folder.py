@@ -16,7 +16,7 @@ from recipes.datasets.files import Flaw
 from recipes.datasets.formats import in_listed_order, splits_note
 from recipes.datasets.index.file import Writer
 from recipes.datasets.index.progress import Progress
-from recipes.datasets.index.scratch import first_of, key_of, path_of, scratch
+from recipes.datasets.index.scratch import key_of, path_of, scratch
 from recipes.datasets.index.stamps import Stamp, folders_below, suffix_of
 from recipes.datasets.index.store import stored
 from recipes.datasets.json_records import read_records
@@ -24,7 +24,7 @@ from recipes.datasets.records import Record, RecordSource
 from recipes.datasets.tables import read_rows
 from recipes.files.text import DataError
 from recipes.spec.data import Captioned
-from recipes.spec.faults import plural, refusal, some
+from recipes.spec.faults import first_of, plural, refusal, some
 
 if TYPE_CHECKING:
     from sqlite3 import Connection

@@ -14,11 +14,11 @@ from recipes.datasets.files import Flaw, Undecodable
 from recipes.datasets.index.file import Index, Writer
 from recipes.datasets.index.parallel import chunks, on_all_cores
 from recipes.datasets.index.progress import Progress
-from recipes.datasets.index.scratch import first_of, key_of, path_of, scratch
+from recipes.datasets.index.scratch import key_of, path_of, scratch
 from recipes.datasets.index.stamps import files_below, state_of, suffix_of
 from recipes.datasets.index.store import stamp_of, stored
 from recipes.datasets.reader import Facts, Note, Reader
-from recipes.spec.faults import Finding, plural, shown, some
+from recipes.spec.faults import Finding, first_of, plural, shown, some
 
 if TYPE_CHECKING:
     from sqlite3 import Connection

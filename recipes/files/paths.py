@@ -11,6 +11,11 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
+def cache_home() -> Path:
+    """Where commands keep what they can find out again."""
+    return absolute(os.getenv("XDG_CACHE_HOME") or "~/.cache") / "megarecipes"
+
+
 def is_litter(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Self
 
 # A message, its fix, and then any options that it would not hold without, where the user may have left those unset.
@@ -82,8 +83,12 @@ def either(values: Iterable[object]) -> str:
 
 def some(items: Sequence[str], most: int = 10) -> str:
     """Join at most `most` items with commas, and say how many are left out."""
-    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + rest
+    return first_of(items, len(items), most)
+
+
+def first_of(items: Iterable[str], count: int, most: int = 10) -> str:
+    """As `some`, for `count` items that are not in a list."""
+    return ", ".join(islice(items, most)) + (f" and {count - most:,} more" if count > most else "")
 
 
 def shown(value: object, most: int = 60) -> str:

@@ -1,8 +1,7 @@
 """Sorting and matching the names of more files than should be held in memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from itertools import islice
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -30,8 +29,3 @@ def key_of(path: object) -> bytes:
 
 def path_of(key: bytes) -> str:
     return key.replace(b"\0", b"/").decode(errors="surrogatepass")
-
-
-def first_of(names: Iterable[str], count: int, most: int = 10) -> str:
-    """As `faults.some`, for `count` names that are not in a list."""
-    return ", ".join(islice(names, most)) + (f" and {count - most:,} more" if count > most else "")

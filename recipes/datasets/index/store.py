@@ -19,7 +19,7 @@ from recipes.datasets.index.file import VERSION, DamagedIndex, Index, Writer
 from recipes.datasets.index.progress import say
 from recipes.datasets.index.stamps import Stamp, digest_of, take_stamp
 from recipes.files.atomic import write_json
-from recipes.files.paths import absolute
+from recipes.files.paths import cache_home
 from recipes.spec.faults import refusal
 
 IN_A_RUN, STAMPS = "index", "stamps.json"
@@ -46,7 +46,7 @@ _used: Used | None = None
 
 
 def cache_folder() -> Path:
-    return absolute(os.getenv("XDG_CACHE_HOME") or "~/.cache") / "megarecipes" / "index"
+    return cache_home() / "index"
 
 
 def use_run_folder(folder: Path) -> None:
