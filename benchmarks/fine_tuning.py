@@ -3,7 +3,6 @@
 Both sides take each step in turn, in one process, with one thread.
 """
 
-import argparse
 import random
 import statistics
 import sys
@@ -21,31 +20,23 @@ from tests.ranks import on_ranks
 from tests.training.published import seeded_model
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS, RANK, LR, MOST_APART = 12, 16, 1e-4, 0.01
+STEPS, RANK, LR, MOST_APART = 30, 16, 1e-4, 0.01
 SHARED = {"finetune": "lora", "gpu": "cpu", "num_gpus": 1, "precision": "fp32", "global_batch_size": 1, "lr": LR}
 ADAPTED = {
     "llm": r".*_proj",
     "flux": r".*blocks\..*(to_[qkv]|to_out\.0|_proj|to_add_out|net\.0\.proj|net\.2|proj_\w+|linear)",
 }
-# Our layers join these, which therefore share their first matrix.
-JOINED = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj", "to_k": "to_q", "to_v": "to_q"}
 
 
-def with_adapter(network: Any, family: str, folder: Path, untied: bool) -> Any:
+def with_adapter(network: Any, family: str, folder: Path) -> Any:
     import peft
 
     adapted = peft.get_peft_model(network, peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=ADAPTED[family]))
-    firsts = {name: layer for name, layer in adapted.named_modules() if name.endswith("lora_A.default")}
-    pairs = [(firsts[name], firsts[name.replace(own, JOINED[own])]) for name in firsts for own in JOINED if own in name]
-    for copy, original in pairs:
-        copy.weight.data.copy_(original.weight)
     adapted.save_pretrained(folder)
-    for copy, original in () if untied else pairs:
-        copy.weight = original.weight
     return adapted.train()
 
 
-def language(folder: Path, untied: bool) -> tuple[Any, Any, Callable]:
+def language(folder: Path) -> tuple[Any, Any, Callable]:
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -55,7 +46,7 @@ def language(folder: Path, untied: bool) -> tuple[Any, Any, Callable]:
         chat(f"Which ferry leaves pier {a} at {b}?", f"The keeper says that it is ferry {a + b}.") for a, b in pairs
     ]
     data = {"data": write_lines(folder / "chats.jsonl", chats), "pack": True, "seq_length": 256}
-    peer = with_adapter(AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32), "llm", folder, untied)
+    peer = with_adapter(AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32), "llm", folder)
 
     def loss(batch: dict, model: Any) -> Any:
         logits = peer(batch["tokens"], position_ids=model.positions, use_cache=False).logits
@@ -65,12 +56,12 @@ def language(folder: Path, untied: bool) -> tuple[Any, Any, Callable]:
     return llm.finetune_recipe(init_from=BASE, init_adapter=folder, **data, **SHARED), peer, loss
 
 
-def denoiser(folder: Path, untied: bool) -> tuple[Any, Any, Callable]:
+def denoiser(folder: Path) -> tuple[Any, Any, Callable]:
     import torch
     from diffusers import FluxPipeline
 
     (network := seeded_model("flux", "tiny")).save_pretrained(folder / "model")
-    peer, size = with_adapter(network, "flux", folder, untied), {"height": 256, "width": 256, "text_length": 64}
+    peer, size = with_adapter(network, "flux", folder), {"height": 256, "width": 256, "text_length": 64}
 
     def loss(batch: dict, model: Any) -> Any:
         clean, noise = (FluxPipeline._pack_latents(batch[name], *batch[name].shape) for name in ("latents", "noise"))
@@ -82,13 +73,13 @@ def denoiser(folder: Path, untied: bool) -> tuple[Any, Any, Callable]:
     return flux.finetune_recipe("tiny", init_from=folder / "model", init_adapter=folder, **size, **SHARED), peer, loss
 
 
-def both_sides(make: Callable, folder: Path, untied: bool) -> list[dict[str, float]]:
+def both_sides(make: Callable, folder: Path) -> list[dict[str, float]]:
     import torch
     from lightning.pytorch.callbacks import LambdaCallback
 
     from recipes.backend.callbacks.steps import StepRecorder
 
-    recipe, peer, loss = make(folder, untied)
+    recipe, peer, loss = make(folder)
     assert recipe.tuning.lora_rank == RANK
     model, data, trainer, _ = recipe.replace(max_steps=STEPS, save=False).build(folder)
     trained = [weight for weight in peer.parameters() if weight.requires_grad]
@@ -115,9 +106,6 @@ def both_sides(make: Callable, folder: Path, untied: bool) -> list[dict[str, flo
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--untied", action="store_true", help="peft trains each copy of a shared matrix by itself")
-    untied = parser.parse_args().untied
     columns = (
         "model",
         "first loss",
@@ -133,7 +121,7 @@ def main() -> int:
     missed = False
     for name, make in (("SmolLM2 135M", language), ("FLUX's twin", denoiser)):
         with tempfile.TemporaryDirectory() as folder:
-            (steps,) = on_ranks(1, both_sides, make, Path(folder), untied)
+            (steps,) = on_ranks(1, both_sides, make, Path(folder), seconds=3600)
         apart = max(abs(step["loss"] / step["theirs"] - 1) for step in steps)
         ours, theirs = (statistics.median(step[key] for step in steps[2:]) for key in ("seconds", "their_seconds"))
         low, ratio, high = statistics.quantiles(step["seconds"] / step["their_seconds"] for step in steps[2:])

@@ -16,7 +16,7 @@ CONTEXT.set_forkserver_preload(["tests.preload"])
 TIME_LIMIT = 300
 
 
-def on_ranks(count, function, *args):
+def on_ranks(count, function, *args, seconds=TIME_LIMIT):
     """Each rank's result of `function(*args)`, in the environment that torchrun would give it."""
     with socket.socket() as reserved, tempfile.TemporaryDirectory() as logs:
         # While it is bound, only a socket that asks for this very port can have it, as rank 0 does.
@@ -32,15 +32,15 @@ def on_ranks(count, function, *args):
             process.start()
             send.close()
         try:
-            return _collect([receive for receive, _ in pipes], Path(logs))
+            return _collect([receive for receive, _ in pipes], Path(logs), seconds)
         finally:
             for process in ranks:
                 process.kill()
                 process.join()
 
 
-def _collect(pipes, logs):
-    results, deadline = {}, time.monotonic() + TIME_LIMIT
+def _collect(pipes, logs, seconds):
+    results, deadline = {}, time.monotonic() + seconds
     while len(results) < len(pipes):
         ready = wait([pipe for rank, pipe in enumerate(pipes) if rank not in results], deadline - time.monotonic())
         assert ready, f"the ranks hung:\n{(logs / '0').read_text()[-12000:]}"

@@ -83,7 +83,8 @@ def _learning(recipe: Recipe) -> str:
         return text
     factor, reason = recipe.architecture.exported_rank(tuning.lora_targets)
     exported = f"; exported as rank {factor * tuning.lora_rank}, since {reason}" if factor > 1 else ""
-    return f"{text}; LoRA of rank {tuning.lora_rank}, alpha {tuning.lora_alpha:g}{exported}"
+    separate = ", with joined layers adapted separately" if tuning.lora_separate else ""
+    return f"{text}; LoRA of rank {tuning.lora_rank}, alpha {tuning.lora_alpha:g}{separate}{exported}"
 
 
 def _weights(recipe: Recipe) -> str:

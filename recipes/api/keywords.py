@@ -65,6 +65,7 @@ class DataKeywords(TypedDict, total=False):
     lora_alpha: float | None
     lora_targets: str | list[str] | tuple[str, ...] | None
     lora_dropout: float | None
+    lora_separate: bool | None
     init_from: str | PathLike[str] | None
     init_adapter: str | PathLike[str] | None
     init_vision: str | PathLike[str] | None

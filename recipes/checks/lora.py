@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from recipes.checks.registry import rule, rule_for
 from recipes.spec.faults import Findings, some
+from recipes.spec.fixes import drop
 from recipes.spec.options import as_typed, flag
 from recipes.spec.plan import Plan
 from recipes.stored.weights import WeightsError
@@ -13,7 +14,7 @@ from recipes.stored.weights import WeightsError
 if TYPE_CHECKING:
     from recipes.stored.adapters import Adapter
 
-OPTIONS = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "init_adapter")
+OPTIONS = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "lora_separate", "init_adapter")
 
 
 @rule
@@ -37,6 +38,8 @@ def lora(plan: Plan) -> Findings:
     for target in tuning.lora_targets:
         if not any(group.adapted.of((target,)) for group in groups):
             yield f"{plan.model} has no {target} layers for LoRA to adapt", "drop --lora-targets"
+    if tuning.lora_separate and not any(group.separate.of(tuning.lora_targets) for group in groups):
+        yield f"--lora-separate divides none of the layers of {plan.model} that LoRA adapts here", drop("lora_separate")
     for target, reason in plan.architecture.needed_targets.items():
         if tuning.lora_targets and target not in tuning.lora_targets:
             yield f"{plan.model} needs adapters for its {target}: {reason}", "drop --lora-targets"
@@ -70,9 +73,9 @@ def init_adapter(plan: Plan) -> Findings:
     targets = {part.target for name in adapter.layers for part in model.parts_of(name)}
     if tuning.lora_targets and (left := sorted(targets.difference(tuning.lora_targets))):
         yield f"--lora-targets leaves out the adapter's {left[0]} layers", "drop --lora-targets"
-    if (rank := adapter.rank_in(model)) > tuning.lora_rank:
-        message = f"the adapter needs rank {rank} here, where layers such as q, k and v are one"
-        yield f"{message}, and --lora-rank is {tuning.lora_rank}", "drop --lora-rank"
+    if (rank := adapter.rank_in(model, tuning.lora_separate)) > tuning.lora_rank:
+        why = "" if tuning.lora_separate else " where layers such as q, k and v are one"
+        yield f"the adapter needs rank {rank}{why}, and --lora-rank is {tuning.lora_rank}", "drop --lora-rank"
 
 
 def _of_another_model(plan: Plan, adapter: "Adapter") -> list[str]:

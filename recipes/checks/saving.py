@@ -19,7 +19,17 @@ from recipes.stored.hub import NotCachedError, json_object
 from recipes.stored.published import MARKS, SingleFile, Source, source_of
 from recipes.stored.weights import FLOATS, WeightsError
 
-MODEL_OPTIONS = ("finetune", "freeze", "lora_rank", "lora_alpha", "lora_targets", "ema", "init_from", "init_vision")
+MODEL_OPTIONS = (
+    "finetune",
+    "freeze",
+    "lora_rank",
+    "lora_alpha",
+    "lora_targets",
+    "lora_separate",
+    "ema",
+    "init_from",
+    "init_vision",
+)
 SCHEDULE_OPTIONS = ("max_steps", "lr", "lr_schedule", "min_lr", "warmup_steps", "adam_beta1", "adam_beta2", "adam_eps")
 # A resumed run may change these with a warning. Any other option that bears on training needs --allow-changes.
 COURSE_OPTIONS = ("seed", "data", "global_batch_size", "precision", "grad_precision", *SCHEDULE_OPTIONS)

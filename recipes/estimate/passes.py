@@ -16,7 +16,11 @@ def work_of(plan: Plan, layout: Parallelism | None = None) -> Mapping[str, Work]
     layout = layout or plan.parallelism
     within_stage = Parallelism(tp=layout.tp, cp=layout.cp, etp=layout.etp, sequence_parallel=layout.sequence_parallel)
     tuning = tuple(
-        (is_trained(plan, group), plan.tuning.lora_rank if adapter_parameters(plan, group) else 0)
+        (
+            is_trained(plan, group),
+            plan.tuning.lora_rank if adapter_parameters(plan, group) else 0,
+            group.separate.among(plan.tuning.lora_targets) if plan.tuning.lora_separate else (),
+        )
         for group in plan.architecture.groups
     )
     fused = not plan.hardware.is_cpu
@@ -31,14 +35,16 @@ def _work(
     width: int,
     fused: bool,
     kernels: Kernels,
-    tuning: tuple[tuple[bool, int], ...],
+    tuning: tuple[tuple[bool, int, tuple[str, ...]], ...],
 ) -> Mapping[str, Work]:
     work, backward = {}, False
-    learning = {group.tower for group, how in zip(model.groups, tuning, strict=True) if any(how)}
-    for group, (trained, lora_rank) in zip(model.groups, tuning, strict=True):
+    learning = {group.tower for group, how in zip(model.groups, tuning, strict=True) if any(how[:2])}
+    for group, (trained, lora_rank, separate) in zip(model.groups, tuning, strict=True):
         backward = backward or group.tower in learning  # and so through every later tower
         compiled = kernels.compile and bool(group.blocks)
-        work[group.name] = Work(layout, width, fused, trained, backward, lora_rank, compiled, kernels.library != "te")
+        work[group.name] = Work(
+            layout, width, fused, trained, backward, lora_rank, separate, compiled, kernels.library != "te"
+        )
     model.count_work(data, work)
     return work
 

@@ -45,7 +45,8 @@ def is_trained(plan: Plan, group: Weights) -> bool:
 def adapter_parameters(plan: Plan, group: Weights) -> int:
     tuning = plan.tuning
     is_adapted = tuning.finetune == "lora" and group.tower not in tuning.freeze
-    return tuning.lora_rank * group.adapted.of(tuning.lora_targets) if is_adapted else 0
+    counts = [group.adapted, group.separate] if tuning.lora_separate else [group.adapted]
+    return tuning.lora_rank * sum(each.of(tuning.lora_targets) for each in counts) if is_adapted else 0
 
 
 def on_stage(plan: Plan, stage: int) -> Iterator[tuple[Weights, float]]:

@@ -69,6 +69,7 @@ class Flux(Denoiser):
                 split=2 * (stream + linear(h, 6 * h)),
                 blocks=self.joint_blocks,
                 adapted=Adapted(2 * attention, 2 * mlp, 2 * (h + 6 * h)),
+                separate=Adapted(2 * 2 * h),
             ),
             Weights(
                 "single blocks",
@@ -77,6 +78,7 @@ class Flux(Denoiser):
                 split=stream + linear(h, 3 * h),
                 blocks=self.single_blocks,
                 adapted=Adapted(attention, mlp, h + 3 * h),
+                separate=Adapted(2 * h),
             ),
             Weights("output", "denoiser", whole=linear(h, 2 * h) + linear(h, PATCH_VALUES)),
         )
@@ -101,7 +103,7 @@ class Flux(Denoiser):
         work.linear(norms, h, 3 * norms * part)
         # A norm's input, what its gate weighs, and its output unless that is compiled.
         work.keep(norms * (2 if work.compiled else 3) * tokens * h)
-        work.linear(tokens, h, 3 * part)
+        work.linear(tokens, h, 3 * part, adapters=3 if work.separate else 1)
         work.rms_norm(2 * tokens * part)
         work.keep(tokens * (4 if joint or work.fused or work.compiled else 6) * part)
         work.keep(0 if work.compiled else tokens * 4 * HEAD_SIZE)  # the rotary embedding's sines and cosines

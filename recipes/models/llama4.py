@@ -135,13 +135,13 @@ class Llama4(Language):
             text.mlp(work["dense blocks"], tokens, self.mlp_copies, decoder=True)
         text.normalize(routed, held)
         with routed.inside("mlp", inputs=held * h):
-            routed.linear(held, h, self.experts, adapted=False)
+            routed.linear(held, h, self.experts, adapters=0)
             routed.keep(held * layout.etp * h)  # sorted by expert, to be weighed by the router
             # Every token passes the shared expert and one routed one. The routed ones are taken to be evenly loaded.
             for count, ranks, keeps in ((tokens, layout.tp, 0), (held * layout.etp, layout.etp, None)):
-                routed.linear(count, h, 2 * self.expert_ffn / ranks, keeps=keeps, adapted=False)
+                routed.linear(count, h, 2 * self.expert_ffn / ranks, keeps=keeps, adapters=0)
                 routed.keep(count * self.expert_ffn / ranks * self.mlp_copies)
-                routed.linear(count, self.expert_ffn / ranks, h, adapted=False)
+                routed.linear(count, self.expert_ffn / ranks, h, adapters=0)
 
     def expert_dimensions(self) -> tuple[int, int]:
         return self.experts, self.expert_ffn

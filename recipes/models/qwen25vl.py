@@ -6,7 +6,7 @@ from math import ceil, isqrt
 from typing import Any, ClassVar, Self
 
 from recipes.models.transformer import FREE_KEYS, PATCH, Chat, Grid, Language, Stack, two_layers
-from recipes.spec.architecture import Published, Weights
+from recipes.spec.architecture import Adapted, Published, Weights
 from recipes.spec.data import SizedImages
 from recipes.spec.work import Work
 
@@ -86,7 +86,8 @@ class Qwen25VL(Language):
     def vision_weights(self, vision: Stack) -> Iterator[Weights]:
         merged, h = vision.hidden * MERGED**2, self.text.hidden
         yield Weights("patch embeddings", "vision", whole=3 * FRAMES * PATCH**2 * vision.hidden + vision.norm)
-        yield vision.block("vision blocks", "vision")
+        # transformers joins its q, k and v too.
+        yield vision.block("vision blocks", "vision", separate=Adapted(mlp=vision.hidden))
         yield Weights("projector", "projector", whole=h, split=(merged + 1) * merged + merged * h)
 
     def count_vision_work(self, vision: Stack, data: SizedImages, work: Mapping[str, Work]) -> None:

@@ -131,7 +131,7 @@ class Sdxl(Denoiser):
         def convolve(tally: Work, count: int, inputs: int, outputs: int) -> None:
             # For its norm, for itself, and uncompiled for its activation function; trained or not.
             tally.keep((2 if tally.compiled else 3) * count * inputs)
-            tally.linear(count, 9 * inputs, outputs, keeps=0, adapted=False)
+            tally.linear(count, 9 * inputs, outputs, keeps=0, adapters=0)
 
         loose.linear(pixels[first], 9 * 4, first, keeps=data.text_length * text, on_data=True)
         convolve(loose, pixels[first], first, 4)
@@ -143,9 +143,9 @@ class Sdxl(Denoiser):
             resnet.stream = pixels[o] * i
             convolve(resnet, pixels[o], i, o)
             convolve(resnet, pixels[o], o, o)
-            resnet.linear(1, 4 * first, o, adapted=False)
+            resnet.linear(1, 4 * first, o, adapters=0)
             if i != o:
-                resnet.linear(pixels[o], i, o, keeps=0, adapted=False)
+                resnet.linear(pixels[o], i, o, keeps=0, adapters=0)
         for h in (width for width, depth in zip(self.channels, self.depths, strict=True) if depth):
             tokens, stacks = pixels[h], self._stacks(h)
             loose.keep(stacks * tokens * h)

@@ -61,6 +61,7 @@ class Stack:
             "whole": 2 * self.norm + (2 * h if self.bias else 0),
             "split": h * (qkv + self.queries + up + self.ffn) + biases,
             "adapted": Adapted((h + qkv) + (self.queries + h), (h + up) + (self.ffn + h) if self.ffn else 0),
+            "separate": Adapted(2 * h, h if self.gated and self.ffn else 0),
             "blocks": self.layers,
         }
         return Weights(name, tower, **counts | details)
@@ -75,7 +76,8 @@ class Stack:
         work.stream, work.keys = outer * h, 2 * keys * kv if decoder else 0
         self.normalize(work, outer)
         # Under sequence parallelism a layer gathers its input again for backward, and an adapter keeps it whole.
-        work.linear(tokens, h, part + 2 * kv, keeps=(tokens if work.lora_rank else outer) * h)
+        adapters = 3 if "attention" in work.separate else 1
+        work.linear(tokens, h, part + 2 * kv, keeps=(tokens if work.lora_rank else outer) * h, adapters=adapters)
         work.attention(tokens, keys, part, causal=decoder)
         work.keep(tokens * 2 * (part + kv))  # queries, keys, values and the output
         if rotary and not work.compiled:
@@ -94,9 +96,8 @@ class Stack:
         outer, ffn = held_tokens(work, tokens, decoder), self.ffn / work.layout.tp
         with work.inside("mlp", inputs=outer * self.hidden):
             self.normalize(work, outer)
-            work.linear(
-                tokens, self.hidden, self.up / work.layout.tp, keeps=(tokens if work.lora_rank else outer) * self.hidden
-            )
+            keeps, adapters = (tokens if work.lora_rank else outer) * self.hidden, 2 if "mlp" in work.separate else 1
+            work.linear(tokens, self.hidden, self.up / work.layout.tp, keeps=keeps, adapters=adapters)
             work.keep(tokens * (self.up / work.layout.tp if work.compiled else ffn * copies))
             work.linear(tokens, ffn, self.hidden)
 

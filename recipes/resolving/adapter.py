@@ -1,5 +1,7 @@
 """The options that follow from the adapter that a run starts from."""
 
+from statistics import mode
+
 from recipes.resolving.earlier import Implied
 from recipes.spec.plan import Plan
 from recipes.stored.adapters import Adapter
@@ -12,11 +14,14 @@ def implied_by_adapter(plan: Plan) -> Implied:
     except WeightsError:
         return {}  # a rule says so
     tp, present = plan.parallelism.tp, {part.target for name in adapter.layers for part in architecture.parts_of(name)}
-    rank = plan.tuning.lora_rank if plan.was_given("lora_rank") else -(-adapter.rank_in(architecture) // tp) * tp
+    ranks = {separate: adapter.rank_in(architecture, separate) for separate in (False, True)}
+    separate = plan.tuning.lora_separate if plan.was_given("lora_separate") else ranks[True] < ranks[False]
+    rank = plan.tuning.lora_rank if plan.was_given("lora_rank") else -(-ranks[separate] // tp) * tp
     found = {
         "lora_rank": rank,
-        "lora_alpha": float(rank * next(iter(adapter.layers.values())).scale) or 1.0,
+        "lora_alpha": float(rank * mode(layer.scale for layer in adapter.layers.values())) or 1.0,
         "lora_targets": tuple(target for target in architecture.adaptable if target in present),
+        "lora_separate": separate,
     }
     if type(dropout := adapter.config.get("lora_dropout")) is float and 0 < dropout < 1:
         found["lora_dropout"] = dropout

@@ -9,7 +9,8 @@ from recipes.stored.checkpoints import last_checkpoint
 
 Implied = dict[str, tuple[Any, str]]  # by option, a value and the reason for it
 KEPT = ("data_version", "lr", "objective", "zero_snr", "flow_shift")
-OF_AN_ADAPTER = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout")  # whose file may have gone
+# The file of --init-adapter may have gone.
+OF_AN_ADAPTER = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "lora_separate")
 
 
 def kept_by(run: str, family: str) -> dict[str, Any]:

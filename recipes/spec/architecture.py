@@ -23,7 +23,11 @@ class Adapted:
 
     def of(self, targets: tuple[str, ...]) -> int:
         """Those of these targets; of all, if there is none."""
-        return sum(count for target, count in vars(self).items() if target in targets or not targets)
+        return sum(getattr(self, target) for target in self.among(targets))
+
+    def among(self, targets: tuple[str, ...]) -> tuple[str, ...]:
+        """The targets that it has layers of."""
+        return tuple(target for target, count in vars(self).items() if count and (target in targets or not targets))
 
 
 class Part(NamedTuple):
@@ -46,6 +50,7 @@ class Weights:
     blocks: int = 0
     stage: Literal["first", "last", "spread"] = "first"  # of the pipeline
     adapted: Adapted = Adapted()
+    separate: Adapted = Adapted()  # the inputs that --lora-separate adds to those
     fixed: bool = False  # never trained, like a table of sines
 
     @property

@@ -268,3 +268,4 @@ class Tuning:
         (), "the layers that get adapters; all when unset", choices=("attention", "mlp", "modulation")
     )
     lora_dropout: float = option(0.0, "the share of an adapter's inputs that training drops", least=0, most=0.9)
+    lora_separate: bool = option(False, "give q, k and v, and an MLP's gate, adapters of their own, as peft does")

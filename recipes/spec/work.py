@@ -1,7 +1,7 @@
 """The tally that an architecture fills in as it describes its forward pass."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import ceil
@@ -26,6 +26,7 @@ class Work:
     trained: bool
     backward: bool  # whether a gradient passes through
     lora_rank: int = 0
+    separate: Container[str] = ()  # the targets of LoRA whose joined layers have an adapter for each part
     compiled: bool = False  # then backward computes again what is cheap, and less is kept
     gathers_keys: bool = True  # under CP. Transformer Engine passes them round a ring instead.
 
@@ -47,14 +48,14 @@ class Work:
         *,
         keeps: float | None = None,
         on_data: bool = False,
-        adapted: bool = True,
+        adapters: int = 1,
     ) -> None:
         """Count a linear layer.
 
         It saves `keeps` values for its weight's gradient, by default its input. A layer `on_data` computes no gradient
         for its input.
         """
-        forward, rank = 2 * tokens * inputs * outputs, self.lora_rank if adapted else 0
+        forward, rank = 2 * tokens * inputs * outputs, self.lora_rank * adapters
         self.forward_flops += forward
         self.flops += forward
         if self.trained:  # the weight's gradient

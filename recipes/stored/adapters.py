@@ -69,10 +69,10 @@ class Adapter:
         """That of the weight which a layer's matrices are added to."""
         return self.entries[self.layers[name].up].shape[0], self.entries[self.layers[name].down].shape[1]
 
-    def rank_in(self, architecture: Architecture) -> int:
-        """The least rank at which our layers hold it exactly.
+    def rank_in(self, architecture: Architecture, separate: bool) -> int:
+        """The least rank at which our layers hold it exactly, with --lora-separate or without.
 
-        One that joins several of its layers needs a row for each distinct row of their first matrices, but for zeros.
+        An adapter of ours needs a row for each distinct row of the first matrices that it stands for, but for zeros.
         """
         rows: dict[tuple[str, str], set[bytes]] = defaultdict(set)
         with open(self.file, "rb") as file:
@@ -81,12 +81,12 @@ class Adapter:
                 rank, inputs = entry.shape
                 size = (entry.end - entry.start) // (rank * inputs)
                 file.seek(entry.start)
-                for row in (file.read(inputs * size) for _ in range(rank)):
-                    for part in architecture.parts_of(name):
-                        start, stop, _ = part.inputs.indices(inputs)
-                        if any(own := row[start * size : stop * size]):
-                            rows[part.ours, part.target].add(own)
-        return max(map(len, rows.values()), default=1)
+                matrix = [file.read(inputs * size) for _ in range(rank)]
+                for part in architecture.parts_of(name):
+                    start, stop, _ = part.inputs.indices(inputs)
+                    own = (row[start * size : stop * size] for row in matrix)
+                    rows[name if separate else part.ours, part.target].update(filter(any, own))
+        return max([1, *map(len, rows.values())])
 
     def _layer(self, down: re.Match[str]) -> Layer:
         name, up = PREFIX.sub("", down[1]), f"{down[1]}.{UPS[down[2]]}.weight"

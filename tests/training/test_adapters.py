@@ -66,13 +66,14 @@ def farthest(first, second):
 
 @pytest.mark.parametrize(
     ("family", "model", "layout"),
-    cases([([LLM], {"tp": 2}), ([QWEN], {"freeze": "none", "pp": 2}), ([FLUX], {"fsdp_double_buffer": True})]),
+    cases([([LLM], {"tp": 2}), ([QWEN], {"freeze": "none", "pp": 2}), ([FLUX], {"fsdp_double_buffer": True})])
+    + cases([([LLM], {"lora_separate": False, "num_gpus": 1})]),
 )
 def test_a_run_starts_from_what_peft_would_merge(tmp_path, theirs, family, model, layout):
     folder = theirs[family, model]
     shared = {"finetune": "lora", "init_from": folder / "model", "lr": 0, "max_steps": 1, **layout}
     recipe = recipe_of(family, model, init_adapter=folder / "adapter", **shared)
-    assert recipe.tuning.lora_rank == (4 if family == "vlm" else 6)  # for each of q, k and v that it has
+    assert recipe.tuning.lora_rank == (6 if "lora_separate" in layout else 2)  # joined, q, k and v take two each
     trained_in(tmp_path, recipe)
     (export,) = on_ranks(1, exported, tmp_path)
     assert farthest(export, folder / "merged") < 1e-6 and farthest(export, folder / "model") > 1e-2
@@ -88,8 +89,8 @@ def test_a_run_that_started_from_an_adapter_resumes_without_it(tmp_path, theirs)
     trained_in(tmp_path / "a", recipe_of(*LLM, **shared, stop_after=1, num_gpus=1))
     shutil.rmtree(adapter)
     outcome = dry_run("llm --resume", tmp_path / "a")
-    assert outcome.status == 0 and "LoRA of rank 6, alpha " in outcome.stderr
-    assert recipe_of(*LLM, **shared, resume=tmp_path / "a").tuning.lora_rank == 6
+    assert outcome.status == 0 and "LoRA of rank 2, alpha 3, with joined" in outcome.stderr
+    assert recipe_of(*LLM, **shared, resume=tmp_path / "a").tuning.lora_rank == 2
 
 
 def with_config(**changes):
@@ -113,7 +114,8 @@ def with_keys(old, new):
 @pytest.mark.parametrize(
     ("change", "flags", "said"),
     [
-        (with_config(), "--lora-rank 4", "needs rank 6"),
+        (with_config(), "--lora-rank 4 --no-lora-separate", "needs rank 6"),
+        (with_config(), "--lora-rank 1", "needs rank 2"),
         (with_config(), "--lora-targets attention", "leaves out the adapter's mlp"),
         (with_config(use_dora=True), "", "not plain LoRA: it has use_dora"),
         (with_config(init_lora_weights="pissa_niter_4"), "", "it has pissa"),
@@ -160,6 +162,37 @@ def test_only_the_targets_are_adapted_and_at_the_rank_that_was_asked_for(tmp_pat
     downs = {name: shape for name, (shape, _) in tensors_of(export / "adapter").items() if "lora_A" in name}
     assert {name.split(".")[-3] for name in downs} == layers and {shape[0] for shape in downs.values()} == {4}
     assert weights_in(tmp_path, "weight") == recipe.estimate().trained_parameters
+
+
+def against_peft(recipe, folder, source):
+    """The distances of an export, and the parameters that peft trains in the same layers at the same rank."""
+    import peft
+
+    distances, export = fit_and_compare(recipe, folder, source)
+    layers = {
+        name.split(".lora_A")[0].removeprefix("base_model.model.")
+        for name in tensors_of(export / "adapter")
+        if "lora_A" in name
+    }
+    network = seeded_model(recipe.family, recipe.model)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=4, target_modules=sorted(layers)), network)
+    return distances, sum(weight.numel() for name, weight in network.named_parameters() if "lora_" in name)
+
+
+@pytest.mark.parametrize("twin", LANGUAGE, ids="-".join)
+def test_separate_adapters_have_pefts_parameters_and_export_as_they_train(tmp_path, twin):
+    on_ranks(1, save_seeded, twin, source := tmp_path / "model")
+    options = {"finetune": "lora", "lora_rank": 4, "lora_separate": True, "max_steps": 2, "num_gpus": 1}
+    recipe = recipe_of(
+        *twin, init_from=source, global_batch_size=1, **options, **{} if twin == LLM else {"freeze": "projector"}
+    )
+    ((distances, count),) = on_ranks(1, against_peft, recipe, tmp_path, source)
+    assert max(distances["export"], distances["adapter"]) < 1e-4 < 1e-2 < distances["source"], distances
+    assert weights_in(tmp_path, "weight") == recipe.estimate().trained_parameters == count
+
+
+def save_seeded(twin, folder):
+    seeded_model(*twin).save_pretrained(folder)
 
 
 def weights_in(run, kind):

@@ -107,7 +107,7 @@ def expected_flops(recipe):
 @pytest.mark.parametrize(
     ("family", "model", "options"),
     cases([(TWINS, {}), (LANGUAGE[1:], {"freeze": "vision"}), ([LANGUAGE[1]], {"freeze": "vision,language"})])
-    + cases([([LANGUAGE[0]], {"finetune": "lora"})]),
+    + cases([([LANGUAGE[0]], {"finetune": "lora"}), ([LANGUAGE[0]], {"finetune": "lora", "lora_separate": True})]),
 )
 def test_flops_are_those_that_torch_counts(family, model, options):
     recipe = resized(family, model, precision="fp32", **options)

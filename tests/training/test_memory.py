@@ -80,6 +80,15 @@ def test_lora_trains_as_on_one_rank(real_data, family, model, options):
     assert_same_training(trained(recipe_of(family, model, **shared, **options)), reference)
 
 
+@pytest.mark.parametrize(
+    ("family", "model", "options"), cases([([LANGUAGE[0], FLUX], {"tp": 2}), ([LANGUAGE[0]], {"fsdp": True})])
+)
+def test_separate_adapters_train_as_on_one_rank(family, model, options):
+    shared = {"max_steps": 3, "global_batch_size": 2, "finetune": "lora", "lora_separate": True, "lr": 0.01}
+    reference = trained(recipe_of(family, model, **shared, num_gpus=1))
+    assert_same_training(trained(recipe_of(family, model, **shared, **options)), reference)
+
+
 def trained_state(model, trainer):
     before = {name: weight.detach().clone() for name, weight in model.module.named_parameters()}
 

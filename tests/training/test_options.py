@@ -28,6 +28,7 @@ CONTEXT = {
     "lora_alpha": {"finetune": "lora"},
     "lora_targets": {"finetune": "lora"},
     "lora_dropout": {"finetune": "lora"},
+    "lora_separate": {"finetune": "lora"},
     "wandb_project": {"wandb": True},
     "wandb_name": {"wandb": True},
     "memory_profile_dir": {"memory_profile": True},

@@ -118,7 +118,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
             roots = self.tower_roots(network).items()
             towers = [Tower(name, root, self.block_types) for name, root in roots if root is not None]
             for tower in towers:
-                tuning.prepare(tower, plan.tuning)
+                tuning.prepare(tower, plan)
         self.initialize(network, shedding)
         self.tune(network)
         for tower in towers:

@@ -1,7 +1,8 @@
 """LoRA's matrices between our layers, which join several of a library's, and the layers of others."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from recipes.backend.published.base import PublishedModel
+from recipes.backend.published.links import Link
 from recipes.backend.weights.tiles import Tile
 from recipes.stored.adapters import Adapter
 from recipes.stored.weights import WeightsError
@@ -63,35 +65,37 @@ def in_kohyas_keys(model: PublishedModel, layers: Mapping[str, Factors], dtype: 
 
 def fill_from_adapter(model: PublishedModel, tiles: Iterable[Tile]) -> None:
     """Start our adapters, and what was trained beside them, from --init-adapter. Spare ranks stay as they are."""
-    first = _as_ours(model, Adapter(str(model.plan.saving.init_adapter)))
+    sources = defaultdict(list)
+    for source in _as_ours(model, Adapter(str(model.plan.saving.init_adapter))):
+        sources[source.name].append(source)
     for tile in tiles:
-        if tile.name in first:
-            tile.take(Tile.whole(tile.name, first[tile.name]))
+        for source in sources[tile.name]:
+            tile.take(source)
 
 
-def _as_ours(model: PublishedModel, adapter: Adapter) -> dict[str, Tensor]:
+def _as_ours(model: PublishedModel, adapter: Adapter) -> Iterator[Tile]:
     stored = {key: tensor.float() for key, tensor in load_file(adapter.file).items()}
     links, tuning = defaultdict(list), model.plan.tuning
     for link in model.linked:
         links[model.stored_name(link.theirs)].append(link)
-    heights: dict[str, int] = defaultdict(int)
-    for link in model.linked:
-        heights[link.ours] += model.shapes[link.theirs][0]
-    found, parts = {}, defaultdict(list)
+
+    def links_of(name: str, shape: tuple[int, ...]) -> list[Link]:
+        if not (found := links[model.stored_name(name)]) or model.shapes[found[0].theirs] != shape:
+            raise WeightsError(f"{model.plan.model} has no place for {name} of {adapter.file}")
+        return found
+
     for name, key in adapter.whole.items():
-        if not (own := links[model.stored_name(name)]) or model.shapes[own[0].theirs] != stored[key].shape:
-            raise WeightsError(f"{model.plan.model} has no place for {key} of {adapter.file}")
-        found[own[0].ours] = stored[key]
+        yield Tile.whole(links_of(name, stored[key].shape)[0].ours, stored[key])
+    parts: dict[str, dict[int, list[Factors]]] = defaultdict(lambda: defaultdict(list))  # by layer and first row
     for name, layer in adapter.layers.items():
-        if not (own := links[model.stored_name(f"{name}.weight")]) or model.shapes[own[0].theirs] != adapter.shape(
-            name
-        ):
-            raise WeightsError(f"{model.plan.model} has no place for {layer.down} of {adapter.file}")
-        for link in own:
-            up = torch.zeros(heights[link.ours], len(stored[layer.down]))
+        for link in links_of(f"{name}.weight", adapter.shape(name)):
+            up = torch.zeros(sum(model.shapes[each][0] for each in model.joined[link.ours]), len(stored[layer.down]))
             up[slice(None) if link.rows is None else link.rows] = stored[layer.up] * layer.scale
-            parts[link.ours.removesuffix(".weight")].append(Factors(link.view(stored[layer.down]), up))
-    for ours, each in parts.items():
-        down, up = summed(each)
-        found |= {f"{ours}.lora_a.weight": down, f"{ours}.lora_b.weight": up * tuning.lora_rank / tuning.lora_alpha}
-    return found
+            down = link.view(stored[layer.down])
+            parts[link.ours.removesuffix(".weight")][model.first_row(link)].append(Factors(down, up))
+    for ours, by_row in parts.items():
+        each = {row: summed(factors) for row, factors in by_row.items()}
+        for row, (down, _) in each.items():
+            yield replace(Tile.whole(f"{ours}.lora_a.weight", down), row=row)
+        ups = [pad(up, (0, tuning.lora_rank - up.shape[1])) for _, up in each.values()]  # each has rows of its own
+        yield Tile.whole(f"{ours}.lora_b.weight", torch.stack(ups).sum(0) * tuning.lora_rank / tuning.lora_alpha)

@@ -89,6 +89,19 @@ class PublishedModel:
     def linked(self) -> list[Link]:
         return [link for link in self.links() if link.theirs in self.shapes]
 
+    @cached_property
+    def joined(self) -> dict[str, list[str]]:
+        """For each tensor of ours, those of the library that it holds, in the order of --lora-separate's adapters."""
+        found: dict[str, list[str]] = {}
+        for link in self.linked:
+            found.setdefault(link.ours, []).append(link.theirs)
+        return found
+
+    def first_row(self, link: Link) -> int:
+        """Where the rows for this link start, in the first matrix of our adapter."""
+        tuning = self.plan.tuning
+        return tuning.lora_rank * self.joined[link.ours].index(link.theirs) if tuning.lora_separate else 0
+
     def stored_name(self, name: str) -> str:
         old = next((prefix for prefix in self.stored_prefixes if name.startswith(prefix)), None)
         return self.stored_prefixes[old] + name.removeprefix(old) if old else name

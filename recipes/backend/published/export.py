@@ -49,7 +49,7 @@ class Exporter:
         base = checkpoint.manifest.get("base")
         self.base = PublishedTiles(self.plan, base) if base and not form.adapter_only else None
         self.averaged = set(self.stored.names(AVERAGE) if form.ema else ())
-        self._merged = lru_cache(maxsize=1)(self._merge)
+        self._held = lru_cache(maxsize=1)(self._weight)  # the parts of a joined layer come one after another
 
     def write(self, folder: Path) -> list[str]:
         if self.form.adapter_only:
@@ -104,22 +104,19 @@ class Exporter:
             tensor.copy_(self.base.tensor(name))
         for link in self.links.get(name, ()):
             if link.ours in self.names or not self.base:
-                link.view(tensor).copy_(link.part(self._merged(link.ours)))
-            elif factors := self._factors(link.ours):
-                link.view(tensor).add_(link.part(factors[1]) @ factors[0])
+                link.view(tensor).copy_(link.part(self._held(link.ours)))
+            if factors := self._factors(link):
+                link.view(tensor).add_(factors.up @ factors.down)
         return tensor.to(self.dtype)
 
-    def _merge(self, name: str) -> Tensor:
-        weight = self._weight(name)
-        return weight.float().addmm(factors[1], factors[0]) if (factors := self._factors(name)) else weight
-
-    def _factors(self, name: str) -> Factors | None:
-        """The two LoRA matrices of a weight, with the scale multiplied into the second. None if it has no adapter."""
-        layer, _, kind = name.rpartition(".")
+    def _factors(self, link: Link) -> Factors | None:
+        """The two LoRA matrices of a link, with the scale multiplied into the second. None if it has no adapter."""
+        layer, _, kind = link.ours.rpartition(".")
         if kind != "weight" or f"{layer}.lora_a.weight" not in self.names:
             return None
         down, up = (self._weight(f"{layer}.lora_{letter}.weight").float() for letter in "ab")
-        return Factors(down, up * (self.plan.tuning.lora_alpha / self.plan.tuning.lora_rank))
+        tuning, first = self.plan.tuning, self.model.first_row(link)
+        return Factors(down[first : first + tuning.lora_rank], link.part(up) * (tuning.lora_alpha / tuning.lora_rank))
 
     def _weight(self, name: str) -> Tensor:
         return self.stored.whole(AVERAGE if name in self.averaged else WEIGHT, name)
@@ -127,17 +124,16 @@ class Exporter:
     def _adapters(self) -> dict[str, Factors]:
         """The adapters of the library's layers.
 
-        A layer of theirs that is part of one of ours shares its A. One that joins two of ours has the sum of their
-        ranks.
+        One that joins two of ours has the sum of their ranks.
         """
         layers = {}
         for name, links in self.links.items():
             parts = []
             for link in links:
-                if factors := self._factors(link.ours):
+                if factors := self._factors(link):
                     down = torch.zeros(len(factors.down), self.model.shapes[name][1])
                     link.view(down).copy_(factors.down)
-                    parts.append(Factors(down, link.part(factors.up)))
+                    parts.append(Factors(down, factors.up))
             if parts:
                 layers[name.removesuffix(".weight")] = summed(parts)
         return layers

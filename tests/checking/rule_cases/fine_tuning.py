@@ -4,6 +4,7 @@ BROKEN = [
     ("sampling", "flux --sample-every 2", "no effect without --sample-prompt"),
     ("sampling", "flux --sample-prompt cat", "synthetic batches"),
     ("sampling", "diffusion --model tiny-dit --sample-prompt cat", "no pipeline that samples"),
+    ("lora", "flux --finetune lora --lora-targets mlp --lora-separate", "divides none"),
     ("lora", "llm --lora-dropout 0.1", "without LoRA"),
     ("lora", "llm --finetune lora --lora-targets modulation", "no modulation layers"),
     ("lora", "diffusion --model tiny-dit --finetune lora --lora-targets mlp", "gates start at zero"),
