@@ -38,7 +38,7 @@ def load(cpu: bool) -> None:
     patches = [nemo.wrapping_in(fsdp.BlockwiseFSDP), nemo.wait_around_wrapping]
     patches += [nccl.register_or_fail, nccl.allocator_without_a_build]
     patches += [megatron.torch_adam, megatron.gather_before_blocks]
-    patches += [megatron.traceable_linears, megatron.traceable_balance_loss]
+    patches += [megatron.plain_linears, megatron.rotation_without_copies, megatron.traceable_balance_loss]
     if cpu:
         from recipes.backend.patches.cpu.megatron import ALL
 

@@ -47,15 +47,33 @@ def test_no_fused_helpers():
 
 
 @in_ranks()
-def test_traceable_linears():
+def test_plain_linears():
     import torch
 
-    from recipes.backend.patches.megatron import traceable_linears
+    from recipes.backend.patches.megatron import plain_linears
 
-    traceable_linears.undo()
+    plain_linears.undo()
     layer = built("llm").module.decoder.layers[0].mlp.linear_fc2
     with pytest.raises(torch._dynamo.exc.Unsupported):
         torch.compile(layer, fullgraph=True, backend="eager")(torch.randn(8, 1, 192))
+
+
+@in_ranks()
+def test_rotation_without_copies():
+    from itertools import product
+
+    import torch
+    from megatron.core.models.common.embeddings import rope_utils
+
+    from recipes.backend.patches.megatron import rotation_without_copies
+
+    ours = rope_utils._apply_rotary_pos_emb_bshd
+    rotation_without_copies.undo()
+    theirs, heads = rope_utils._apply_rotary_pos_emb_bshd, torch.randn(6, 2, 3, 8, requires_grad=True)
+    assert theirs(heads, torch.randn(6, 1, 1, 8)).grad_fn.name() == "CatBackward0"
+    for width, is_interleaved, scale in product((8, 4), (False, True), (1.0, 2.0)):
+        given = heads, torch.randn(6, 1, 1, width), is_interleaved
+        torch.testing.assert_close(ours(*given, mscale=scale), theirs(*given, mscale=scale))
 
 
 @in_ranks()

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from megatron.core import optimizer as optimizers
 from megatron.core.distributed import DistributedDataParallel
+from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.moe import moe_utils, router
+from megatron.core.utils import get_pg_size
 from torch import Tensor, nn
 
 from recipes.backend.patches import Changes, Patch
@@ -66,25 +68,49 @@ def traceable_balance_loss() -> Changes:
 
 
 @Patch
-def traceable_linears() -> Changes:
-    """torch cannot trace Megatron's linear layers. Blocks compile only without TP, where a plain one does the same."""
+def plain_linears() -> Changes:
+    """Megatron's linear layers run their backward in Python, and torch cannot trace them.
 
-    def traceable(forward: Callable) -> Callable:
-        def plain_when_compiled(self: Any, input_: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-            if not torch.compiler.is_compiling():
+    Without TP a plain one does the same, unless it is to add its gradient in place. Blocks compile only without TP.
+    """
+
+    def plainly(forward: Callable) -> Callable:
+        def plain(self: Any, input_: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+            if not torch.compiler.is_compiling() and (args or kwargs or _needs_megatrons(self)):
                 return forward(self, input_, *args, **kwargs)
             added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
             return nn.functional.linear(input_, self.weight, added), returned
 
-        return plain_when_compiled
+        return plain
 
-    yield from ((layer, "forward", traceable(layer.forward)) for layer in (ColumnParallelLinear, RowParallelLinear))
+    yield from ((layer, "forward", plainly(layer.forward)) for layer in (ColumnParallelLinear, RowParallelLinear))
     gating = router.Router.gating
 
     def plain_gating(self: Any, tokens: Tensor) -> Tensor:
         return nn.functional.linear(tokens, self.weight) if torch.compiler.is_compiling() else gating(self, tokens)
 
     yield router.Router, "gating", plain_gating
+
+
+def _needs_megatrons(layer: Any) -> bool:
+    adds_in_place = layer.gradient_accumulation_fusion and layer.weight.requires_grad
+    return get_pg_size(layer.tp_group) > 1 or layer.config.cpu_offloading or adds_in_place
+
+
+@Patch
+def rotation_without_copies() -> Changes:
+    """Unfused RoPE slices each head and joins it again, also when all of it is rotated. That doubles its time."""
+    rotate = rope_utils._apply_rotary_pos_emb_bshd
+
+    def rotate_whole(t: Tensor, freqs: Tensor, rotary_interleaved: bool = False, **more: Any) -> Tensor:
+        if freqs.shape[-1] < t.shape[-1] or more.get("multi_latent_attention") or more.get("mscale", 1) != 1:
+            return rotate(t, freqs, rotary_interleaved, **more)
+        pairs, axis = ((-1, 2), -1) if rotary_interleaved else ((2, -1), -2)
+        x, y = t.unflatten(-1, pairs).unbind(axis)
+        turned = torch.stack((-y, x), axis).flatten(-2)
+        return torch.addcmul(t * freqs.cos().to(t.dtype), turned, freqs.sin().to(t.dtype))
+
+    yield rope_utils, "_apply_rotary_pos_emb_bshd", rotate_whole
 
 
 @Patch
