@@ -1,5 +1,7 @@
 """Frozen towers and LoRA. Megatron gives gradients and optimizer state only to what still requires a gradient."""
 
+from typing import Any
+
 import torch
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import ColumnParallelLinear, copy_to_tensor_model_parallel_region
@@ -7,7 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from nemo.collections.llm.peft.lora import LinearAdapter, LoRALinear
 from nemo.collections.llm.peft.utils import ParallelLinearAdapter
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 
 from recipes.backend.towers import Tower
 from recipes.spec.parts import Tuning
@@ -26,27 +28,38 @@ class ParallelAdapter(ParallelLinearAdapter):
     """Scales the few values between the two matrices. NeMo scales the output, which is one more pass each way."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.disable_sequence_parallel_comm:
-            return super().forward(x)
-        between, _ = self.linear_in(self.dropout(x) if self.dropout else x)
-        return self.linear_out(between * (self.alpha / self.dim))[0]
+        return self.linear_out(self.between(x))[0] if self.disable_sequence_parallel_comm else super().forward(x)
+
+    def between(self, x: Tensor) -> Tensor:
+        return self.linear_in(self.dropout(x) if self.dropout else x)[0] * (self.alpha / self.dim)
 
 
 class SecondMatrices(ColumnParallelLinear):
-    """Those of a joined layer's parts, in that layer's order of rows. Each takes its own share of the inputs."""
+    """Those of a layer's parts, in that layer's order of rows. Each takes its own share of the inputs."""
 
     def __init__(self, rank: int, outputs: int, heights: list[int], config: TransformerConfig) -> None:
-        """The rows come in groups, with `heights` of them for each part."""
+        """The rows come in groups, with `heights` of them for each part. A layer of one part has none."""
         super().__init__(rank, outputs, config=config, init_method=nn.init.zeros_, bias=False)
-        self.heights = heights
+        parts = torch.tensor([part for part, height in enumerate(heights) for _ in range(height)])
+        owners = parts[:, None, None] == torch.arange(len(heights))[:, None]  # [row, part, 1]
+        self.register_buffer("owners", owners if heights else None, persistent=False)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+    def forward(self, x: Tensor, onto: Tensor | None = None) -> tuple[Tensor, None]:
         # One product with a matrix that has zeros spares a copy of the outputs, which would have to be interleaved.
-        rank, last = self.input_size, len(self.heights) - 1
-        parts = self.weight.view(-1, sum(self.heights), rank).split(self.heights, dim=1)
-        wide = torch.cat([pad(part, (i * rank, (last - i) * rank)) for i, part in enumerate(parts)], dim=1)
-        shared = copy_to_tensor_model_parallel_region(x) if self.config.tensor_model_parallel_size > 1 else x
-        return linear(shared, wide.flatten(0, 1)), None
+        weight = self.weight
+        if self.owners is not None:
+            weight = (weight.view(-1, len(self.owners), 1, self.input_size) * self.owners).view(len(weight), -1)
+        if onto is not None:
+            return torch.addmm(onto.flatten(0, -2), x.flatten(0, -2), weight.T).view(onto.shape), None
+        return linear(copy_to_tensor_model_parallel_region(x), weight), None
+
+
+class WholeLoRALinear(LoRALinear):
+    """For a layer that TP does not split. The adapter's product is added to the output as it is made."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        output, bias, normalized = self.base_linear_forward(x, *args, **kwargs)
+        return self.adapter.linear_out(self.adapter.between(normalized.contiguous()), onto=output)[0], bias
 
 
 def prepare(tower: Tower, plan: Plan) -> None:
@@ -104,7 +117,7 @@ def _with_parallel_adapter(name: str, layer: nn.Module, tuning: Tuning, heights:
         dropout_position="pre",  # as in peft
         disable_sequence_parallel_comm=not layer.config.sequence_parallel,
     )
-    if heights:
+    if heights or ranks == 1:
         adapter.dim = tuning.lora_rank
         adapter.linear_out = SecondMatrices(tuning.lora_rank, outputs * ranks, heights, layer.config)
-    return LoRALinear(layer, adapter)
+    return (WholeLoRALinear if ranks == 1 else LoRALinear)(layer, adapter)
