@@ -37,6 +37,7 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(is_trained, to_co
     import torch
 
     from recipes.backend.kernels.loss import Passes, _CrossEntropy, _slopes, _totals
+    from recipes.spec.work import loss_chunks
 
     torch.distributed.init_process_group("gloo")
     torch.manual_seed(0)
@@ -49,7 +50,8 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(is_trained, to_co
     ours, rows = hidden.detach().requires_grad_(), weight.detach().chunk(2)[group.rank()].requires_grad_(is_trained)
 
     def run():
-        losses = _CrossEntropy.apply(ours, rows, labels, group, Passes(_totals, _slopes) if to_compile else Passes())
+        passes = Passes(_totals, _slopes) if to_compile else Passes()
+        losses = _CrossEntropy.apply(ours, rows, labels, group, passes, loss_chunks(tokens))
         torch.testing.assert_close(losses, expected)
         losses.backward(scales)
 
@@ -71,6 +73,25 @@ def test_a_decoder_makes_its_logits_whole_only_without_labels():
     )
     model.module.decoder.layers = torch.nn.ModuleList()  # whose MLPs are wider than the twin's vocabulary
     assert largest_tensor(lambda: model(tokens, None, None, labels=tokens).sum().backward()) <= logits.numel() / 2
+
+
+@pytest.mark.parametrize("share", [0, 0.2])
+@in_ranks()
+def test_tokens_that_are_not_trained_on_get_no_logits(share):
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    torch.manual_seed(0)
+    head = built("llm").module.output_layer
+    hidden, labels = torch.randn(128, 2, head.input_size, requires_grad=True), torch.randint(320, (2, 128))
+    mask, wanted = torch.rand(2, 128) < share, (hidden, head.weight)
+    plain = torch.nn.functional.cross_entropy((hidden @ head.weight.T).permute(1, 2, 0), labels, reduction="none")
+    head.trained = mask.numpy()
+    with FlopCounterMode(display=False) as counter:
+        losses = head(hidden, labels=labels)
+    assert counter.get_total_flops() == 2 * 64 * head.weight.numel()  # of 256 tokens
+    ours, theirs = ([each * mask, *torch.autograd.grad((each * mask).sum(), wanted)] for each in (losses, plain))
+    torch.testing.assert_close(ours, theirs)
 
 
 def plain_attention(query, key, value, allowed):

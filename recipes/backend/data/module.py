@@ -65,7 +65,9 @@ def collate(samples: Sequence[Sample], length_for: Callable[[int], int] = lambda
     for sample in samples:
         for name, value in sample.items():
             fields.setdefault(name, []).append(value)
-    return {name: _joined(values) for name, values in fields.items()}
+    batch = {name: _joined(values) for name, values in fields.items()}
+    # The host's own copy of the mask, by which the loss leaves tokens out without asking the device.
+    return batch | {"trained": batch["loss_mask"].numpy() != 0} if "lengths" in batch else batch
 
 
 def _joined(values: list[Any]) -> Any:

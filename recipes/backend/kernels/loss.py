@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from megatron.core.tensor_parallel import (
     ColumnParallelLinear,
@@ -11,8 +12,11 @@ from megatron.core.tensor_parallel import (
 )
 from torch import Tensor, distributed, nn
 
+from recipes.backend.device import sent
 from recipes.backend.patches.megatron import loss_from_head
 from recipes.spec.work import loss_chunks
+
+SIDE = 64  # products are fastest with sides that are multiples of it
 
 
 def _is_label(logits: Tensor, labels: Tensor) -> Tensor:
@@ -70,9 +74,11 @@ class _CrossEntropy(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, group: Any, passes: Passes) -> Tensor:
-        ctx.passes, ctx.is_trained = passes, ctx.needs_input_grad[1]
-        labels, count = labels - group.rank() * len(weight), loss_chunks(len(hidden))
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, group: Any, passes: Passes, count: int
+    ) -> Tensor:
+        ctx.passes, ctx.is_trained, ctx.count = passes, ctx.needs_input_grad[1], count
+        labels = labels - group.rank() * len(weight)
         totals, gradients = [], []
         for tokens, wanted in zip(hidden.chunk(count), labels.chunk(count), strict=True):
             logits = tokens @ weight.T
@@ -92,18 +98,17 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.is_trained:
             (gradients,) = ctx.saved_tensors
-            return (gradients * scales.unsqueeze(1)).to(gradients.dtype), None, None, None, None
+            return (gradients * scales.unsqueeze(1)).to(gradients.dtype), None, None, None, None, None
         hidden, weight, labels, log_sums = ctx.saved_tensors
         of_hidden, of_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
-        # Products are fastest with sides that are multiples of 64.
-        size, scales = -(-len(weight) // (64 * loss_chunks(len(hidden)))) * 64, scales.contiguous()
+        size, scales = -(-len(weight) // (SIDE * ctx.count)) * SIDE, scales.contiguous()
         for start in range(0, len(weight), size):
             rows = weight[start : start + size]
             slopes = ctx.passes.slopes(hidden @ rows.T, labels - start, log_sums, scales)
             of_hidden += slopes @ rows
             torch.mm(slopes.T, hidden, out=of_weight[start : start + size])
             del slopes
-        return of_hidden.to(hidden.dtype), of_weight, None, None, None
+        return of_hidden.to(hidden.dtype), of_weight, None, None, None, None
 
 
 def _over_ranks(totals: Tensor, group: Any) -> Tensor:
@@ -120,6 +125,7 @@ class Head(ColumnParallelLinear):
 
     passes: Passes
     own_loss: Callable[[Tensor, Tensor], Tensor] | None  # a user's, which takes the whole logits
+    trained: numpy.ndarray | None = None  # [batch, sequence]: the tokens whose loss counts. Others may get zero.
 
     def forward(self, hidden: Tensor, weight: Tensor | None = None, labels: Tensor | None = None, **rest: Any) -> Any:
         if labels is None:
@@ -131,8 +137,18 @@ class Head(ColumnParallelLinear):
             return losses.contiguous()
         share = gather_from_sequence_parallel_region if self.sequence_parallel else copy_to_tensor_model_parallel_region
         hidden, weight = share(hidden, group=self.tp_group), self.weight if weight is None else weight
-        losses = _CrossEntropy.apply(hidden.flatten(0, 1), weight, labels.T.flatten(), self.tp_group, self.passes)
-        return losses.view(hidden.shape[:2]).T.contiguous()
+        return self._losses(hidden.flatten(0, 1), weight, labels.T.flatten()).view(hidden.shape[:2]).T.contiguous()
+
+    def _losses(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        """Prompts and padding get no logits, but for those that fill up the last product."""
+        total, chunks = len(labels), loss_chunks(len(labels))
+        count = total if self.trained is None else max(-(-int(self.trained.sum()) // SIDE), 1) * SIDE
+        if self.trained is None or count >= total:
+            return _CrossEntropy.apply(hidden, weight, labels, self.tp_group, self.passes, chunks)
+        rows = sent(torch.from_numpy((~self.trained.T.ravel()).argsort(kind="stable")[:count]))
+        hidden, labels, chunks = hidden.index_select(0, rows), labels[rows], -(-chunks * count // total)
+        losses = _CrossEntropy.apply(hidden, weight, labels, self.tp_group, self.passes, chunks)
+        return losses.new_zeros(total).index_copy(0, rows, losses)
 
 
 def fuse_loss(decoder: nn.Module, compiled: bool, own_loss: Callable | None = None, dynamic: bool = False) -> None:

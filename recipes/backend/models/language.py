@@ -5,6 +5,7 @@ from functools import cached_property
 from math import isqrt
 from typing import Any
 
+import numpy
 import torch
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing import ShardedTensor
@@ -132,6 +133,8 @@ class LanguageModel(RecipeModel):
 
     def forward_step(self, batch: Sample) -> Any:
         packed = self._packed(batch) if self.plan.data.pack else None
+        if self.plan.data.pack is not None:
+            self._mark_trained(batch.get("trained"))
         if self.plan.architecture.vision is None:
             batch.update(get_batch_on_this_cp_rank({name: batch[name] for name in ("tokens", "labels", "loss_mask")}))
             return self(batch["tokens"], position_ids=None, attention_mask=packed, labels=batch["labels"])
@@ -140,6 +143,14 @@ class LanguageModel(RecipeModel):
         targets = {"labels": batch["labels"], "loss_mask": batch["loss_mask"] * (batch["tokens"] >= 0)}
         batch.update(get_batch_on_this_cp_rank(targets))
         return self(tokens=batch["tokens"], labels=batch["labels"], packed=packed, **inputs)
+
+    def _mark_trained(self, trained: numpy.ndarray | None) -> None:
+        """Tell the loss which tokens count. Under CP, rank r has the r-th chunk from each end."""
+        if trained is not None and (cp := self.plan.parallelism.cp) > 1:
+            chunks, rank = numpy.hsplit(trained, 2 * cp), parallel_state.get_context_parallel_rank()
+            trained = numpy.hstack([chunks[rank], chunks[-1 - rank]])
+        for head in self.heads:
+            head.trained = trained
 
     def _packed(self, batch: Sample) -> Packed:
         """Give each sample its own positions. The padding counts as one more."""
@@ -158,7 +169,8 @@ class LanguageModel(RecipeModel):
     def tune(self, network: nn.Module) -> None:
         loss, decoder = self.own_loss, getattr(network, "language_model", network)
         own_loss = (lambda logits, labels: loss(logits, labels, self.batch)) if loss else None
-        fuse_loss(decoder, self.plan.kernels.compile, own_loss, dynamic=self.plan.data.varies_in_size)
+        fuse_loss(decoder, self.plan.kernels.compile, own_loss, dynamic=self.plan.data.pack is not None)
+        self.heads = [decoder.output_layer] if decoder.post_process else []  # in a list, or it would be a child twice
         route_locally(network)
         if self.plan.data.pack:
             decoder.config.apply_rope_fusion = False  # that kernel takes the same angles for every row
