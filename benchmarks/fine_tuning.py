@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,16 +57,17 @@ def language(folder: Path) -> tuple[Any, Any, Callable]:
     return llm.finetune_recipe(init_from=BASE, init_adapter=folder, **data, **SHARED), peer, loss
 
 
-def denoiser(folder: Path) -> tuple[Any, Any, Callable]:
+def denoiser(pixels: int, folder: Path) -> tuple[Any, Any, Callable]:
     import torch
     from diffusers import FluxPipeline
 
     (network := seeded_model("flux", "tiny")).save_pretrained(folder / "model")
-    peer, size = with_adapter(network, "flux", folder), {"height": 256, "width": 256, "text_length": 64}
+    peer, size = with_adapter(network, "flux", folder), {"height": pixels, "width": pixels, "text_length": 64}
 
     def loss(batch: dict, model: Any) -> Any:
         clean, noise = (FluxPipeline._pack_latents(batch[name], *batch[name].shape) for name in ("latents", "noise"))
-        places = FluxPipeline._prepare_latent_image_ids(1, 16, 16, "cpu", torch.float32), torch.zeros(64, 3)
+        side = pixels // 16
+        places = FluxPipeline._prepare_latent_image_ids(1, side, side, "cpu", torch.float32), torch.zeros(64, 3)
         text, sigma = (batch["prompt_embeds"], batch["pooled_prompt_embeds"]), batch["sigma"].flatten()
         predicted = peer(torch.lerp(clean, noise, sigma), *text, sigma, *places, torch.tensor([3.5])).sample
         return torch.nn.functional.mse_loss(predicted, noise - clean)
@@ -119,7 +121,8 @@ def main() -> int:
     )
     print(f"| {' | '.join(columns)} |\n" + "| --- " * len(columns) + "|")
     missed = False
-    for name, make in (("SmolLM2 135M", language), ("FLUX's twin", denoiser)):
+    twins = {f"FLUX's twin at {pixels} px": partial(denoiser, pixels) for pixels in (256, 512)}
+    for name, make in ({"SmolLM2 135M": language} | twins).items():
         with tempfile.TemporaryDirectory() as folder:
             (steps,) = on_ranks(1, both_sides, make, Path(folder), seconds=3600)
         apart = max(abs(step["loss"] / step["theirs"] - 1) for step in steps)

@@ -192,10 +192,14 @@ def growth(kind: str, count: int, home: Path) -> bool:
 def against_datasets(count: int, home: Path) -> bool:
     data = write("JSONL", count, home / "chats")
     os.environ["HF_HUB_OFFLINE"] = "1"
-    theirs, ours = measured("-c", LOAD_DATASET, data, home / "datasets"), check("JSONL", data, "--no-pack")
-    what = f"first check of {count:,}, against `load_dataset`"
-    row("JSONL", f"{what}, in CPU time", ours.cpu_seconds, theirs.cpu_seconds, "s", MOST_AGAINST_DATASETS)
-    return row("JSONL", f"{what}, by the clock", ours.seconds, theirs.seconds, "s", MOST_AGAINST_DATASETS)
+    met = True
+    for flag in ("--no-pack", "--pack"):
+        os.environ["XDG_CACHE_HOME"] = f"{home}/cache{flag}"
+        theirs, ours = measured("-c", LOAD_DATASET, data, home / f"datasets{flag}"), check("JSONL", data, flag)
+        what = f"first check of {count:,} with `{flag}`, against `load_dataset`"
+        row("JSONL", f"{what}, in CPU time", ours.cpu_seconds, theirs.cpu_seconds, "s", MOST_AGAINST_DATASETS)
+        met &= row("JSONL", f"{what}, by the clock", ours.seconds, theirs.seconds, "s", MOST_AGAINST_DATASETS)
+    return met
 
 
 def main() -> int:
