@@ -17,6 +17,7 @@ from recipes.spec.data import Captioned
 from recipes.spec.faults import Fault, RecipeError, refusal
 from recipes.spec.plan import Plan
 from recipes.stored.exports import Form
+from recipes.stored.samples import sample_suffix
 
 
 def run(arguments: list[str], report: dict[str, Any]) -> None:
@@ -29,7 +30,7 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     parsed = parser.parse_args(arguments)
     checkpoint = exportable(parsed.run)
     plan, export = checkpoint.plan, Form().folder_for(checkpoint)
-    suffix = _suffix(plan)
+    suffix = sample_suffix(plan) if isinstance(plan.data, Captioned) else None  # text is printed
     if faults := _faults(plan, parsed, suffix):
         raise RecipeError(faults)
     request = {"prompt": parsed.prompt, "seed": parsed.seed or 0, "steps": parsed.steps, "image": parsed.image}
@@ -71,13 +72,6 @@ def _libraries_writing_to(log: Path) -> Iterator[None]:
             for number, copy in kept.items():
                 os.dup2(copy, number)
                 os.close(copy)
-
-
-def _suffix(plan: Plan) -> str | None:
-    """The suffix of the file that a sample goes to. None for text, which is printed."""
-    if not isinstance(plan.data, Captioned):
-        return None
-    return ".mp4" if plan.data.frame_count > 1 else ".png"
 
 
 def _faults(plan: Plan, parsed: Any, suffix: str | None) -> list[Fault]:

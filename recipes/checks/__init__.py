@@ -28,8 +28,6 @@ from recipes.spec.faults import Fault, Fix
 from recipes.spec.fixes import any_of
 from recipes.spec.plan import Plan
 
-READ_SAMPLES = (captioned.captioned_files, text.records, text.token_files)
-
 
 def faults_of(plan: Plan, read_files: bool = True, read_samples: bool = True) -> list[Fault]:
     """Every fault of the plan.
@@ -37,7 +35,7 @@ def faults_of(plan: Plan, read_files: bool = True, read_samples: bool = True) ->
     Turn `read_files` off where its paths are those of another machine, and `read_samples` to leave --data unread.
     """
     rules = [rule for rule in RULES if rule.refuses and (read_files or not rule.reads_files)]
-    return [fault for rule in rules if read_samples or rule.check not in READ_SAMPLES for fault in rule.apply(plan)]
+    return [fault for rule in rules if read_samples or not rule.reads_samples for fault in rule.apply(plan)]
 
 
 def warnings_of(plan: Plan) -> list[Fault]:

@@ -50,7 +50,7 @@ def encoders(plan: DenoiserPlan) -> Findings:
         yield f"--encoders {source} is neither a folder nor a Hugging Face id", fix
 
 
-@rule_for(Captioned, reads_files=True)
+@rule_for(Captioned, reads_samples=True)
 def captioned_files(plan: DenoiserPlan) -> Findings:
     """Every sample decodes and has a caption, or has features of the model's shapes. A cache matches the recipe."""
     if plan.data.path:

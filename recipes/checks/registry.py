@@ -16,6 +16,7 @@ class Rule:
     refuses: bool
     subject: type = object  # the kind of architecture or data that it holds for
     reads_files: bool = False
+    reads_samples: bool = False  # those of --data, which can take long
 
     @property
     def name(self) -> str:
@@ -35,11 +36,11 @@ def rule(check: Check) -> Check:
     return check
 
 
-def rule_for(subject: type, reads_files: bool = False) -> Callable[[Check], Check]:
+def rule_for(subject: type, reads_files: bool = False, reads_samples: bool = False) -> Callable[[Check], Check]:
     """Register a rule that holds only for plans whose architecture or data is a `subject`."""
 
     def register(check: Check) -> Check:
-        RULES.append(Rule(check, refuses=True, subject=subject, reads_files=reads_files))
+        RULES.append(Rule(check, True, subject, reads_files or reads_samples, reads_samples))
         return check
 
     return register

@@ -75,14 +75,14 @@ def packing(plan: LanguagePlan) -> Findings:
         yield f"{as_typed(name, True)} needs batches of one form, and {typed} varies it", f"drop {typed}"
 
 
-@rule_for(Text, reads_files=True)
+@rule_for(Text, reads_samples=True)
 def token_files(plan: LanguagePlan) -> Findings:
     """A .bin matches its .idx, its first million tokens are in the vocabulary, and the model takes text alone."""
     if plan.data.path and not has_samples(plan.data):
         yield from findings_in_data(plan)
 
 
-@rule_for(Text, reads_files=True)
+@rule_for(Text, reads_samples=True)
 def records(plan: LanguagePlan) -> Findings:
     """Every record has something to train on, suits the model and its chat template, and has images that open."""
     if has_samples(plan.data):

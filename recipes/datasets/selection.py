@@ -1,6 +1,6 @@
 """The samples that a run takes from a data set. The check and the ranks find them alike, in the same indexes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +11,11 @@ from recipes.datasets.order import Buckets
 from recipes.datasets.reader import Reader, refuse
 from recipes.datasets.summary import Summary
 from recipes.datasets.survey import Survey
-from recipes.datasets.views import Without, picked
+from recipes.datasets.views import Picked, Without, picked
 from recipes.spec.faults import plural
 
 
-class Selection(Sequence):
+class Selection(Picked):
     """The good samples to train on, or else those to validate on. Without a survey, all count as good."""
 
     def __init__(self, reader: Reader, survey: Survey | None, held_out: bool) -> None:
@@ -33,21 +33,12 @@ class Selection(Sequence):
                 return {}
 
             places = stored("split", self._subject, self._state, write).column("places")
-        self.indices = picked(good, places)
+        super().__init__(reader, picked(good, places))
         measured = survey if survey and survey.is_whole and not reader.skims else None
         self.sizes = picked(measured.sizes, places) if measured else ()
         self.image_tokens = picked(measured.image_tokens, places) if measured else ()
         if reader.known_sizes:
-            self.sizes = picked(reader.known_sizes, self.indices)
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.reader[self.indices[index]]
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.reader.__getitem__, self.indices)
+            self.sizes = picked(reader.known_sizes, self.places)
 
     def derived(self, kind: str, build: Build, settings: object = None, of_sizes: bool = True) -> Index:
         """An index that follows from these samples and `settings`."""

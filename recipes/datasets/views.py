@@ -26,8 +26,8 @@ class Without(Sequence[int]):
             start = end + 1
 
 
-class Picked(Sequence[int]):
-    def __init__(self, values: Sequence[int], places: Sequence[int]) -> None:
+class Picked(Sequence):
+    def __init__(self, values: Any, places: Sequence[int]) -> None:
         self.values, self.places = values, places
 
     def __len__(self) -> int:
@@ -36,7 +36,7 @@ class Picked(Sequence[int]):
     def __getitem__(self, place: Any) -> Any:
         return self.values[self.places[place]]
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Any]:
         return map(self.values.__getitem__, self.places)
 
 

@@ -58,7 +58,7 @@ def summarize(plan: DenoiserPlan, held_out: bool) -> Summary:
     summary.sequences, summary.shapes = summary.samples, list(_shapes(media, found, kept))
     if summary.is_whole and media.count_tokens and not found.kinds[STORED]:
         summary.truncated = found.notes[CUT.problem]
-    summary.previews = lambda: (_shown(media, index) for index in kept.indices)
+    summary.previews = lambda: (_shown(media, index) for index in kept.places)
     return summary
 
 

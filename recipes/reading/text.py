@@ -61,7 +61,7 @@ def summarize(plan: LanguagePlan, held_out: bool, exact: bool = False) -> Summar
             _add_sequences(summary, plan, found, kept)
         if (summary.padding_fraction or 0) > MUCH_PADDING and not plan.data.pack:
             summary.notes.append((f"{summary.padding_fraction:.0%} of the tokens are padding", "--pack"))
-        summary.previews = lambda: map(reader.shown, kept.indices)
+        summary.previews = lambda: map(reader.shown, kept.places)
     if not summary.is_whole and found.kinds[ANSWER] and not plan.data.pack:
         summary.sequences = summary.samples
     summary.shapes = summary.shapes or [f"sequences of up to {plan.data.seq_length:,} tokens"]

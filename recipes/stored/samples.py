@@ -3,8 +3,17 @@
 import re
 from pathlib import Path
 
+from recipes.spec.data import Captioned
+from recipes.spec.plan import Plan
+
 FOLDER = "samples"
 NAME = re.compile(r"step-(\d+)-prompt-(\d+)\.(png|mp4|txt)", re.ASCII)
+
+
+def sample_suffix(plan: Plan) -> str:
+    if not isinstance(plan.data, Captioned):
+        return ".txt"
+    return ".mp4" if plan.data.frame_count > 1 else ".png"
 
 
 def sample_file(run: Path, step: int, prompt: int, suffix: str) -> Path:

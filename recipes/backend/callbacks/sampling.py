@@ -19,7 +19,7 @@ from recipes.backend.replies import reply
 from recipes.files.atomic import write_bytes
 from recipes.spec.data import Captioned
 from recipes.spec.plan import Plan
-from recipes.stored.samples import sample_file
+from recipes.stored.samples import sample_file, sample_suffix
 
 SHOWN_FRAMES = 8  # of a clip in TensorBoard, whose videos would need moviepy
 
@@ -58,8 +58,7 @@ class Sampler(pl.Callback):
         return frames
 
     def _write(self, made: str | list[Image], step: int, number: int) -> None:
-        suffix = ".txt" if isinstance(made, str) else ".png" if len(made) == 1 else ".mp4"
-        file, key = sample_file(self.folder, step, number, suffix), f"samples/prompt-{number}"
+        file, key = sample_file(self.folder, step, number, sample_suffix(self.plan)), f"samples/prompt-{number}"
         file.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(made, str):
             write_bytes(file, made.encode())
