@@ -308,6 +308,15 @@ def test_the_launch_measures_a_large_set_that_the_check_skimmed_and_packs_it_as_
     assert packed() == expected and not calls
 
 
+def test_a_large_set_of_parquet_is_read_from_its_index_alone(tmp_path, monkeypatch):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(CHATS), path := tmp_path / "a.parquet")
+    recipe = recipe_of("llm", data=path, seq_length=512, pack=True)
+    Documents(recipe.data)
+    monkeypatch.setattr(samples, "MOST_TOKENIZED", 10)
+    monkeypatch.setattr("recipes.datasets.formats.parquet._batches", lambda group: pytest.fail("it was unpacked"))
+    assert samples.TextSamples(recipe, Vocabulary.of_bytes(recipe.architecture)).goes_by_shape
+
+
 def test_the_texts_that_a_template_looks_for_are_known():
     source = "{% if '/think' in m.content %}{{ m.content.split('###')[0] | replace('cat', 'dog') }}{% endif %}"
     assert Template({"default": source}, {}).looked_for() == {"/think", "###", "cat"}

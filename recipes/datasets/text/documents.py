@@ -1,5 +1,6 @@
 """Finding the records of a language model's data, and the files that they name."""
 
+import contextlib
 import os
 from dataclasses import replace
 from itertools import islice
@@ -59,12 +60,7 @@ def holds_plain_text(data: Text) -> bool | None:
         documents = Documents(data, first_only=True)
     except (DataError, RecipeError):
         return None
-    for index in range(min(len(documents.records), LOOKED_AT)):
-        try:
-            return documents.as_written(documents.records[index]).is_plain
-        except Flaw:
-            continue
-    return None
+    return documents.are_plain()
 
 
 class Documents:
@@ -80,6 +76,13 @@ class Documents:
         for each in document.media:
             each.source = self._found(each, record.folder)
         return document
+
+    def are_plain(self) -> bool | None:
+        """Goes by the first good record. None if the first ones are all bad."""
+        for index in range(min(len(self.records), LOOKED_AT)):
+            with contextlib.suppress(Flaw):
+                return self.as_written(self.records[index]).is_plain
+        return None
 
     def as_written(self, record: Record) -> Document:
         fields = Fields(record.fields, record.place, self.data.data_encoding)

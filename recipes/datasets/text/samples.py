@@ -15,7 +15,7 @@ from recipes.datasets.files import Flaw
 from recipes.datasets.reader import Facts, Note, Reader
 from recipes.datasets.records import Blob, Record
 from recipes.datasets.summary import ShownText
-from recipes.datasets.text.documents import Documents, holds_plain_text
+from recipes.datasets.text.documents import Documents
 from recipes.datasets.text.forms import ANSWER, IMAGE, MEDIUM, PLAIN, VIDEO, Document, Medium
 from recipes.datasets.text.sequences import needs_lengths
 from recipes.datasets.text.skimming import Skimmer
@@ -82,7 +82,7 @@ class TextSamples(Reader):
         self.documents = Documents(plan.data, takes_clips=bool(self.model.frames_in_a_slice))
         self.records, data = self.documents.records, plan.data
         is_large = vocabulary and data.data_version > 1 and len(self) > MOST_TOKENIZED
-        self.goes_by_shape = bool(is_large and not self.model.vision and holds_plain_text(data) is False)
+        self.goes_by_shape = bool(is_large and not self.model.vision and self.documents.are_plain() is False)
         self.skims = self.goes_by_shape and (quick or not needs_lengths(plan))
         self.at_once = 32 if self.model.vision else 2048 if self.goes_by_shape else 256
 
