@@ -1,5 +1,6 @@
 """The share of a checkpoint's load that goes to verifying it: from the disk, and from the page cache."""
 
+import gc
 import os
 import statistics
 import sys
@@ -27,8 +28,10 @@ def saved(run: Path, tiles: list[Tile], checked: bool) -> Checkpoint:
 
 
 def seconds(checkpoint: Checkpoint, tiles: list[Tile], from_disk: bool) -> float:
+    gc.collect()  # pages that an earlier load still maps would stay in the cache
     with open(checkpoint.file(0), "rb") as file:
         if from_disk:
+            os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     start, stored = time.perf_counter(), StoredTiles(checkpoint)
     for tile in tiles:
