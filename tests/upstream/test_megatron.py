@@ -71,8 +71,10 @@ def test_rotation_without_copies():
     rotation_without_copies.undo()
     theirs, heads = rope_utils._apply_rotary_pos_emb_bshd, torch.randn(6, 2, 3, 8, requires_grad=True)
     assert theirs(heads, torch.randn(6, 1, 1, 8)).grad_fn.name() == "CatBackward0"
-    for width, is_interleaved, scale in product((8, 4), (False, True), (1.0, 2.0)):
-        given = heads, torch.randn(6, 1, 1, width), is_interleaved
+    for pairs, is_interleaved, scale, dtype in product((4, 2), (False, True), (1, 2), (torch.float32, torch.float64)):
+        half = torch.randn(6, 1, 1, pairs)
+        angles = half.repeat_interleave(2, dim=-1) if is_interleaved else torch.cat([half, half], dim=-1)
+        given = heads.to(dtype), angles, is_interleaved
         torch.testing.assert_close(ours(*given, mscale=scale), theirs(*given, mscale=scale))
 
 

@@ -105,6 +105,9 @@ def rotation_without_copies() -> Changes:
     def rotate_whole(t: Tensor, freqs: Tensor, rotary_interleaved: bool = False, **more: Any) -> Tensor:
         if freqs.shape[-1] < t.shape[-1] or more.get("multi_latent_attention") or more.get("mscale", 1) != 1:
             return rotate(t, freqs, rotary_interleaved, **more)
+        if rotary_interleaved and t.dtype == freqs.dtype == torch.float32 and not torch.compiler.is_compiling():
+            turns = torch.complex(freqs[..., ::2].cos(), freqs[..., ::2].sin())  # a pair has one angle
+            return torch.view_as_real(torch.view_as_complex(t.unflatten(-1, (-1, 2))) * turns).flatten(-2)
         pairs, axis = ((-1, 2), -1) if rotary_interleaved else ((2, -1), -2)
         x, y = t.unflatten(-1, pairs).unbind(axis)
         turned = torch.stack((-y, x), axis).flatten(-2)
