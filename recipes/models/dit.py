@@ -55,8 +55,7 @@ class Dit(VideoTransformer):
         block.attention(tokens, patches, part)
         block.keep((2 * tokens + (4 * tokens if block.layout.cp == 1 else 2 * patches)) * part)
         block.linear(tokens, h, part)
-        # Megatron's trained layers compute their input's gradient, even where nothing reads it.
-        block.linear(words, self.text_size, 2 * part, keeps=0, on_data=not block.trained)
+        block.linear(words, self.text_size, 2 * part, keeps=0, on_data=True)
         block.attention(tokens, words, part)
         block.keep(2 * (tokens + words) * part)
         block.linear(2 * tokens, part, h, keeps=0)

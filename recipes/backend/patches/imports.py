@@ -28,6 +28,7 @@ CATALOGUES = (
     "nemo.collections.llm.gpt.data",
     "nemo.collections.llm.gpt.model",
     "nemo.collections.llm.peft",
+    "nemo.collections.llm.recipes",
     "nemo.collections.vlm",
     "nemo_run",
     "torchmetrics",

@@ -54,7 +54,6 @@ def enable_nvtx_ranges() -> None:
 
 def tensor_parallel_buffers() -> Any:
     """A callback that only allocates Transformer Engine's buffers. NeMo's would overwrite the other overlaps too."""
-    import nemo.collections.llm  # noqa: F401  imported later, it would be circular with the callback
     from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 
     class TensorParallelBuffers(MegatronCommOverlapCallback):
