@@ -35,7 +35,7 @@ def load(cpu: bool) -> None:
     from recipes.backend import fsdp
     from recipes.backend.patches import megatron, nccl, nemo
 
-    patches = [nemo.wrapping_in(fsdp.BlockwiseFSDP), nemo.wait_around_wrapping]
+    patches = [nemo.wrapping_in(fsdp.BlockwiseFSDP), nemo.wait_around_wrapping, nemo.steps_without_modelopt]
     patches += [nccl.register_or_fail, nccl.allocator_without_a_build]
     patches += [megatron.torch_adam, megatron.gather_before_blocks]
     patches += [megatron.plain_linears, megatron.rotation_without_copies, megatron.traceable_balance_loss]

@@ -1,10 +1,11 @@
+import sys
 from inspect import getsource, signature
 from unittest import mock
 
 import pytest
 
 from tests.helpers import recipe_of
-from tests.upstream.helpers import built, in_ranks
+from tests.upstream.helpers import built, in_ranks, train
 
 
 @in_ranks()
@@ -37,6 +38,19 @@ def test_tensor_parallel_buffers():
         state().data_parallel_size = 2
         MegatronCommOverlapCallback(tp_comm_overlap=False).setup(trainer, model, "fit")
     assert trainer.strategy.ddp_config.overlap_param_gather
+
+
+@in_ranks()
+def test_steps_without_modelopt():
+    from nemo.lightning.megatron_parallel import MegatronStep
+
+    from recipes.backend.patches.nemo import steps_without_modelopt
+
+    train("llm")
+    assert "modelopt.torch.quantization" not in sys.modules
+    steps_without_modelopt.undo()
+    assert MegatronStep.adjust_tensor_shapes_fn.fget(mock.Mock()) is None
+    assert "modelopt.torch.quantization" in sys.modules
 
 
 @in_ranks()

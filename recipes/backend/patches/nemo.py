@@ -1,5 +1,6 @@
 """NeMo. Its collections are slow to import, so each is imported by the workaround that needs it."""
 
+import sys
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,14 @@ def wait_around_wrapping() -> Changes:
         torch.cuda.synchronize()
 
     yield megatron_parallel.MegatronParallel, "init_ddp", wrap_alone
+
+
+@Patch
+def steps_without_modelopt() -> Changes:
+    """Each step asks whether the model is one of Model Optimizer's, and the first imports all of that to find out."""
+    ask = megatron_parallel.MegatronStep.adjust_tensor_shapes_fn.fget
+    if_imported = property(lambda step: ask(step) if "modelopt.torch.distill" in sys.modules else None)
+    yield megatron_parallel.MegatronStep, "adjust_tensor_shapes_fn", if_imported
 
 
 class MeanOverTokens(megatron_parallel.MaskedTokenLossReduction):
