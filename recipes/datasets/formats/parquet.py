@@ -17,7 +17,7 @@ from recipes.datasets.index.progress import Progress
 from recipes.datasets.index.store import NoRoom, stored
 
 ERRORS = (pyarrow.ArrowException, OSError, ValueError)
-PIECE_BYTES, BATCH_BYTES, MOST_BATCH_ROWS = 2**11, 2**22, 1024
+PIECE_BYTES, BATCH_BYTES, MOST_BATCH_ROWS = 2**10, 2**22, 1024
 
 
 class Group(NamedTuple):
