@@ -19,7 +19,9 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-FORMATS = ("JSONL", "Parquet", "shards", "folder")
+# Both sets of chats are large enough to be skimmed, or the larger would be the quicker.
+SAMPLES = {"JSONL": 60_000, "Parquet": 60_000, "shards": 30_000, "folder": 30_000}
+FORMATS = tuple(SAMPLES)
 PACKED = {"seq_length": 2048, "pack": True}
 SHARD, READS, REPEATS = 10_000, 5000, 5
 MOST_TIME, MOST_MEMORY, MOST_SECOND, MOST_START, MOST_SHUFFLED, MOST_AGAINST_DATASETS = 12, 2, 0.2, 1.2, 2, 3
@@ -204,7 +206,7 @@ def against_datasets(count: int, home: Path) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=30_000, help="in the smaller set")
+    parser.add_argument("--samples", type=int, help="in the smaller set")
     parser.add_argument("--chats", type=int, default=1_000_000, help="against the datasets library")
     parser.add_argument("--only", choices=[*FORMATS, "datasets"], nargs="+", default=[*FORMATS, "datasets"])
     parser.add_argument("--rank-of", type=Path, help=argparse.SUPPRESS)
@@ -220,7 +222,7 @@ def main() -> int:
             met &= (
                 against_datasets(arguments.chats, Path(home))
                 if is_peer
-                else growth(kind, arguments.samples, Path(home))
+                else growth(kind, arguments.samples or SAMPLES[kind], Path(home))
             )
     return int(not met)
 
