@@ -34,7 +34,7 @@ def separately() -> list[list[float]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=2, help="each takes about eight minutes on two cores")
+    parser.add_argument("--repeats", type=int, default=2, help="each takes about three minutes on two cores")
     seconds: dict[object, list[float]] = {swept: [], separately: []}
     losses = []
     for repeat in range(parser.parse_args().repeats):
