@@ -40,7 +40,8 @@ def rule_for(subject: type, reads_files: bool = False, reads_samples: bool = Fal
     """Register a rule that holds only for plans whose architecture or data is a `subject`."""
 
     def register(check: Check) -> Check:
-        RULES.append(Rule(check, True, subject, reads_files or reads_samples, reads_samples))
+        reads = reads_files or reads_samples
+        RULES.append(Rule(check, refuses=True, subject=subject, reads_files=reads, reads_samples=reads_samples))
         return check
 
     return register

@@ -142,8 +142,7 @@ class Head(ColumnParallelLinear):
     def _losses(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         """Prompts and padding get no logits, but for those that fill up the last product."""
         total, chunks = len(labels), loss_chunks(len(labels))
-        count = total if self.trained is None else max(-(-int(self.trained.sum()) // SIDE), 1) * SIDE
-        if self.trained is None or count >= total:
+        if self.trained is None or (count := max(-(-int(self.trained.sum()) // SIDE), 1) * SIDE) >= total:
             return _CrossEntropy.apply(hidden, weight, labels, self.tp_group, self.passes, chunks)
         rows = sent(torch.from_numpy((~self.trained.T.ravel()).argsort(kind="stable")[:count]))
         hidden, labels, chunks = hidden.index_select(0, rows), labels[rows], -(-chunks * count // total)

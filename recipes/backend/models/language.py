@@ -145,7 +145,10 @@ class LanguageModel(RecipeModel):
         return self(tokens=batch["tokens"], labels=batch["labels"], packed=packed, **inputs)
 
     def _mark_trained(self, trained: numpy.ndarray | None) -> None:
-        """Tell the loss which tokens count. Under CP, rank r has the r-th chunk from each end."""
+        """Tell the loss which tokens count. Under CP, rank r has the r-th chunk from each end.
+
+        Megatron's split takes only tensors, and a step reads no tensor's values.
+        """
         if trained is not None and (cp := self.plan.parallelism.cp) > 1:
             chunks, rank = numpy.hsplit(trained, 2 * cp), parallel_state.get_context_parallel_rank()
             trained = numpy.hstack([chunks[rank], chunks[-1 - rank]])
