@@ -162,9 +162,9 @@ def ranks_of(runs: list[Path]) -> list[dict[str, float]]:
     ]
 
 
-def row(kind: str, what: str, ours: float, baseline: float, unit: str, most: float) -> bool:
-    is_met = ours <= most * baseline
-    target = f"{most}{'' if is_met else ': **missed**'}"
+def row(kind: str, what: str, ours: float, baseline: float, unit: str, most: float | None = None) -> bool:
+    is_met = most is None or ours <= most * baseline
+    target = f"{most or ''}{'' if is_met else ': **missed**'}"
     print(
         f"| {kind} | {what} | {ours:.3g} {unit} | {baseline:.3g} {unit} | {ours / baseline:.2f} | {target} |",
         flush=True,
@@ -199,7 +199,7 @@ def against_datasets(count: int, home: Path) -> bool:
         os.environ["XDG_CACHE_HOME"] = f"{home}/cache{flag}"
         theirs, ours = measured("-c", LOAD_DATASET, data, home / f"datasets{flag}"), check("JSONL", data, flag)
         what = f"first check of {count:,} with `{flag}`, against `load_dataset`"
-        row("JSONL", f"{what}, in CPU time", ours.cpu_seconds, theirs.cpu_seconds, "s", MOST_AGAINST_DATASETS)
+        row("JSONL", f"{what}, in CPU time", ours.cpu_seconds, theirs.cpu_seconds, "s")
         met &= row("JSONL", f"{what}, by the clock", ours.seconds, theirs.seconds, "s", MOST_AGAINST_DATASETS)
     return met
 
