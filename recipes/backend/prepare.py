@@ -62,7 +62,7 @@ def prepare(
         folder.mkdir(parents=True, exist_ok=True)
         write_once(folder / MANIFEST, manifest.as_bytes)
         for message, fix, *_ in conflicts(folder, plan, layout | counts):  # with a job that was there first
-            raise DataError(f"{message}; fix: {fix}")
+            raise DataError(message, fix)
     dist.barrier()
 
     def shard_bytes(shard: int) -> bytes:

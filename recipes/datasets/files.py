@@ -18,13 +18,11 @@ class Flaw(DataError):
     """What is wrong with one sample. Flaws that differ only in their place are reported together."""
 
     def __init__(self, noun: str, problem: str, place: object, fix: str) -> None:
-        super().__init__(noun, problem, str(place), fix)
-
-    def __str__(self) -> str:
-        return "{} {}: {}; fix: {}".format(*self.args)
+        super().__init__(f"{noun} {problem}: {place}", fix)
+        self.parts = noun, problem, str(place), fix
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Flaw, self.args
+        return Flaw, self.parts
 
 
 class Undecodable(Flaw):

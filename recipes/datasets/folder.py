@@ -159,7 +159,7 @@ class _Listing:
             try:
                 file, fields = _file_and_fields(row, table.parent)
             except Flaw as flaw:
-                database.execute("INSERT INTO flaws VALUES (?)", [json.dumps(flaw.args).encode()])
+                database.execute("INSERT INTO flaws VALUES (?)", [json.dumps(flaw.parts).encode()])
             else:
                 entry = key_of(file), number, key_of(os.path.abspath(file)), self._blob({"file": str(file)}, fields)
                 database.execute("INSERT INTO listed VALUES (?, ?, ?, ?)", entry)

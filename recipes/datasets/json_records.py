@@ -95,7 +95,7 @@ class JsonRecords(RecordSource):
 
     def _verified(self, content: bytes, checksum: int, number: int) -> Record:
         if zlib.crc32(_with_line_feeds(content)) != checksum:
-            raise DataError(f"{self.path} has changed while it was being read; fix: restore it, or start again")
+            raise DataError(f"{self.path} has changed while it was being read", "restore it, or start again")
         return _record(self.name, self.folder, content, number)
 
     def _write(self, writer: Writer) -> dict[str, Any]:

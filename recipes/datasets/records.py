@@ -153,8 +153,8 @@ class Scanned(RecordSource):
                 listing.unlink()
                 if flaw:  # the rest of the shard counts as one bad record
                     suspects.append(writer.blobs)
-                    writer.add_blob(json.dumps([None, flaw.args]).encode())
-                    failed |= flaw.args[1] == UNREADABLE
+                    writer.add_blob(json.dumps([None, flaw.parts]).encode())
+                    failed |= flaw.parts[1] == UNREADABLE
                 progress.add(1)
         return {"failed": failed}  # then the next command tries again
 

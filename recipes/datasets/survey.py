@@ -47,7 +47,7 @@ class Tally:
 
     def add(self, outcome: Facts | Flaw) -> None:
         if isinstance(outcome, Flaw):
-            noun, problem, place, fix = outcome.args
+            noun, problem, place, fix = outcome.parts
             self._add_places((noun, problem, fix), [place])
             self.has_undecodable |= isinstance(outcome, Undecodable)
             return

@@ -13,6 +13,10 @@ PIECE = 2**18
 class DataError(Exception):
     """A file cannot be trained on. The message names it."""
 
+    def __init__(self, message: str, fix: str = "") -> None:
+        super().__init__(f"{message}; fix: {fix}" if fix else message)
+        self.message, self.fix = message, fix
+
 
 class EncodingError(DataError):
     """Bytes are not text in the encoding that they were read in."""

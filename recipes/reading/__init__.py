@@ -24,8 +24,7 @@ def summarize(plan: Plan[Any, Any], held_out: bool = False) -> Summary:
         try:
             return (captioned if isinstance(plan.data, Captioned) else text).summarize(plan, held_out)
         except DataError as error:  # a file has changed, or an index is damaged
-            message, _, fix = str(error).partition("; fix: ")
-            raise refusal("data", message, fix or "correct or remove it") from None
+            raise refusal("data", error.message, error.fix or "correct or remove it") from None
     parts, faults = [], []
     for each in source_plans(plan):
         try:

@@ -146,7 +146,7 @@ class Index:
             self.read(start, min(start + AT_ONCE, self.size))
 
     def _damaged(self) -> DamagedIndex:
-        return DamagedIndex(f"the index {self.path} is damaged; fix: start again, which builds it anew")
+        return DamagedIndex(f"the index {self.path} is damaged", "start again, which builds it anew")
 
 
 class Column(Sequence[int]):
