@@ -30,6 +30,7 @@ def compiled_run(recipe, backend, folder=Path(), cache=None):
 
     if cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+        torch._inductor.config.cpp.vec_isa_ok = True  # or each new cache compiles a trial of every instruction set
     graphs, start = [], StepRecorder.on_train_batch_end
 
     def counting(*args):
