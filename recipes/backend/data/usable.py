@@ -13,11 +13,11 @@ def usable(reader: Reader, data: Data, held_out: bool, sized: bool) -> Selection
     If the check has left no index of them, one rank makes it, and the others wait for that.
     """
     survey = Survey(reader, len(reader)) if data.skip_bad or (sized and not reader.known_sizes) else None
-    findings = [f"{message}; fix: {fix}" for message, fix in survey.findings] if survey else []
+    findings = [DataError(message, fix) for message, fix in survey.findings] if survey else []
     if survey and data.skip_bad:
         print(f"skipping {len(survey.bad):,} of {len(reader):,} samples", *findings, sep="\n")
     elif findings:
-        raise DataError(findings[0])
+        raise findings[0]
     if survey and len(survey.bad) == len(reader):
         raise DataError(f"--data {data.path} has no sample that can be trained on")
     return Selection(reader, survey, held_out)
