@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import threading
 import time
@@ -10,10 +11,11 @@ from dataclasses import replace
 
 import pytest
 
+from launchers import RunFolder
 from recipes.api.recipe import Recipe
 from recipes.stored.checkpoints import checkpoints_of, last_checkpoint
 from tests import ranks
-from tests.helpers import ROOT, TWINS, recipe_of
+from tests.helpers import ROOT, TWINS, dry_run, recipe_of
 from tests.ranks import trained, trained_in
 from tests.training.test_layouts import DIT, FLUX, LANGUAGE, assert_same_training
 
@@ -119,6 +121,16 @@ def test_the_first_releases_checkpoint_carries_on(tmp_path):
     recipe = replace(before, saving=replace(before.saving, resume=str(fixture), stop_after=None))
     (run, _) = ranks.on_ranks(2, ranks.train_in, tmp_path, recipe)
     assert run.losses == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_released_run_with_data_and_adapters_carries_on(tmp_path):
+    """The fixture stopped after two steps of four. losses.json has the last two of the same run, unbroken."""
+    fixture = shutil.copytree(ROOT / "tests" / "fixtures" / "adapters-v1", tmp_path / "moved")
+    outcome = dry_run("llm --resume", fixture, "--data", fixture / "chats.jsonl")
+    assert outcome.json["faults"] == []
+    (tmp_path / "plan.json").write_text(json.dumps(outcome.json["plan"]))
+    run = trained_in(tmp_path / "next", RunFolder(tmp_path).recipe())
+    assert run.losses == pytest.approx(json.loads((fixture / "losses.json").read_text()), rel=1e-5)
 
 
 def killed_somewhere(folder, recipe, victim, step, delay, in_save):
