@@ -1,4 +1,4 @@
-"""The quick estimate beside the trace, for every full preset, trained in full and with LoRA.
+"""The estimate beside the allocator's peak on the emulated GPU, for every full preset in its default layout.
 
 `python benchmarks/traces.py [PRESET ...]` also updates docs/traced-peaks.json, which the tests hold the estimate to.
 """
@@ -12,25 +12,24 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from launchers.trace import trace
 from recipes.estimate.devices import GB
 from recipes.files.atomic import write_json
-from tests.helpers import FULL_PRESETS, recipe_of
-from tests.training.test_trace import MOST_HIGH, MOST_LOW, TRACED, TUNINGS
+from tests.gpu.test_trace import CASES, MOST_HIGH, MOST_LOW, TRACED, name_of
+from tests.helpers import recipe_of
 
 
 def main(names: list[str]) -> int:
-    if unknown := set(names) - {model for _, model in FULL_PRESETS}:
+    if unknown := set(names) - {model for _, model, _ in CASES}:
         print(f"{min(unknown)} is not a full preset", file=sys.stderr)
         return 2
-    print("| preset | trained | traced, GB | estimated | miss |\n" + "| --- " * 5 + "|")
+    print("| plan | tensors, GB | reserved | peak (emulated) | estimate | miss |\n" + "| --- " * 6 + "|")
     stored, missed = json.loads(TRACED.read_text()), False
-    for family, model in (each for each in FULL_PRESETS if each[1] in names or not names):
-        for tuning, options in TUNINGS.items():
-            found = trace(recipe_of(family, model, **options))
-            traced, estimated = found.tensor_bytes, found.estimated_tensor_bytes
-            miss = estimated / traced - 1
-            print(f"| {model} | {tuning} | {traced / GB:.1f} | {estimated / GB:.1f} | {miss:+.1%} |", flush=True)
-            missed |= not -MOST_LOW <= miss <= MOST_HIGH
-            stored["presets"].setdefault(model, {})[tuning] = {"stage": found.stage, "tensor_bytes": traced}
-            write_json(TRACED, stored)
+    for family, model, options in (case for case in CASES if case[1] in names or not names):
+        found, name = trace(recipe_of(family, model, **options)), name_of(model, options)
+        figures = found.tensor_bytes, found.reserved_bytes, found.peak_bytes, found.estimated_peak_bytes
+        miss = found.estimated_peak_bytes / found.peak_bytes - 1
+        print(f"| `{name}` |", *(f"{each / GB:.1f} |" for each in figures), f"{miss:+.1%} |", flush=True)
+        missed |= not -MOST_LOW <= miss <= MOST_HIGH
+        stored["plans"][name] = {key: getattr(found, key) for key in ("tensor_bytes", "reserved_bytes", "peak_bytes")}
+        write_json(TRACED, stored)
     return int(missed)
 
 

@@ -9,7 +9,7 @@ from launchers.credentials import SECRET_NAME, holds_a_secret
 from recipes.api.recipe import Recipe
 from recipes.checks.installed import Stack
 from recipes.estimate.devices import devices
-from recipes.spec.accelerators import KINDS, NVIDIA
+from recipes.spec.accelerators import KINDS, NVIDIA, is_emulated
 
 FORKED = "MEGARECIPES_FORKED"  # set for ranks that share the pages of their parent's imports
 RECORDED = re.compile(r"(CUDA|NCCL|NVTE|TORCH|PYTORCH|OMP|GLOO|RCCL|HIP|HSA|ROCR|HABANA|PT_HPU)_")
@@ -44,6 +44,7 @@ def describe() -> dict[str, Any]:
         "platform": platform.platform(),
         "cores": usable_cores(),
         "forked": FORKED in os.environ,
+        "emulated": is_emulated(),
         "packages": {"megarecipes": recipes.__version__, **Stack.here().packages},
         "variables": {
             name: value

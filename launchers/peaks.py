@@ -15,14 +15,15 @@ from launchers.slurm.cluster import Cluster
 from recipes.api.recipe import Recipe
 from recipes.files.atomic import write_json
 from recipes.files.paths import cache_home
+from recipes.spec.accelerators import is_emulated
 
 VERSION = 1
 MOST_KEPT = 50  # for each site
 
 
 def note_launch(recipe: Recipe, folder: RunFolder, cluster: Cluster | None) -> None:
-    """Runs whose memory the estimate does not describe are left out."""
-    if recipe.hardware.is_cpu or recipe.custom.customize or folder.work():
+    """Runs whose memory the estimate does not describe are left out, and so are emulated ones."""
+    if recipe.hardware.is_cpu or recipe.custom.customize or folder.work() or is_emulated():
         return
     home = _home(recipe, cluster)
     record = {"version": VERSION, "run_dir": str(folder.path), "model": recipe.model}

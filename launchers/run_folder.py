@@ -134,6 +134,11 @@ class RunFolder:
     def environment(self) -> dict[str, Any] | None:
         return self._read(self.path / "environment.json")
 
+    @property
+    def is_emulated(self) -> bool:
+        """Whether it ran on the emulated GPU, and so measured nothing."""
+        return bool((self.environment() or {}).get("emulated"))
+
     def save_label(self, label: dict[str, Any]) -> None:
         self._write("label.json", label)
 

@@ -1,4 +1,4 @@
-"""The peak memory of one step on fake tensors, found in a process of its own."""
+"""`--trace`: the plan's own worker runs for two steps on the emulated GPU, which stands in for all other ranks."""
 
 import json
 import os
@@ -8,66 +8,130 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from urllib.parse import quote
 
-from launchers.task import code_variables, worker_python
+from launchers.emulator.build import library_for
+from launchers.emulator.machine import Machine
+from launchers.environment import worker_variables
+from launchers.local import failure_of, stop_signals_interrupt
+from launchers.run_folder import RunFolder
+from launchers.task import LAUNCHER_PID, code_variables, worker_python
+from recipes.api.recipe import Recipe
+from recipes.checks.downloads import uncached
 from recipes.checks.installed import stack_faults
+from recipes.checks.toolchain import TOOLS, toolchain_faults
+from recipes.estimate.devices import size, vendor_of
 from recipes.estimate.peak import stage_bytes
-from recipes.files.atomic import write_json
-from recipes.spec.faults import Fault, RecipeError, refusal, some
-from recipes.spec.options import as_typed
-from recipes.spec.parts import TE
-from recipes.spec.plan import Plan
-from recipes.stored.plans import plan_as_json
+from recipes.estimate.reserve import reserve
+from recipes.resolving.defaults import revised
+from recipes.spec.accelerators import NVIDIA
+from recipes.spec.faults import Fault, refusal
+from recipes.spec.parts import PRESET_GPU
+from recipes.spec.recording import Recording
+from recipes.spec.saving import Saving
 
 MOST_SECONDS = 1800
+WORK = "recipes.backend.tracing.step:traced"
+SYNTHETIC: dict[str, Any] = {"path": None, "val_data": None, "val_fraction": None, "buckets": False, "pack": None}
+SYNTHETIC |= {"tokenizer": None, "hf_tokenizer": False, "encoders": None}
 
 
 @dataclass(frozen=True)
 class Trace:
-    stage: int  # of the pipeline, which holds the most
+    """What the fullest of the traced ranks held at most."""
+
+    stage: int  # of the pipeline
     tensor_bytes: int
-    estimated_tensor_bytes: int  # the quick estimate of the same tensors
-    peak_bytes: int  # with the estimate's figures for all that a trace does not see
+    reserved_bytes: int  # by torch's allocator, for those tensors
+    peak_bytes: int  # with the estimate's figures for CUDA's context and NCCL's buffers
+    estimated_tensor_bytes: int
+    estimated_peak_bytes: int
+    device: str = "emulated"
 
 
-def trace_faults(plan: Plan) -> list[Fault]:
-    """Why this plan cannot be traced here."""
-    if needing := plan.needing(TE):
-        flags = some([as_typed(name, value) for name, value in needing.items()])
-        message = f"--trace cannot follow {flags}: Transformer Engine's layers need a GPU"
-        return [Fault("trace", message, "drop --trace; or trace the plan without those flags")]
-    missing = stack_faults() if worker_python() == sys.executable else []
-    return [replace(each, rule="trace", message=f"--trace builds the model, and {each.message}") for each in missing]
+def trace_faults(recipe: Recipe) -> list[Fault]:
+    """Why this machine cannot trace the recipe. An overlay's Python finds that out as it starts."""
+    if worker_python() != sys.executable:
+        return []
+    faults = stack_faults(recipe) or toolchain_faults(recipe, TOOLS.keys() - {"libcuda"})  # the emulator is that
+    return [replace(each, rule="trace", message=f"--trace runs the plan here, and {each.message}") for each in faults]
 
 
-def trace(plan: Plan) -> Trace:
-    """Raises RecipeError if the step fails."""
-    if faults := trace_faults(plan):
-        raise RecipeError(faults)
-    found = (beside_estimate(plan, int(stage), count) for stage, count in _bytes_by_stage(plan).items())
-    return max(found, key=lambda each: each.peak_bytes)
+def traceable(recipe: Recipe, is_remote: bool = False) -> tuple[Recipe, list[str]]:
+    """The recipe as it can be traced here, and a sentence for each way in which that differs."""
+    differences = []
+    if recipe.hardware.is_cpu:
+        recipe = revised(recipe, {"gpu": PRESET_GPU})
+        differences.append(f"the plan is for CPU ranks, and was traced with --gpu {PRESET_GPU}")
+    elif vendor_of(recipe.hardware.gpu) != NVIDIA:
+        differences.append(f"only NVIDIA's GPUs are emulated, so this is an H100 with {recipe.hardware.gpu}'s memory")
+        recipe = replace(recipe, hardware=replace(recipe.hardware, gpu=PRESET_GPU))
+    if is_remote or any(each.option == "tokenizer" for each in uncached(recipe)):
+        why = "the plan's files are on the cluster" if is_remote else "the tokenizer is not in the cache"
+        differences.append(f"{why}, so the batches were synthetic, and there was no validation or sample")
+        data = replace(recipe.data, **{name: value for name, value in SYNTHETIC.items() if hasattr(recipe.data, name)})
+        recipe = replace(recipe, data=data, records=Recording(), saving=Saving(save=recipe.saving.save))
+        recipe = replace(recipe, communication=replace(recipe.communication, nccl_communicator_config=None))
+    return recipe, differences
 
 
-def beside_estimate(plan: Plan, stage: int, tensor_bytes: int) -> Trace:
-    estimated = stage_bytes(plan, stage)
-    unseen = estimated.reserve + estimated.encoders + estimated.sampling
-    return Trace(stage, tensor_bytes, estimated.total - unseen, tensor_bytes + unseen)
+def trace(recipe: Recipe) -> Trace:
+    """Trace the first and the last stage of the pipeline. Raises RecipeError if either fails."""
+    library = library_for(worker_python(), os.environ | code_variables())
+    stages = sorted({0, recipe.parallelism.pp - 1})
+    return max((_trace_stage(recipe, stage, library) for stage in stages), key=lambda each: each.peak_bytes)
 
 
-def _bytes_by_stage(plan: Plan) -> dict[str, int]:
-    with TemporaryDirectory() as folder:
-        given, result = Path(folder, "plan.json"), Path(folder, "result.json")
-        write_json(given, plan_as_json(plan))
-        command = [worker_python(), "-m", "recipes.backend.tracing", str(given), str(result)]
-        try:
-            done = subprocess.run(
-                command, env=os.environ | code_variables(), input=b"", capture_output=True, timeout=MOST_SECONDS
-            )
-        except subprocess.TimeoutExpired:
-            raise refusal("trace", f"the traced step took over {MOST_SECONDS} seconds", "drop --trace") from None
-        ended = f"it ended with status {done.returncode}: {done.stderr.decode(errors='replace')[-300:]}"
-        found: dict[str, Any] = json.loads(result.read_bytes()) if result.exists() else {"error": ended}
+def _trace_stage(recipe: Recipe, stage: int, library: Path) -> Trace:
+    hardware, estimated = recipe.hardware, stage_bytes(recipe, stage)
+    outside = reserve(recipe, estimated.tensors).outside_torch
+    machine = Machine(hardware.gpu, hardware.gpus_per_node, hardware.gpu_memory_gb, outside, alone=True)
+    found = _run(_shortened(recipe), stage * hardware.num_gpus // recipe.parallelism.pp, machine, library)
+    if found.get("is_out_of_memory"):
+        message = f"the traced job ran out of the {hardware.gpu_memory_gb:g} GB of {hardware.gpu}, at {found['line']}"
+        fix = "--recompute full, --fsdp or a smaller micro batch; megarecipes search lists the layouts that fit"
+        raise refusal("trace", f"{message}; the estimate was {size(estimated.total)}", fix)
     if "error" in found:
-        fix = "--rehearse shows whether it fails on real tensors too; code that needs their values cannot be traced"
-        raise refusal("trace", f"the traced step failed; {' '.join(found['error'].split())[:600]}", fix)
-    return found["bytes"]
+        message = f"the traced job failed{(found.get('line') and ' at ' + found['line']) or ''}: "
+        fix = "mend the cause; if it is code that needs true values, which the emulated GPU lacks, drop --trace"
+        raise refusal("trace", message + " ".join(found["error"].split())[:600], fix)
+    peak = found["reserved_bytes"] + outside
+    return Trace(stage, found["tensor_bytes"], found["reserved_bytes"], peak, estimated.tensors, estimated.total)
+
+
+def _shortened(recipe: Recipe) -> Recipe:
+    """With only the micro batches that fill the pipeline twice, short samples, and no logger or profiler."""
+    batch, records = recipe.batch, recipe.records
+    most = batch.micro_batch_size * recipe.data_parallel_size * 2 * max(recipe.parallelism.pp, 2)
+    sampling = Recording(sample_prompt=records.sample_prompt, sample_image=records.sample_image, sample_steps=2)
+    return replace(
+        recipe,
+        batch=replace(batch, global_batch_size=min(batch.global_batch_size, most)),
+        training=replace(recipe.training, val_every=1),
+        records=sampling,
+    )
+
+
+def _run(recipe: Recipe, rank: int, machine: Machine, library: Path) -> dict[str, Any]:
+    """Run one rank's worker, in a folder that is deleted afterwards."""
+    node, local = divmod(rank, machine.num_gpus)
+    place = {"RANK": rank, "LOCAL_RANK": local, "GROUP_RANK": node, "WORLD_SIZE": recipe.hardware.num_gpus}
+    place |= {"LOCAL_WORLD_SIZE": machine.num_gpus, "TORCHELASTIC_RUN_ID": 0, LAUNCHER_PID: os.getpid()}
+    modest = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}  # others use a login node too
+    with TemporaryDirectory(prefix="trace-") as home, stop_signals_interrupt():
+        result = Path(home, "result.json")
+        folder = RunFolder.for_checked(recipe, home, {"function": WORK, "result": str(result)})
+        variables = worker_variables(recipe) | modest | machine.variables(library, Path(home))
+        variables |= {"PYTHONSAFEPATH": "1"} | {name: str(value) for name, value in place.items()}
+        command = [worker_python(), "-m", "launchers.worker", quote(os.fsencode(folder.path), safe="")]
+        try:
+            done = subprocess.run(command, env=variables, input=b"", capture_output=True, timeout=MOST_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise refusal("trace", f"the traced job took over {MOST_SECONDS} seconds", "drop --trace") from None
+        if result.exists():
+            return json.loads(result.read_bytes())
+        log = folder.log(rank).read_bytes() if folder.log(rank).exists() else done.stderr
+        # After a crash, Python lists its threads and modules. What the crashing library said comes before that.
+        said = log.decode(errors="replace").partition("Fatal Python error")[0].strip().rpartition("\n")[2]
+        last_words = "" if folder.errors() else f"; its log ends: {said[-300:]}"
+        return {"error": failure_of(folder, rank, done.returncode)["message"] + last_words}

@@ -1,6 +1,5 @@
-"""Real inputs, made from the photographs that scikit-image ships."""
+"""The settings and fixtures that all tests share."""
 
-import json
 import os
 import shutil
 import signal
@@ -8,15 +7,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import av
-import numpy
 import pytest
-import skimage.data
 from hypothesis import settings
-from PIL import Image
 
 from launchers import machine
 from tests.helpers import ROOT, SITE_PYTHON, call, run
+from tests.real_data import chooser, write_clips, write_conversations, write_photos, write_text
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,13 +23,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["OMP_NUM_THREADS"] = "1"
 MALLOC = {"hugetlb": 1, "mmap_threshold": 2**25, "trim_threshold": 2**30, "top_pad": 2**26}
 os.environ["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{name}={value}" for name, value in MALLOC.items())
-
-CAPTIONS = {
-    "astronaut": "an astronaut in an orange suit",
-    "chelsea": "a tabby cat with green eyes",
-    "coffee": "a cup of coffee on a red saucer",
-    "rocket": "a rocket on its launch pad",
-}
 
 
 def pytest_configure(config):
@@ -86,64 +75,25 @@ def added_family(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("photos")
-    for shrink, (name, caption) in enumerate(CAPTIONS.items(), start=3):
-        Image.fromarray(getattr(skimage.data, name)()).reduce(shrink).save(folder / f"{name}.png")
-        (folder / f"{name}.txt").write_text(caption)
-    return folder
-
-
-def write_clip(path, picture, frames):
-    """The picture, sliding sideways."""
-    with av.open(str(path), "w") as clip:
-        stream = clip.add_stream("mpeg4", rate=8)
-        stream.width, stream.height = 96, 64
-        for index in range(frames):
-            pixels = numpy.roll(numpy.asarray(picture.resize((96, 64))), 4 * index, axis=1)
-            clip.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
-        clip.mux(stream.encode())
+    return write_photos(tmp_path_factory.mktemp("photos"))
 
 
 @pytest.fixture(scope="session")
 def clips(tmp_path_factory, photos):
-    folder = tmp_path_factory.mktemp("clips")
-    for name, caption in CAPTIONS.items():
-        write_clip(folder / f"{name}.mp4", Image.open(photos / f"{name}.png"), frames=6)
-        (folder / f"{name}.txt").write_text(caption)
-    return folder
-
-
-def exchange(question, answer):
-    return [{"from": "human", "value": question}, {"from": "gpt", "value": answer}]
+    return write_clips(tmp_path_factory.mktemp("clips"), photos)
 
 
 @pytest.fixture(scope="session")
 def conversations(tmp_path_factory, photos):
-    """LLaVA's JSON, with images of four sizes, and one record that has none."""
-    records = [
-        {"image": str(photos / f"{name}.png"), "conversations": exchange("<image>\nWhat is this?", caption)}
-        for name, caption in CAPTIONS.items()
-    ]
-    path = tmp_path_factory.mktemp("llava") / "llava.json"
-    path.write_text(json.dumps([*records, {"conversations": exchange("Say hello.", "hello")}]))
-    return path
+    return write_conversations(tmp_path_factory.mktemp("llava"), photos)
 
 
 @pytest.fixture(scope="session")
 def text(tmp_path_factory):
-    path = tmp_path_factory.mktemp("text") / "text.jsonl"
-    lines = [f"This is {caption}, and that is {other}." for caption in CAPTIONS.values() for other in CAPTIONS.values()]
-    path.write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
-    return path
+    return write_text(tmp_path_factory.mktemp("text"))
 
 
 @pytest.fixture(scope="session")
 def real_data(photos, clips, conversations, text):
     """The real input of a twin."""
-
-    def data_for(family, model="tiny"):
-        if model == "tiny-wan":
-            return clips
-        return {"flux": photos, "diffusion": photos, "llm": text}.get(family, conversations)
-
-    return data_for
+    return chooser(photos, clips, conversations, text)

@@ -9,6 +9,7 @@ from recipes.backend import models, stack
 
 gc.disable()
 stack.load(cpu=True)
+stack.choose_layers("torch")
 importlib.import_module("recipes.backend.train")
 for adapter in pkgutil.iter_modules(models.__path__):
     importlib.import_module(f"{models.__name__}.{adapter.name}")

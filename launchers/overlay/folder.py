@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import recipes
 from launchers.code import OVERLAY_MANIFEST, is_checkout
 from recipes.checks.installed import Stack, series, stack_faults
+from recipes.checks.toolchain import faults_without
 from recipes.files.atomic import write_json
 from recipes.spec.faults import Fault, refusal
 from recipes.spec.plan import Plan
@@ -17,6 +19,7 @@ from recipes.spec.plan import Plan
 VERSION = 1
 REMAKE = "make it with `megarecipes overlay`"
 DESCRIBE = "import json; from recipes.checks.installed import Stack; print(json.dumps(vars(Stack.here())))"
+LACKING = "from recipes.checks.toolchain import lacking_here; print(json.dumps(lacking_here()))"
 
 
 @dataclass(frozen=True)
@@ -49,17 +52,23 @@ class Overlay:
         is_here = not self.image and os.path.exists(self.stack.executable)
         return self.stack.executable if is_here else sys.executable
 
-    def local_faults(self, plan: Plan) -> list[Fault]:
-        """What stops a Python of this machine from training the plan with the overlay. That Python is asked."""
+    def local_faults(self, plan: Plan, tools: Collection[str]) -> list[Fault]:
+        """What stops a Python of this machine from training the plan with the overlay. That Python is asked.
+
+        Of the tools that build kernels, only the given ones count.
+        """
         if self.release != recipes.__version__ and not is_checkout():  # the workers would run the overlay's copy
             return [Fault("overlay", f"{self.path} holds megarecipes {self.release}, not this release", REMAKE)]
         path = os.pathsep.join(filter(None, [str(self.path), os.getenv("PYTHONPATH")]))
         variables = os.environ | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
-        asked = subprocess.run([self.python_here, "-c", DESCRIBE], env=variables, capture_output=True, text=True)
+        question = f"{DESCRIBE}; {LACKING}"
+        asked = subprocess.run([self.python_here, "-c", question], env=variables, capture_output=True, text=True)
         if asked.returncode:
             return [Fault("overlay", f"{self.python_here} cannot use {self.path}: {asked.stderr[-200:]}", REMAKE)]
-        stack = Stack(**json.loads(asked.stdout.splitlines()[-1]))
-        return self.mismatches(stack, os.uname().machine) or stack_faults(plan, stack)
+        described, lacking = map(json.loads, asked.stdout.splitlines()[-2:])
+        stack = Stack(**described)
+        unbuildable = faults_without(plan, {*lacking} & {*tools}, f"{self.python_here} finds")
+        return self.mismatches(stack, os.uname().machine) or stack_faults(plan, stack) or unbuildable
 
     def mismatches(self, stack: Stack, machine: str) -> list[Fault]:
         """A fault if its compiled packages do not suit this Python."""

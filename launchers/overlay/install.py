@@ -14,7 +14,7 @@ from pathlib import Path
 import recipes
 from launchers.code import OVERLAY_MANIFEST, ROOT
 from launchers.overlay.folder import DESCRIBE, Overlay
-from recipes.checks.installed import Stack, base_faults, series
+from recipes.checks.installed import REQUIRED, Stack, base_faults, series, serves
 from recipes.spec.faults import RecipeError, plural, refusal
 
 # What training needs, but for torch and all that only torch needs. So nothing here is tuned to a site.
@@ -39,9 +39,10 @@ def distributions(path: list[str]) -> dict[str, metadata.Distribution]:
 
 
 def lacking(pinned: dict[str, str], path: list[str]) -> set[str]:
-    """The pinned packages that the path has not, or has in another series."""
+    """The pinned packages that the path has not, has in another series, or has in a release that training refuses."""
     present = {name: each.version for name, each in distributions(path).items()}
-    return {name for name, version in pinned.items() if series(present.get(name)) != series(version)}
+    refused = {plain_name(name) for name, least in REQUIRED.items() if not serves(present.get(plain_name(name)), least)}
+    return {name for name, pin in pinned.items() if name in refused or series(present.get(name)) != series(pin)}
 
 
 def clashing(pinned: dict[str, str], path: list[str]) -> set[str]:

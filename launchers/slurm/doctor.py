@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from launchers.examine import REPORTS
+from launchers.examine import RAN, REPORTS
 from launchers.overlay.folder import Overlay
 from launchers.run_folder import RunFolder
 from launchers.settings import Launch
@@ -74,6 +74,8 @@ class Examination:
                 (each["devices"] for each in self.reports if each.get("devices") is not None), key=len, default=None
             ),
             network=first.get("network") if len(nodes) > 1 else None,
+            lacking=sorted({name for each in self.reports for name in each["lacking"]}),
+            kernel=min((each["kernel"] for each in self.reports if "kernel" in each), key=RAN.__eq__, default=None),
         )
 
     def faults(self, recipe: Recipe, cluster: Cluster, launch: Launch) -> list[Fault]:

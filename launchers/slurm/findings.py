@@ -2,17 +2,20 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from launchers.code import OVERLAY_MANIFEST
+from launchers.examine import kernel_faults
 from launchers.network import TCP, TCP_ADVICE
 from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster
 from launchers.slurm.script import python_of
 from recipes.api.recipe import Recipe
 from recipes.checks.installed import Stack, stack_faults
+from recipes.checks.toolchain import COMPILERS, faults_without
 from recipes.files.atomic import write_json
 from recipes.files.paths import cache_home
 from recipes.spec.faults import Fault, plural
@@ -31,6 +34,8 @@ class Findings:
     programs: list[str]  # of those that a run may start: CC, CXX and nsys
     devices: list[str] | None  # those that torch finds on the node that has fewest; None for CPU ranks
     network: str | None  # that NCCL chose between nodes
+    lacking: Sequence[str] = ()  # of the tools that build kernels, on any node
+    kernel: str | None = None  # RAN, or why one could not be compiled and run; None if none was tried
 
     @classmethod
     def remembered(cls, cluster: Cluster, launch: Launch) -> "Findings | None":
@@ -60,8 +65,7 @@ class Findings:
         for name in [] if faults else filter(self.import_errors.get, needed):
             message = f"{self.stack.executable} cannot import {name}: {self.import_errors[name]}"
             faults.append(Fault("site", message, "use another image, or make its overlay again"))
-        if recipe.kernels.compile and ("CXX" if hardware.is_cpu else "CC") not in self.programs:
-            faults.append(Fault("compiler", "--compile needs a compiler, and the nodes have none", "--no-compile"))
+        faults += self._toolchain_faults(recipe)
         if recipe.records.nsys and "nsys" not in self.programs:
             faults.append(Fault("nsys", "--nsys needs nsys, and the nodes have none", "--torch-profile"))
         if not hardware.is_cpu and cluster.partition == self.partition and self.devices == []:
@@ -70,6 +74,14 @@ class Findings:
         if recipe.communication.sharp and self._is_tcp(recipe, cluster):
             faults.append(Fault("site", "--sharp needs InfiniBand, and NCCL falls back on TCP", TCP_ADVICE))
         return faults
+
+    def _toolchain_faults(self, recipe: Recipe) -> list[Fault]:
+        """A node without a GPU has no driver either, which says nothing of those that have one."""
+        lacking = {*self.lacking, *(COMPILERS.keys() - self.programs)} - (set() if self.devices else {"libcuda"})
+        if faults := faults_without(recipe, lacking, "the nodes have"):
+            return faults
+        is_same_device = recipe.hardware.is_cpu == (self.devices is None)
+        return kernel_faults(self.kernel) if recipe.kernels.compile and is_same_device else []
 
     def warnings(self, recipe: Recipe, cluster: Cluster) -> list[Fault]:
         message = f"NCCL will join the {plural(recipe.hardware.nodes, 'node')} over TCP (doctor, {self.date})"

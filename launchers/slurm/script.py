@@ -17,13 +17,15 @@ from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster
 from launchers.slurm.mounts import hub_cache, mounts
 from recipes.api.recipe import Recipe
-from recipes.estimate.devices import devices
+from recipes.estimate.devices import devices, vendor_of
+from recipes.spec.accelerators import AMD, NVIDIA
 from recipes.stored.checkpoints import SAVES_ON_SIGNAL
 
 LOG = "logs/slurm.log"
 CODE = "code"
 WORKER, OWN_TASK = "launchers.worker", "launchers.own_task"
 JOB_ID = "job-id"
+APPTAINER_LIBRARIES = "/.singularity.d/libs"  # where --nv puts the driver. Triton asks ldconfig, which knows another.
 
 RENDEZVOUS = r"""first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 address=$(scontrol --all show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
@@ -142,7 +144,7 @@ def _srun(recipe: Recipe, cluster: Cluster, launch: Launch) -> Iterator[str]:
         yield f"--container-image={quote(str(cluster.container_image))}"
         yield f'--container-mounts={listed} --container-workdir="$run_dir"'
     elif cluster.runtime == "apptainer":
-        amd = getattr(devices().get(recipe.hardware.gpu), "vendor", None) == "amd"
+        amd = vendor_of(recipe.hardware.gpu) == AMD
         gpus = "" if recipe.hardware.is_cpu else " --rocm" if amd else " --nv"
         yield f'apptainer exec{gpus} --bind {listed} --pwd "$run_dir" {quote(str(cluster.container_image))}'
 
@@ -153,6 +155,8 @@ def _variables(recipe: Recipe, cluster: Cluster, launch: Launch) -> Iterator[str
     cache = hub_cache(recipe, cluster)
     variables = ({"HF_HUB_CACHE": cache} if cache else {}) | launch.variables
     defaults = worker_variables(recipe) | {"OMP_NUM_THREADS": str(cpus_per_task(recipe, cluster))}
+    if cluster.runtime == "apptainer" and not recipe.hardware.is_cpu and vendor_of(recipe.hardware.gpu) == NVIDIA:
+        variables = {"TRITON_LIBCUDA_PATH": APPTAINER_LIBRARIES} | variables
     yield from (f'{name}="${{{name}:-{value}}}"' for name, value in defaults.items() if name not in variables)
     yield from (f"{name}={quote(value)}" for name, value in variables.items() if name != "PYTHONPATH")
     overlay = f":{quote(launch.overlay)}" if launch.overlay else ""

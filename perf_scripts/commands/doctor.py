@@ -4,11 +4,14 @@ import shutil
 from typing import Any
 
 from launchers.environment import describe
+from launchers.examine import kernel_faults, kernel_trial
 from launchers.machine import local_gpus
 from launchers.slurm.login import Login, complaint
 from perf_scripts.planning.parser import Parser
 from perf_scripts.terminal.site import examine_site
+from recipes import flux
 from recipes.checks.installed import stack_faults
+from recipes.checks.toolchain import toolchain_faults
 from recipes.spec.accelerators import KINDS
 from recipes.spec.faults import RecipeError
 
@@ -45,7 +48,14 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
         rows.append(
             ("Slurm", f"partitions {', '.join(partitions)}" if partitions else f"no answer: {complaint(slurm)}")
         )
+    faults = stack_faults()
+    if gpus and not faults and not KINDS[local_gpus()[0].vendor].cannot_run:
+        default = flux.pretrain_recipe("tiny", gpu=local_gpus()[0].kind, gpu_memory_gb=local_gpus()[0].memory_gb)
+        if not (faults := toolchain_faults(default)):
+            report["kernel"] = kernel_trial("cuda")
+            rows.append(("one kernel", report["kernel"]))
+            faults = kernel_faults(report["kernel"])
     print("\n".join(f"  {name:<20}{text}" for name, text in rows), end="\n\n")
-    if faults := stack_faults():
+    if faults:
         raise RecipeError(faults)
     print("this Python can train")

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from perf_scripts.planning.parser import Parser
+from recipes.backend import stack
 from recipes.checks.installed import stack_faults
 from recipes.files.paths import absolute
 from recipes.spec.data import Captioned
@@ -62,6 +63,7 @@ def _check(plan: Plan, form: Form) -> None:
 
 def write(checkpoint: Checkpoint, folder: Path, form: Form) -> list[str]:
     """Export. Returns a line for each thing that had to be left out."""
+    stack.patch_imports()
     from recipes.backend.published.export import export
 
     try:

@@ -45,7 +45,7 @@ SHOW_SETTINGS = _switch(
 SHOW_SAMPLES = Option(
     "show_samples", "show_samples", int, None, "show the first samples of --data as the model will see them", most=1000
 )
-TRACE = _switch("trace", "also find the peak memory from one step of the full model on fake tensors, with no GPU")
+TRACE = _switch("trace", "first run two steps of the plan on an emulated GPU, and show its peak memory")
 CONFIG = _text("config", "FILE", "YAML or a saved plan.json; flags win over it")
 CLUSTER = _text("cluster", "NAME", "a cluster's profile; turns Slurm on")
 SET = Option("set", "assignments", tuple, (), "any key of a config, such as optimizer.lr=1e-4", placeholder="KEY=VALUE")

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -24,7 +24,8 @@ from recipes.api.recipe import Recipe
 from recipes.checks import faults_of, warnings_of
 from recipes.checks.downloads import download_faults, downloads, fetch_tokenizer
 from recipes.checks.hardware import MOST_CPU_PARAMETERS
-from recipes.checks.installed import compiler_faults, stack_faults, version_of
+from recipes.checks.installed import stack_faults, version_of
+from recipes.checks.toolchain import OF_A_PYTHON, TOOLS, toolchain_faults
 from recipes.datasets.summary import summary_of
 from recipes.estimate.devices import vendor_of
 from recipes.estimate.peak import fits
@@ -116,10 +117,6 @@ def judge(family: Family, command: Command, is_trial: bool = False) -> Verdict:
             _plan_for_slurm(verdict, cluster, is_trial)
         if command.rehearse:
             _rehearse(verdict, is_trial)
-        if command.trace:
-            from launchers.trace import trace_faults  # only here, to keep a dry run quick
-
-            verdict.faults += trace_faults(verdict.rehearsed or verdict.recipe)
         if command.write_only:
             verdict.faults += _write_only_faults(verdict, command)
         if command.rehearse and verdict.faults:
@@ -253,7 +250,7 @@ def _look_ahead(verdict: Verdict) -> None:
     verdict.warnings += elsewhere
     (verdict.faults if runs_from_here else verdict.warnings).extend(disk_faults(recipe, verdict.launch.log_dir))
     if verdict.launch.overlay and not cluster:
-        verdict.faults += _python_faults(verdict)
+        verdict.faults += _python_faults(verdict, OF_A_PYTHON)
     uncached = (
         download_faults(recipe, fetch=False)
         if (cluster or verdict.launch.skip_import_checkpoint) and not verdict.faults
@@ -273,19 +270,21 @@ def _ask_the_machines(verdict: Verdict, submits: bool, is_trial: bool) -> None:
     verdict.faults += [] if is_remote else disk_faults(recipe, launch.log_dir)
     verdict.faults += launch_faults(recipe) + nsys_faults(recipe, cluster)
     if cluster is None:
-        verdict.faults += machine_faults(recipe) + _python_faults(verdict) + compiler_faults(recipe)
+        verdict.faults += machine_faults(recipe) + _python_faults(verdict, TOOLS)
     elif not (cluster.python or cluster.runtime or cluster.host or launch.overlay):  # the nodes run this Python
-        verdict.faults += _python_faults(verdict)
+        verdict.faults += _python_faults(verdict, OF_A_PYTHON)
     if cluster and verdict.sbatch and (submits or is_remote or shutil.which("sinfo")):
         verdict.faults += cluster_faults(recipe, cluster, launch, verdict.sbatch)
     if not (verdict.faults or is_remote or is_trial):
         verdict.faults += download_faults(recipe, fetch=not launch.skip_import_checkpoint)
 
 
-def _python_faults(verdict: Verdict) -> list[Fault]:
-    """The faults of the Python that workers on this machine run."""
+def _python_faults(verdict: Verdict, tools: Collection[str]) -> list[Fault]:
+    """The faults of the Python that workers on this machine run, and of these tools for building kernels."""
     recipe, overlay = verdict.recipe, verdict.launch.overlay
     try:
-        return Overlay.open(overlay).local_faults(recipe) if overlay else stack_faults(recipe) + build_faults(recipe)
+        if overlay:
+            return Overlay.open(overlay).local_faults(recipe, tools)
     except RecipeError as error:
         return list(error.faults)
+    return stack_faults(recipe) + build_faults(recipe) or toolchain_faults(recipe, tools)

@@ -53,6 +53,8 @@ class Run:
 def read_run(folder: RunFolder) -> Run:
     """Read a run folder. One that cannot be read gives a run in the state "unreadable", so that it hides no other."""
     try:
+        if folder.is_emulated:
+            return Run(folder.path, "emulated", "it ran on an emulated GPU, which measures nothing", folder.recipe())
         job = None if (folder.path / "result.json").exists() else Job.of(folder)
         result = job.result() if job else folder.result()
         return Run(

@@ -42,6 +42,8 @@ def from_runs(folder: Path, model: str | None, like: Recipe | None) -> list[Read
     for plan in sorted(folder.glob("*/plan.json"), reverse=True):
         run = RunFolder(plan.parent)
         with contextlib.suppress(RecipeError, OSError, ValueError, KeyError):  # a broken run measured nothing
+            if run.is_emulated:
+                continue
             recipe, peak = run.recipe(), (run.result()["effective"] or {})["peak_bytes"]
             like = like or (recipe if model in (None, recipe.model) else None)
             if like and _shape(recipe) == _shape(like):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from launchers.network import TCP, TCP_ADVICE
+from launchers.run_folder import RunFolder
 from perf_scripts.planning.verdict import Verdict
 from perf_scripts.terminal.excerpt import excerpt
 from recipes.api.factories import make_recipe
@@ -18,6 +19,7 @@ from recipes.estimate.devices import GB, size
 from recipes.estimate.state import pooled_fraction
 from recipes.resolving.dimensions import changes
 from recipes.resolving.rehearsal import not_exercised
+from recipes.spec.accelerators import is_emulated
 from recipes.spec.family import Family, find_family
 from recipes.spec.faults import plural, some, table
 from recipes.spec.options import as_typed, options_of
@@ -154,7 +156,10 @@ def progress(recipe: Recipe, stream: TextIO) -> Callable[[dict[str, Any]], None]
         recent.append(step["seconds"])
         if step["step"] in (1, last) or "val_loss" in step or time.monotonic() - shown_at >= 2:
             shown_at = time.monotonic()
-            line = f"  step {step['step']:>{len(str(last))}}/{last}  loss {step['loss']:.4f}  {step['seconds']:.2f} s"
+            line = f"  step {step['step']:>{len(str(last))}}/{last}"
+            if is_emulated():
+                return print(f"{line}  (emulated)", file=stream, flush=True)
+            line += f"  loss {step['loss']:.4f}  {step['seconds']:.2f} s"
             line += " (CPU)" if recipe.hardware.is_cpu else ""
             line += f"  validation loss {step['val_loss']:.4f}" if "val_loss" in step else ""
             if len(recent) > 2 and (left := (recipe.saving.stop_after or last) - step["step"]):  # the first are slow
@@ -164,35 +169,49 @@ def progress(recipe: Recipe, stream: TextIO) -> Callable[[dict[str, Any]], None]
     return show
 
 
-def outcome(result: dict[str, Any], steps: list[dict[str, Any]]) -> str:
+def _measured(result: dict[str, Any], steps: list[dict[str, Any]]) -> list[tuple[str, str]]:
     import statistics  # only here, to keep a dry run quick
 
-    steps = [step for step in steps if "loss" in step and "seconds" in step]
-    title, rows, tail = f"{result['state']} after {plural(len(steps), 'step')}", [], ""
-    if result.get("reason"):
-        rows.append(("reason", result["reason"]))
-    if steps:
-        rows.append(("loss", f"{steps[0]['loss']:.4f} at first, {steps[-1]['loss']:.4f} at last"))
+    rows = [("loss", f"{steps[0]['loss']:.4f} at first, {steps[-1]['loss']:.4f} at last")]
     if validated := result.get("validation"):
         best = min(validated, key=lambda each: each["loss"])
         rows.append(
             ("validation", f"{validated[-1]['loss']:.4f} at last; lowest at step {best['step']}, {best['loss']:.4f}")
         )
-    if steps and (live := result["effective"]):
+    if live := result["effective"]:
         seconds = statistics.median(step["seconds"] for step in past_warm_up(steps) or steps)
         device = "CPU" if live["device"] == "cpu" else live["device"]
-        rows += [("step time", f"{seconds:.3f} s, median, on {device}"), ("in effect", _sharding(live))]
-        if network := live.get("network"):
-            rows.append(("network", f"NCCL fell back on TCP; {TCP_ADVICE}" if network == TCP else network))
-        if compiled := live.get("compiled_fraction"):
-            rows.append(("compiled", f"{compiled:.0%} of the blocks' weights"))
+        rows.append(("step time", f"{seconds:.3f} s, median, on {device}"))
         if waits := [rank["data_wait"] for rank in live.get("by_rank", []) if rank["data_wait"] is not None]:
             rows.append(("data wait", f"{max(waits):.1%} of step time, on the rank that waited most"))
         if measured := live.get("peak_bytes"):
             rows.append(("peak memory", f"{size(measured)}, measured on {device}, of the fullest rank"))
-        if live["fsdp_double_buffer"]:
-            blocks = f"{some(live['pooled_blocks'], most=4)} ({live['pooled_fraction']:.0%} of the blocks' weights)"
-            rows.append(("double buffers", f"{size(live['pool_bytes'])} ({live['allocator']}), for {blocks}"))
+    return rows
+
+
+def _in_effect(live: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = [("in effect", _sharding(live))]
+    if network := live.get("network"):
+        rows.append(("network", f"NCCL fell back on TCP; {TCP_ADVICE}" if network == TCP else network))
+    if compiled := live.get("compiled_fraction"):
+        rows.append(("compiled", f"{compiled:.0%} of the blocks' weights"))
+    if live["fsdp_double_buffer"]:
+        blocks = f"{some(live['pooled_blocks'], most=4)} ({live['pooled_fraction']:.0%} of the blocks' weights)"
+        rows.append(("double buffers", f"{size(live['pool_bytes'])} ({live['allocator']}), for {blocks}"))
+    return rows
+
+
+def outcome(result: dict[str, Any], steps: list[dict[str, Any]]) -> str:
+    steps = [step for step in steps if "loss" in step and "seconds" in step]
+    title, rows, tail = f"{result['state']} after {plural(len(steps), 'step')}", [], ""
+    if result.get("reason"):
+        rows.append(("reason", result["reason"]))
+    if RunFolder(Path(result["run_dir"])).is_emulated:
+        title += " on an emulated GPU, which measures no loss or time"
+    elif steps:
+        rows += _measured(result, steps)
+    if steps and result["effective"]:
+        rows += _in_effect(result["effective"])
     if profiles := sorted(path.name for path in Path(result["run_dir"], "profiles").glob("*")):
         rows.append(("profiles/", some(profiles, most=4)))
     if sampled := samples_in(Path(result["run_dir"])):

@@ -7,7 +7,7 @@ from launchers.peaks import earlier_peaks
 from perf_scripts.planning.verdict import Verdict, with_variables
 from recipes.estimate.devices import GB, size
 from recipes.estimate.peak import USABLE
-from recipes.spec.faults import Fault, plural, table
+from recipes.spec.faults import Fault, RecipeError, plural, table
 
 
 def show_context(verdict: Verdict, report: dict[str, Any]) -> None:
@@ -29,20 +29,28 @@ def show_context(verdict: Verdict, report: dict[str, Any]) -> None:
 
 def show_trace(verdict: Verdict, report: dict[str, Any]) -> None:
     from launchers.local import local_variables
-    from launchers.trace import trace
+    from launchers.trace import trace, trace_faults, traceable
 
-    recipe = verdict.rehearsed or verdict.recipe
-    print(f"tracing one step of {recipe.model} on fake tensors, which first imports NeMo", flush=True)
-    with with_variables(verdict.launch.variables if verdict.cluster else local_variables(verdict.launch)):
+    cluster, launch = verdict.cluster, verdict.launch
+    with with_variables(launch.variables if cluster else local_variables(launch)):
+        recipe, differences = traceable(verdict.rehearsed or verdict.recipe, is_remote=bool(cluster and cluster.host))
+        if faults := trace_faults(recipe):
+            raise RecipeError(faults)
+        print(
+            f"tracing two steps of {recipe.model} on an emulated {recipe.hardware.gpu}; that takes minutes", flush=True
+        )
         found = trace(recipe)
-    estimated = recipe.estimate().peak_bytes
-    report["trace"] = asdict(found) | {"estimated_peak_bytes": estimated}
-    rows = [("tensors", found.tensor_bytes, found.estimated_tensor_bytes), ("peak", found.peak_bytes, estimated)]
+    report["trace"] = asdict(found) | {"differences": differences}
+    rows = [
+        ("tensors", found.tensor_bytes, found.estimated_tensor_bytes),
+        ("peak", found.peak_bytes, found.estimated_peak_bytes),
+    ]
     for name, traced, quick in rows:
-        print(f"  {name:<15}{size(traced)} traced; the estimate, {size(quick)}, is {_miss(quick / traced - 1)}")
-    if recipe.memory.offload_layers:
-        print("  the trace cannot tell the host's memory from the device's, and counts offloaded activations too")
-    print("  the peak takes the reserve, the encoders and sampling from the estimate", end="\n\n")
+        print(f"  {name:<15}{size(traced)}, emulated; the estimate, {size(quick)}, is {_miss(quick / traced - 1)}")
+    outside = size(found.peak_bytes - found.reserved_bytes)
+    for sentence in [f"the peak has an estimated {outside} for CUDA's context and NCCL's buffers", *differences]:
+        print(f"  {sentence}")
+    print()
     if (memory_gb := recipe.hardware.gpu_memory_gb) and found.peak_bytes > USABLE * memory_gb * GB:
         message = f"the traced peak is {size(found.peak_bytes)}, and {recipe.hardware.gpu} has {memory_gb:g} GB"
         warning = Fault("trace", message, "try --recompute full, --fsdp or a smaller micro batch, and trace again")

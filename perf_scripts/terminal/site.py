@@ -78,6 +78,7 @@ def _rows(findings: Findings, site: dict[str, Any]) -> list[tuple[str, str]]:
     rows.append(("CUDA, NCCL", f"{site['cuda'] or 'none'}, {site['nccl'] or 'none'}"))
     seen = f"{len(devices)} x {devices[0]} on a node" if devices else "none that torch can use"
     rows.append(("GPUs", "not asked for" if devices is None else seen))
+    rows += [("one kernel", findings.kernel)] if findings.kernel else []
     rows.append(("InfiniBand library", "found" if site["infiniband"] else "not found"))
     if site["backend"]:
         chosen = {TCP: "TCP", None: "none between nodes"}.get(findings.network, findings.network)

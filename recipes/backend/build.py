@@ -15,8 +15,10 @@ from recipes.backend.callbacks.validation import Validator
 from recipes.backend.data.module import RecipeData
 from recipes.backend.models.base import make_model
 from recipes.backend.patches.lightning import keep_signal_handlers
+from recipes.backend.patches.torch import expand_segments
 from recipes.backend.strategy import make_optimizer, make_precision, make_strategy
-from recipes.checks.installed import compiler_faults
+from recipes.checks.toolchain import toolchain_faults
+from recipes.estimate.reserve import has_expandable_segments
 from recipes.spec.custom import Custom
 from recipes.spec.faults import RecipeError, refusal
 from recipes.spec.plan import Plan
@@ -28,10 +30,11 @@ MODULE = "megarecipes_customization"
 def build(plan: Plan, folder: Path = Path()) -> Build:
     """Make the model, data, trainer and optimizer. Checkpoints, profiles and the files of loggers go to `folder`."""
     hardware = plan.hardware
-    if not hardware.is_cpu:
-        stack.prepare_gpus(plan)
-    if faults := compiler_faults(plan):
+    stack.prepare(plan)
+    if faults := toolchain_faults(plan):
         raise RecipeError(faults)
+    if has_expandable_segments(plan):
+        expand_segments()
     model, optimizer = make_model(plan), make_optimizer(plan)
     optimizer.connect(model)
     validator = Validator(plan, model) if plan.data.is_validated else None

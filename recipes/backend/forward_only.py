@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from torch import Tensor
+from torch import Tensor, nn
 
 from recipes.backend.data.module import Sample
 from recipes.backend.device import own_device
+from recipes.backend.patches.megatron import any_shape
 from recipes.spec.parts import Parallelism
 
 
@@ -18,7 +19,7 @@ def evaluating(chunks: list[Any]) -> Iterator[None]:
     modes = {module: module.training for chunk in chunks for module in chunk.modules()}
     for chunk in chunks:
         chunk.eval()
-    with torch.no_grad():
+    with torch.no_grad(), any_shape(nn.ModuleList(chunks)):
         yield
     for module, mode in modes.items():
         module.training = mode

@@ -27,6 +27,7 @@ def import_training(plan: Plan) -> None:
         if plan.kernels.library == "torch":
             stack.hide_transformer_engine()  # its import takes seconds, and fails where it does not match torch
         stack.load(cpu=plan.hardware.is_cpu)
+        stack.choose_layers(plan.kernels.library)
         import_module("recipes.backend.train")
         import_module(plan.architecture.backend)
     finally:

@@ -38,9 +38,8 @@ def prepare(
 
     A shard's bytes depend on neither the rank nor the run that writes it.
     """
-    if not plan.hardware.is_cpu:
-        stack.prepare_gpus(plan)
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    stack.prepare(plan)
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("gloo", timeout=timedelta(days=7))  # after a resume, some ranks have much less to do
     folder, model = Path(out), make_model(plan)
     samples: Any = model.samples()

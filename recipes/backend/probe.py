@@ -1,4 +1,4 @@
-"""What torch alone can tell of a site: its devices, and how fast the ranks reduce."""
+"""What torch alone can tell of a site: its devices, whether it can compile, and how fast the ranks reduce."""
 
 import os
 import time
@@ -16,6 +16,10 @@ def devices(is_cpu: bool) -> dict[str, Any]:
     names = None if is_cpu else [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     nccl = ".".join(map(str, torch.cuda.nccl.version())) if distributed.is_nccl_available() else None
     return {"devices": names, "cuda": torch.version.cuda, "nccl": nccl}
+
+
+def run_one_kernel(device: str) -> None:
+    torch.compile(lambda x: 2 * x + 1, fullgraph=True)(torch.ones(8, device=device)).cpu()  # the copy waits for it
 
 
 def all_reduce(is_cpu: bool) -> dict[str, Any]:

@@ -5,7 +5,7 @@ Each token takes a pass over the whole sequence, as training makes them. A cache
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from math import prod
+from math import lcm, prod
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from recipes.backend.published.base import Request
 from recipes.datasets.images import open_rgb
 from recipes.models.transformer import length_factors
 from recipes.spec.recording import REPLY_TOKENS
+
+ROUND_LENGTH = 64  # so that a reply has few shapes: on a GPU, each new one may compile a kernel
 
 
 def reply(chunks: list[Any], request: Request) -> str:
@@ -49,7 +51,7 @@ def _choosing(chunks: list[Any]) -> Iterator[None]:
 def _next_token(chunks: list[Any], tokens: list[int], picture: Picture) -> int:
     """A mask on the last place alone brings its token to all ranks, wherever the layout has put it."""
     plan = chunks[0].plan
-    multiple = prod(length_factors(plan).values())
+    multiple = lcm(ROUND_LENGTH, prod(length_factors(plan).values()))
     length = -(-len(tokens) // multiple) * multiple
     sample = sample_of([*tokens, 0], [False] * len(tokens) + [True]) | picture.fields | {"lengths": (len(tokens),)}
     counts = parallel_state.get_data_parallel_rank() == 0  # the other replicas only take part in collectives

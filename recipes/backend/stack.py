@@ -1,8 +1,7 @@
-"""Loads Megatron, ready for GPUs or for CPU ranks."""
+"""Loads Megatron. CPU ranks and GPUs import and patch in the same order, and CPU ranks only add their adaptation."""
 
 import os
 import sys
-from contextlib import nullcontext
 from importlib import import_module
 
 from recipes.checks.installed import stack_faults
@@ -25,29 +24,42 @@ def load(cpu: bool) -> None:
         raise RecipeError(faults)
     if cpu:
         _adapt_torch_to_cpu()
-    from recipes.backend.patches.imports import import_on_demand, transformers_without_sklearn
-    from recipes.backend.patches.megatron_import import no_extension_build, no_fused_helpers
-
-    import_on_demand.apply()
-    transformers_without_sklearn.apply()
-    with no_extension_build, no_fused_helpers if cpu else nullcontext():
-        import_module("megatron.core")
-    from recipes.backend import fsdp
-    from recipes.backend.patches import megatron, nccl, nemo
-
-    patches = [nemo.wrapping_in(fsdp.BlockwiseFSDP), nemo.wait_around_wrapping, nemo.steps_without_modelopt]
-    patches += [nccl.register_or_fail, nccl.allocator_without_a_build]
-    patches += [megatron.torch_adam, megatron.gather_before_blocks]
-    patches += [megatron.plain_linears, megatron.rotation_without_copies, megatron.traceable_balance_loss]
+    if _on_cpu is None:
+        _import_and_patch()
     if cpu:
         from recipes.backend.patches.cpu.megatron import ALL
 
-        patches += ALL
+        for patch in ALL:
+            patch.apply()
+    _on_cpu = cpu
+
+
+def patch_imports() -> None:
+    """For a process that uses transformers or diffusers. `load` calls this too."""
+    from recipes.backend.patches import imports
+
+    for patch in (imports.import_on_demand, imports.transformers_without_sklearn, imports.diffusers_without_torchao):
+        patch.apply()
+
+
+def _import_and_patch() -> None:
+    from recipes.backend.patches import megatron_import
+
+    patch_imports()
+    if "megatron.core" in sys.modules:  # a user's script has imported it
+        megatron_import.uncompile_helpers.apply()
+    with megatron_import.no_extension_build, megatron_import.no_fused_helpers:
+        import_module("megatron.core")
+    from recipes.backend import fsdp
+    from recipes.backend.patches import lightning, megatron, nccl, nemo
+
+    patches = [nemo.wrapping_in(fsdp.BlockwiseFSDP), nemo.wait_around_wrapping, nemo.steps_without_modelopt]
+    patches += [nemo.reduce_on_every_stage, lightning.state_stays_on_the_device]
+    patches += [nccl.register_or_fail, nccl.allocator_without_headers]
+    patches += [megatron.torch_adam, megatron.gather_before_blocks]
+    patches += [megatron.plain_linears, megatron.rotation_without_copies, megatron.traceable_balance_loss]
     for patch in patches:
         patch.apply()
-    _on_cpu = cpu
-    if cpu:
-        choose_layers("torch")
 
 
 def choose_layers(library: str | None) -> None:
@@ -56,7 +68,7 @@ def choose_layers(library: str | None) -> None:
     from recipes.backend.patches import megatron
 
     global _library
-    library = library or ("te" if layers.has_transformer_engine() else "torch")
+    library = library or ("te" if not _on_cpu and layers.has_transformer_engine() else "torch")
     if library == "torch" and _library != "torch":
         layers.local_layers.apply()
         megatron.router_without_transformer_engine.apply()
@@ -72,11 +84,11 @@ def hide_transformer_engine() -> None:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
-def prepare_gpus(plan: Plan) -> None:
+def prepare(plan: Plan) -> None:
     """Refuse a plan that this process cannot train, and settle whose layers it builds."""
     import torch
 
-    if _on_cpu or not torch.cuda.is_available():
+    if not plan.hardware.is_cpu and (_on_cpu or not torch.cuda.is_available()):
         why = "has already trained on CPU ranks" if _on_cpu else "sees no CUDA device"
         raise refusal("gpus", f"this recipe needs GPUs, and this process {why}", "build it on a GPU node, or use tiny")
     if faults := stack_faults(plan):

@@ -50,7 +50,7 @@ class SecondMatrices(ColumnParallelLinear):
         if self.owners is not None:
             weight = (weight.view(-1, len(self.owners), 1, self.input_size) * self.owners).view(len(weight), -1)
         if onto is not None:
-            return torch.addmm(onto.flatten(0, -2), x.flatten(0, -2), weight.T).view(onto.shape), None
+            return _added(onto, x, weight), None
         return linear(copy_to_tensor_model_parallel_region(x), weight), None
 
 
@@ -60,6 +60,22 @@ class WholeLoRALinear(LoRALinear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         output, bias, normalized = self.base_linear_forward(x, *args, **kwargs)
         return self.adapter.linear_out(self.adapter.between(normalized.contiguous()), onto=output)[0], bias
+
+
+class PlainAdapter(LinearAdapter):
+    """The same for torch's own linear layer. NeMo's makes two more tensors of the output's size."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.lora_b(self.lora_a(self.dropout(x)) * self.scale, onto=linear(x, self.weight, self.bias))
+
+
+class _AddingLinear(nn.Linear):
+    def forward(self, x: Tensor, onto: Tensor) -> Tensor:
+        return _added(onto, x, self.weight)
+
+
+def _added(onto: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    return torch.addmm(onto.flatten(0, -2), x.flatten(0, -2), weight.T).view(onto.shape)
 
 
 def prepare(tower: Tower, plan: Plan) -> None:
@@ -91,10 +107,11 @@ def _heights(name: str, layer: nn.Module) -> list[int]:
 
 
 def _with_plain_adapter(layer: nn.Module, tuning: Tuning) -> nn.Module:
-    adapted = LinearAdapter(
+    adapted = PlainAdapter(
         layer, tuning.lora_rank, tuning.lora_alpha, tuning.lora_dropout, "pre", lora_A_init_method="kaiming"
     )
     adapted.weight = layer.weight  # in place of its copy
+    adapted.lora_b.__class__ = _AddingLinear
     return adapted
 
 

@@ -32,6 +32,14 @@ def downloads(plan: Plan) -> list[Download]:
     return [each for each in _sources(plan) if is_hub_id(each.name) and not os.path.isdir(each.name)]
 
 
+def uncached(plan: Plan) -> Iterator[Download]:
+    for each in downloads(plan):
+        try:
+            each.find(Repository(each.name, fetches=False))
+        except WeightsError:
+            yield each
+
+
 def fetch_tokenizer(plan: Plan) -> None:
     """Fetch the tokenizer if that can be done, so that the rules can try the data on it. A failure is named later."""
     if isinstance(data := plan.data, Text) and has_samples(data) and data.tokenizer:

@@ -7,12 +7,14 @@ from recipes.spec.faults import Findings
 from recipes.spec.fixes import advice, use
 from recipes.spec.plan import Plan
 
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
 
 @rule
 def expandable_segments(plan: Plan) -> Findings:
     """User buffers and CUDA graphs take memory from CUDA pools, which expandable segments rule out."""
     flags = {"--nccl-ub": plan.sharding.nccl_ub, "--cuda-graphs": plan.kernels.cuda_graphs}
-    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+    for name in ALLOCATOR_VARIABLES:
         if "expandable_segments:true" in os.getenv(name, "").replace(" ", "").lower():
             for asked in filter(flags.get, flags):
                 yield f"{asked} cannot run with expandable_segments:True, which {name} sets", f"unset {name}"

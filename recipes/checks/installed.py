@@ -1,8 +1,6 @@
 """Whether the installed packages can train a plan. None of them is imported."""
 
-import os
 import re
-import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,10 +13,9 @@ from recipes.spec.plan import Plan
 
 PYTHONS = ("3.11", "3.12")
 OLDEST_TORCH, NEWEST_TORCH = "2.9", "2.14"
-# The backend reaches into these packages, so it runs on no other release series.
-REQUIRED = {"nemo_toolkit": "2.7", "megatron-core": "0.15", "diffusers": "0.36", "transformers": "4.57"}
+# The backend reaches into these packages, so it runs only on these releases, and on later ones of their series.
+REQUIRED = {"nemo_toolkit": "2.7.3", "megatron-core": "0.15.3", "diffusers": "0.36.0", "transformers": "4.57.0"}
 TE_SERIES = "2.9"  # the one that this megatron-core declares
-COMPILERS = {"CC": ["gcc", "clang"], "CXX": ["g++"]}
 REPORTED = ("torch", "torchvision", *REQUIRED, "nemo_run", "lightning", TE, "apex")
 
 
@@ -33,7 +30,17 @@ def version_of(package: str) -> str | None:
 
 def series(version: str | None) -> tuple[int, ...]:
     """The first two numbers of a version: (2, 9) for 2.9.0a0+nv25.10. Empty for None."""
-    return tuple(map(int, re.findall(r"\d+", version or "")[:2]))
+    return _numbers(version)[:2]
+
+
+def serves(found: str | None, wanted: str) -> bool:
+    """Whether a version is the wanted one, or a later one of its series. A pre-release comes before its release."""
+    is_early = _numbers(found) == _numbers(wanted) and bool(re.match(r"[\d.]+(a|b|rc|dev)", found or ""))
+    return series(found) == series(wanted) and _numbers(found) >= _numbers(wanted) and not is_early
+
+
+def _numbers(version: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version or "")[:3]))
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,7 @@ def stack_faults(plan: Plan | None = None, stack: Stack | None = None) -> list[F
     wrong = [
         f"{name} {wanted} (found {stack.packages.get(name) or 'none'})"
         for name, wanted in REQUIRED.items()
-        if series(stack.packages.get(name)) != series(wanted)
+        if not serves(stack.packages.get(name), wanted)
     ]
     if wrong:
         overlay = f"megarecipes overlay FOLDER --python {stack.executable}, and then --overlay FOLDER"
@@ -84,21 +91,3 @@ def base_faults(stack: Stack) -> Iterator[Fault]:
         yield Fault("stack", message, fix)
     elif not stack.packages.get("torchvision"):
         yield Fault("stack", f"{where} has no torchvision", f"install the one that was built for torch {torch}")
-
-
-def compiler_of(variable: str) -> str | None:
-    """The path of the compiler that CC or CXX stands for."""
-    return next(filter(None, map(shutil.which, _compiler_names(variable))), None)
-
-
-def _compiler_names(variable: str) -> list[str]:
-    return [os.environ[variable]] if variable in os.environ else COMPILERS[variable]
-
-
-def compiler_faults(plan: Plan) -> list[Fault]:
-    """torch builds a CPU's kernels with a C++ compiler, and Triton builds a GPU's launchers with a C compiler."""
-    variable = "CXX" if plan.hardware.is_cpu else "CC"
-    if not plan.kernels.compile or compiler_of(variable):
-        return []
-    message = f"--compile needs a compiler, and there is no {either(_compiler_names(variable))} on PATH"
-    return [Fault("compiler", message, f"install {COMPILERS[variable][0]}, or name one in {variable}; or --no-compile")]

@@ -1,5 +1,7 @@
 """Rules for the choice of kernels, compiling, FP8, CUDA graphs and Transformer Engine's fusions."""
 
+from typing import Any
+
 from recipes.checks.registry import rule, warning
 from recipes.estimate.devices import devices
 from recipes.resolving.kernels import compile_obstacle
@@ -76,6 +78,29 @@ def fp8_gpu(plan: Plan) -> Findings:
     elif plan.training.precision == "fp8" and scaling == "mxfp8" and gpu and (gpu.capability or 0) >= 12:
         message = f"Transformer Engine has no MXFP8 for {plan.hardware.gpu}, of compute capability {gpu.capability}"
         yield message, use(fp8_recipe="cs"), "gpu", "fp8_recipe"
+
+
+@rule
+def fp8_sides(plan: Plan) -> Findings:
+    """Each side of an FP8 product is a multiple of 16, or of 32 under MXFP8: its tokens, and its layer's widths."""
+    if plan.training.precision == "fp8":
+        multiple = 32 if plan.kernels.fp8_recipe == "mxfp8" else 16
+        sides = plan.architecture.fp8_sides(plan.data, plan.parallelism)
+        if name := next((name for name, size in sides.items() if size % multiple), None):
+            message = f"{name}: {sides[name]} is not a multiple of {multiple}, which FP8 needs"
+            yield message, _even_sides(plan, name, multiple) | use(precision="bf16"), "precision"
+
+
+def _even_sides(plan: Plan[Any, Any], name: str, multiple: int) -> Fix:
+    """Changes that may make this side a multiple. Each is tried before it is shown."""
+    data = plan.data
+    if name == "--text-length":
+        return use(text_length=-(-data.text_length // multiple) * multiple)
+    if "patches" not in name:
+        return use(tp=max(plan.parallelism.tp // 2, 1))
+    step = 4 * multiple  # pixels; a square of them has a multiple of patches
+    rounded = {side: max(round(getattr(data, side) / step), 1) * step for side in ("height", "width")}
+    return use(buckets=False) if data.buckets else use(**rounded)
 
 
 @warning

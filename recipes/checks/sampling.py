@@ -5,7 +5,7 @@ from pathlib import Path
 
 from recipes.checks.registry import rule, rule_for
 from recipes.files.paths import is_hub_id
-from recipes.spec.data import FIXED_LENGTH, Captioned
+from recipes.spec.data import Captioned
 from recipes.spec.faults import Findings
 from recipes.spec.options import flag
 from recipes.spec.plan import Plan
@@ -24,8 +24,6 @@ def sampling(plan: Plan) -> Findings:
         yield "--sample-prompt has no meaning for a run on synthetic batches", "drop --sample-prompt", "data"
     if isinstance(plan.data, Captioned) and not plan.architecture.published():
         yield f"diffusers has no pipeline that samples {plan.model}", "drop --sample-prompt"
-    for name in filter(plan.settings.get, FIXED_LENGTH):
-        yield f"a reply grows, and {flag(name)} takes sequences of one length", f"drop {flag(name)}"
     if records.sample_image and "vision" not in plan.architecture.towers:
         yield f"{plan.model} has no vision tower to look at --sample-image", "drop --sample-image"
     if records.sample_every and records.sample_every > steps:

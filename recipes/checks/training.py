@@ -62,7 +62,7 @@ def epochs(plan: Plan) -> Findings:
 
 @rule
 def validation(plan: Plan) -> Findings:
-    """Validation has one source of samples beside --data, comes within the run, and does not go with CUDA graphs."""
+    """Validation has one source of samples beside --data, and comes within the run."""
     data, every, steps = plan.data, plan.training.val_every, plan.training.max_steps
     source = "--val-data" if data.val_data else "--val-fraction"
     if not data.is_validated:
@@ -81,7 +81,5 @@ def validation(plan: Plan) -> Findings:
             drop("val_data" if data.val_data else "val_fraction"),
             "data",
         )
-    elif plan.kernels.cuda_graphs:
-        yield f"{source} needs passes of another form than the one that --cuda-graphs replays", drop("cuda_graphs")
     if every and every > steps:
         yield f"--val-every {every} comes after --max-steps {steps}", use(val_every=steps), "max_steps"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from recipes.estimate.passes import flops_per_step
-from recipes.estimate.peak import Bytes, fullest
+from recipes.estimate.peak import Bytes, peak
 from recipes.estimate.reserve import Reserve, reserve
 from recipes.estimate.state import adapter_parameters, is_trained, weight_bytes
 from recipes.spec.plan import Plan
@@ -21,7 +21,7 @@ class Estimate:
 
 
 def estimate(plan: Plan) -> Estimate:
-    groups, (stage, held) = plan.architecture.groups, fullest(plan)
+    groups, held = plan.architecture.groups, peak(plan)
     adapters = sum(adapter_parameters(plan, group) * max(group.blocks, 1) for group in groups)
     return Estimate(
         parameters=plan.architecture.parameters + adapters,
@@ -29,7 +29,7 @@ def estimate(plan: Plan) -> Estimate:
         flops_per_step=flops_per_step(plan),
         bytes=held,
         peak_bytes=held.total,
-        reserve=reserve(plan, stage, held.total - held.reserve),
+        reserve=reserve(plan, held.tensors),
     )
 
 

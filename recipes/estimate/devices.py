@@ -14,6 +14,7 @@ from recipes.spec.options import accept, make_part, option, options_of
 from recipes.spec.yaml import plain_key, read_yaml, user_folder
 
 GB = 10**9
+PCIE_GB_S = 64  # PCIe 5's
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,14 @@ class Device:
     rack_nodes: int | None = option(None, "nodes in one NVLink domain, where NVLink leaves the node", most=1024)
     vendor: str = option(NVIDIA, "its maker", choices=tuple(KINDS))
     nvlink_gpus: int | None = option(None, "devices that NVLink joins: 1 for none; the node's when unset", most=1024)
+
+    @property
+    def has_nvlink(self) -> bool:
+        return self.link_gb_s > PCIE_GB_S
+
+    @property
+    def can_multicast(self) -> bool:
+        return self.has_nvlink and (self.capability or 0) >= 9
 
 
 BUILT_IN = {

@@ -38,13 +38,12 @@ def _work(
     tuning: tuple[tuple[bool, int, tuple[str, ...]], ...],
 ) -> Mapping[str, Work]:
     work, backward = {}, False
+    gathers_keys = kernels.library != "te" or getattr(data, "pack", None) is not None
     learning = {group.tower for group, how in zip(model.groups, tuning, strict=True) if any(how[:2])}
     for group, (trained, lora_rank, separate) in zip(model.groups, tuning, strict=True):
         backward = backward or group.tower in learning  # and so through every later tower
         compiled = kernels.compile and bool(group.blocks)
-        work[group.name] = Work(
-            layout, width, fused, trained, backward, lora_rank, separate, compiled, kernels.library != "te"
-        )
+        work[group.name] = Work(layout, width, fused, trained, backward, lora_rank, separate, compiled, gathers_keys)
     model.count_work(data, work)
     return work
 
@@ -101,12 +100,18 @@ def activation_bytes(plan: Plan, stage: int) -> float:
     return saved_bytes(plan, stage) * in_flight + restored * plan.batch.micro_batch_size
 
 
+def batch_bytes(plan: Plan) -> int:
+    """The micro batches on the device: the one in hand, the next, and the two that are loaded ahead of it."""
+    return 4 * plan.batch.micro_batch_size * plan.architecture.sample_bytes(plan.data)
+
+
 def backward_bytes(plan: Plan, stage: int) -> float:
     """The gradients under way in a block: of its own output, and of its widest layer's output, input and weight."""
     work, most = work_of(plan), 0.0
     for each in (work[group.name] for group, _ in on_stage(plan, stage) if group.blocks):
         values, weights = each.widest
-        values = values * (3 if each.lora_rank else 1) + each.stream  # with the adapter's, and their sum
+        # An adapter's product is added in place, but under TP it is made apart and then summed.
+        values = values * (1 if not each.lora_rank else 2 if plan.parallelism.tp == 1 else 3) + each.stream
         most = max(most, (values * plan.batch.micro_batch_size + (weights if each.trained else 0)) * each.width)
     return most
 

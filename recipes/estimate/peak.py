@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from recipes.estimate.devices import GB
-from recipes.estimate.passes import activation_bytes, backward_bytes, head_bytes, logit_values, saved_bytes
+from recipes.estimate.passes import activation_bytes, backward_bytes, batch_bytes, head_bytes, logit_values, saved_bytes
 from recipes.estimate.reserve import reserve
 from recipes.estimate.sampling import sampling_bytes
 from recipes.estimate.state import (
@@ -32,6 +32,10 @@ class Bytes(StateBytes):
     backward: int = 0  # gradients under way, beyond the memory that the logits give back
     sampling: int = 0  # what that takes beyond the memory of a step's passes, which it has
 
+    @property
+    def tensors(self) -> int:
+        return self.total - self.reserve
+
 
 def stage_bytes(plan: Plan, stage: int) -> Bytes:
     width = weight_bytes(plan)
@@ -45,7 +49,7 @@ def stage_bytes(plan: Plan, stage: int) -> Bytes:
     tensors = Bytes(
         **vars(state_bytes(plan, stage)),
         gathered=round(gathered_bytes(plan) + fp8_weight_bytes(plan, stage) - freed),
-        activations=round(activation_bytes(plan, stage)),
+        activations=round(activation_bytes(plan, stage) + batch_bytes(plan)),
         logits=round(logits),
         backward=round(backward),
         encoders=plan.architecture.encoder_bytes(plan.data, width),
@@ -53,16 +57,12 @@ def stage_bytes(plan: Plan, stage: int) -> Bytes:
     )
     passes = tensors.activations + tensors.logits + tensors.backward
     tensors = replace(tensors, sampling=max(sampling_bytes(plan) - passes, 0))
-    return replace(tensors, reserve=reserve(plan, stage, tensors.total).total)
-
-
-def fullest(plan: Plan) -> tuple[int, Bytes]:
-    """The pipeline stage that holds the most, and its bytes."""
-    return max(((stage, stage_bytes(plan, stage)) for stage in {0, plan.parallelism.pp - 1}), key=lambda x: x[1].total)
+    return replace(tensors, reserve=reserve(plan, tensors.total).total)
 
 
 def peak(plan: Plan) -> Bytes:
-    return fullest(plan)[1]
+    """The bytes of the pipeline stage that holds the most."""
+    return max((stage_bytes(plan, stage) for stage in {0, plan.parallelism.pp - 1}), key=lambda each: each.total)
 
 
 def fits(plan: Plan) -> bool:

@@ -1,9 +1,10 @@
-"""What a GPU holds beside the tensors. docs/estimates.md gives the source of each figure; none was measured by us."""
+"""What a GPU holds beside the tensors. docs/estimates.md gives the source of each figure."""
 
 from dataclasses import dataclass
 
-from recipes.estimate.devices import BUILT_IN, Device, devices
-from recipes.estimate.state import on_stage
+from recipes.estimate.devices import BUILT_IN, Device, devices, vendor_of
+from recipes.estimate.state import queued_gradients
+from recipes.spec.accelerators import NVIDIA
 from recipes.spec.parts import PRESET_GPU
 from recipes.spec.plan import Plan
 
@@ -12,11 +13,11 @@ MIB = 2**20
 CUDA_CONTEXT = 426 * MIB * 5 // 4
 CONNECTION = (10 + 2) * MIB  # NCCL's buffers for receiving and for sending, on one channel to one peer
 NVLINK_CHANNELS, PCIE_CHANNELS = 32, 2
-PCIE_GB_S = 64
 MULTICAST = 16 * 2 * MIB  # NVLS takes this for each rank of the node: 16 channels, both ways
 CUBLAS = (32 + 1) * MIB  # torch's workspaces for cuBLAS and cuBLASLt, on one thread
-SEGMENTS = (2 + 20) * MIB  # the allocator's last segments of small and of middling tensors, which are partly empty
-LARGE_TENSORS = 24  # that are assumed to be alive for each block: its activations, master weights and moments
+SEGMENTS = 5 * (2 + 20) * MIB  # the last pages of small and of large tensors are partly empty, on each of five streams
+# Free memory between the tensors, as a share of them. These are fitted to traces on the emulated GPU.
+FEW_FRAGMENTS, MANY_FRAGMENTS = 0.015, 0.035
 
 
 @dataclass(frozen=True)
@@ -30,24 +31,33 @@ class Reserve:
     def total(self) -> int:
         return sum(vars(self).values())
 
+    @property
+    def outside_torch(self) -> int:
+        """The part that torch's allocator does not see, and the emulated GPU does not have."""
+        return self.cuda_context + self.nccl
 
-def reserve(plan: Plan, stage: int, tensors: int) -> Reserve:
-    """What a device of this pipeline stage needs beside so many bytes of tensors."""
+
+def has_expandable_segments(plan: Plan) -> bool:
+    """User buffers and CUDA graphs take their memory from pools, which torch's expandable segments cannot serve."""
+    is_nvidia = not plan.hardware.is_cpu and vendor_of(plan.hardware.gpu) == NVIDIA
+    return is_nvidia and not (plan.sharding.nccl_ub or plan.kernels.cuda_graphs)
+
+
+def reserve(plan: Plan, tensors: int) -> Reserve:
+    """What a device needs beside so many bytes of tensors."""
     if plan.hardware.is_cpu:
         return Reserve()
     device = devices().get(plan.hardware.gpu, BUILT_IN[PRESET_GPU])
-    blocks = sum(count for group, count in on_stage(plan, stage) if group.blocks)
-    # A tensor of 10 MiB or more is rounded up to 2 MiB, which wastes 1 MiB on average.
-    rounding = SEGMENTS + min(round(blocks * LARGE_TENSORS * MIB), tensors // 10)
+    # Without a pool, FSDP allocates on several streams, and one stream cannot use what another has freed.
+    is_orderly = has_expandable_segments(plan) and not queued_gradients(plan)[0]
+    rounding = SEGMENTS + round(tensors * (FEW_FRAGMENTS if is_orderly else MANY_FRAGMENTS))
     return Reserve(CUDA_CONTEXT, _nccl_bytes(plan, device), 2 * CUBLAS, rounding)  # backward has a thread of its own
 
 
 def _nccl_bytes(plan: Plan, device: Device) -> int:
     """The buffers of each communicator that a step uses. NCCL connects one only when it is first used."""
     layout, hardware = plan.parallelism, plan.hardware
-    has_nvlink = device.link_gb_s > PCIE_GB_S
-    connection = CONNECTION * (NVLINK_CHANNELS if has_nvlink else PCIE_CHANNELS)
-    can_multicast = has_nvlink and (device.capability or 0) >= 9
+    connection = CONNECTION * (NVLINK_CHANNELS if device.has_nvlink else PCIE_CHANNELS)
 
     def in_node(ranks: int, stride: int) -> int:
         return min(ranks, max(hardware.gpus_per_node // stride, 1))
@@ -63,5 +73,5 @@ def _nccl_bytes(plan: Plan, device: Device) -> int:
     total = peers * connection
     for ranks, stride in rings:
         near = in_node(ranks, stride)
-        total += (connection if ranks > 1 else 0) + (near * MULTICAST if can_multicast and near > 2 else 0)
+        total += (connection if ranks > 1 else 0) + (near * MULTICAST if device.can_multicast and near > 2 else 0)
     return total

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, ClassVar
 
 from recipes.models.buckets import Size, buckets
@@ -42,6 +43,9 @@ class Denoiser(Architecture):
         """The bytes of the published encoders, if this data needs them. The VAE stays in fp32."""
         text, vae = self.encoder_parameters
         return text * width + vae * FP32 if data.path and data.encoders and not data.encoded else 0
+
+    def sample_bytes(self, data: Captioned) -> int:
+        return FP32 * sum(map(prod, self.feature_shapes(data).values()))
 
     def decoding_bytes(self, data: Captioned) -> int:
         """The peak of the published VAE's tensors as it decodes one sample in fp32, as traced on fake tensors."""

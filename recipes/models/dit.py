@@ -9,6 +9,7 @@ from recipes.models.denoiser import TIME_FEATURES, TOWER
 from recipes.models.video import PATCH_VALUES, VideoTransformer
 from recipes.spec.architecture import Adapted, Weights, indivisible, linear
 from recipes.spec.data import CaptionedClips
+from recipes.spec.parts import Parallelism
 from recipes.spec.work import Work
 
 
@@ -67,3 +68,8 @@ class Dit(VideoTransformer):
 
     def split_dimensions(self) -> dict[str, int]:
         return {"attention heads": self.heads}
+
+    def fp8_sides(self, data: CaptionedClips, layout: Parallelism) -> dict[str, int]:
+        patches = {f"a rank's part of {t} x {h} x {w} patches": t * h * w // layout.cp for t, h, w in self.grids(data)}
+        widths = {"a rank's part of the hidden size": self.hidden // layout.tp, "the text's width": self.text_size}
+        return {"--text-length": data.text_length, **patches, **widths}

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 from recipes.models.denoiser import TIME_FEATURES, Denoiser
 from recipes.spec.architecture import Adapted, Part, Published, Weights, linear
 from recipes.spec.data import Captioned
+from recipes.spec.parts import Parallelism
 from recipes.spec.work import Work
 
 HEAD_SIZE = 128  # fixed by the axes of NeMo's rotary embedding, 16 + 56 + 56
@@ -141,6 +142,10 @@ class Flux(Denoiser):
 
     def split_dimensions(self) -> dict[str, int]:
         return {"attention heads": self.heads}
+
+    def fp8_sides(self, data: Captioned, layout: Parallelism) -> dict[str, int]:
+        images = {f"the patches of {h} x {w} pixels": h * w // 16**2 for h, w in self.sizes(data)}
+        return {"--text-length": data.text_length, **images}
 
     def feature_shapes(self, data: Captioned) -> dict[str, tuple[int, ...]]:
         return {

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from recipes.spec.architecture import Adapted, Architecture, Weights, indivisible
 from recipes.spec.data import Text
+from recipes.spec.parts import Parallelism
 from recipes.spec.plan import Plan
 from recipes.spec.work import Work
 
@@ -188,6 +189,14 @@ class Language(Architecture):
         if re.search(r"projector\.|merger\.mlp\.", layer):
             return "projector"
         return "vision" if re.search(r"\b(vision_model|visual)\.", layer) else "language"
+
+    def fp8_sides(self, data: Any, layout: Parallelism) -> dict[str, int]:
+        text, experts = self.text, self.expert_dimensions()
+        split = {"heads": text.queries, "keys and values": 2 * text.kv_groups * text.head_size, "MLP": text.ffn}
+        sides = {f"a rank's part of the {name}": size // layout.tp for name, size in split.items()}
+        if experts:  # the shared one is split as an MLP is
+            sides |= {"a rank's part of an expert": experts[1] // max(layout.etp, layout.tp)}
+        return {"the hidden size": text.hidden, **sides}
 
     def most_image_tokens(self, data: Any) -> int:
         raise NotImplementedError

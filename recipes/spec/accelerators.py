@@ -1,11 +1,17 @@
 """The kinds of accelerator, by vendor. Only NVIDIA's is the stack's own; the others follow their makers' manuals."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 NVIDIA, AMD, INTEL = "nvidia", "amd", "intel"
 # Beside all that needs Transformer Engine, these reach NVIDIA's own libraries, tools or switches.
 NVIDIA_ONLY = ("nccl_ub", "sharp", "nsys")
+EMULATOR = "MEGARECIPES_EMULATOR"  # a variable that is set for every process on the emulated GPU
+
+
+def is_emulated() -> bool:
+    return EMULATOR in os.environ
 
 
 @dataclass(frozen=True)

@@ -159,8 +159,16 @@ class Architecture(ABC):
         """The bytes of the frozen models that turn this data into the network's input."""
         return 0
 
+    def sample_bytes(self, data: Any) -> int:
+        """The bytes of one sample as it is loaded, where those are worth counting."""
+        return 0
+
     def split_dimensions(self) -> dict[str, int]:
         """Sizes that the tensor parallel size must divide, by name."""
+        return {}
+
+    def fp8_sides(self, data: Any, layout: Any) -> dict[str, int]:
+        """The sides of one rank's FP8 products that an option could make odd, each under a name for that size."""
         return {}
 
     def expert_dimensions(self) -> tuple[int, int] | None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from recipes.files.atomic import write_json
+from recipes.spec.accelerators import is_emulated
 from recipes.spec.faults import RecipeError, refusal
 from recipes.spec.plan import Plan
 from recipes.stored.objects import Kinds, read_object
@@ -26,10 +27,10 @@ FOLDER, MANIFEST, INDEX = "checkpoints", "checkpoint.json", "index.json"
 KINDS: Kinds = {"step": int, "position": int, "sizes": list, "plan": dict, "published": dict | None}
 EARLIER = "copy it again, or name an earlier checkpoint's folder"
 
-# Set on any rank, this makes all of them save and stop after the step that is under way.
 # A variable that a batch script sets if it can requeue a job that has saved and stopped.
 SAVES_ON_SIGNAL = "MEGARECIPES_SAVES_ON_SIGNAL"
 NOTICES = (signal.SIGUSR1, signal.SIGTERM)  # Slurm sends the first near the time limit, and the second on preemption
+# Set on any rank, this makes all of them save and stop after the step that is under way.
 stop_requested = threading.Event()
 
 
@@ -48,6 +49,9 @@ class Checkpoint:
         Beside KINDS it may have a `val_loss`, and the fingerprints of the `data` and of a `base` that it leaves out.
         """
         manifest = read_object(self.path / MANIFEST, KINDS, "checkpoint", EARLIER, VERSION)
+        if manifest.get("emulated") and not is_emulated():
+            message = f"{self.path} was saved on an emulated GPU, and its weights mean nothing"
+            raise refusal("checkpoint", message, "name a run that trained on GPUs or CPU ranks")
         for rank, size in enumerate(manifest["sizes"]):
             file = self.file(rank)
             if (found := file.stat().st_size if file.is_file() else 0) != size:
@@ -92,6 +96,7 @@ class Checkpoint:
                 holders.setdefault(name, []).append(rank)
         write_json(self.path / INDEX, holders)
         sizes = [file.stat().st_size for file in files]
+        details |= {"emulated": True} if is_emulated() else {}
         write_json(self.path / MANIFEST, {"version": VERSION, **details, "sizes": sizes, "plan": plan_as_json(plan)})
 
     def remove(self) -> None:

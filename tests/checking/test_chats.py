@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, strategies
 
 from recipes.datasets.text.sequences import packs
-from tests.conftest import exchange
 from tests.helpers import call
 from tests.inputs import chat, flag, planned, refused, say, write_clock, write_lines, write_pair
+from tests.real_data import exchange
 
 TIED = "llm --model tiny-tied --seq-length 512"
 TIDE = {"name": "tide", "parameters": {}}

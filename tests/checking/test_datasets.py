@@ -8,8 +8,8 @@ from PIL import Image
 
 from recipes.datasets.images import open_rgb
 from recipes.datasets.media import Media
-from tests.conftest import CAPTIONS, exchange
 from tests.helpers import dry_run, faults, recipe_of
+from tests.real_data import CAPTIONS, exchange
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
 

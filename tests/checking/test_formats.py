@@ -26,8 +26,8 @@ from recipes.datasets.records import Tensor
 from recipes.datasets.text.documents import Documents
 from recipes.datasets.text.forms import MEDIUM
 from tests.checking.test_datasets import messages
-from tests.conftest import CAPTIONS, exchange
 from tests.helpers import ROOT, dry_run, faults, recipe_of
+from tests.real_data import CAPTIONS, exchange
 
 SMALL = {"height": 32, "width": 32, "text_length": 2}
 FLUX_RECORDS = ROOT / "tests" / "fixtures" / "maxdiffusion" / "flux.tfrec"

@@ -1,1 +1,1 @@
-"""Tests on one GPU: `scripts/test gpu`. They need only pytest and the training stack."""
+"""The CUDA path: on the emulated GPU, or with `scripts/test gpu` on this machine's cards."""

@@ -1,91 +1,101 @@
-"""Starts the runs of all cases side by side on one card. Each test then waits for its own."""
+"""Trains cases on the emulated GPU, or on this machine's cards where `scripts/test gpu` finds any."""
 
 import json
 import os
-import socket
-import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
+import sysconfig
+from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from unittest import mock
 
+from launchers import RunFolder
+from launchers.emulator.build import library_for
+from launchers.emulator.machine import Machine
+from launchers.forks import Forks
 from launchers.machine import local_gpus
+from tests.helpers import ROOT, recipe_of
 
-ROOT = Path(__file__).resolve().parents[2]
-TIME_LIMIT = 240
-# Set this to try the tests themselves where there is no GPU.
-ON_CPU = bool(os.getenv("MEGARECIPES_GPU_TESTS_ON_CPU"))
+# Read before any test hides the cards.
+CARDS = local_gpus() if os.getenv("MEGARECIPES_TEST_ON_CARDS") else ()
+OWN_VARIABLES = dict(os.environ)
+PROBE = f"{Path(__file__).with_name('probe.py')}:probe"
+TRANSFORMER_ENGINE = (ROOT / ".venv").resolve() / "transformer-engine"
 
 
-@dataclass(frozen=True)
-class Case:
-    family: str
-    model: str
-    options: tuple
+@dataclass
+class Run:
+    folder: RunFolder
 
-    @classmethod
-    def of(cls, family, model="tiny", **options):
-        return cls(family, model, tuple(sorted(({"num_gpus": 1} | options).items())))
+    def __post_init__(self):
+        result = self.folder.result()
+        error = result["error"]
+        assert result["state"] == "succeeded", error and f"{error}\n{Path(error['log']).read_text()[-9000:]}"
+        self.losses, self.effective, self.validation = result["losses"], result["effective"], result["validation"]
+        self.grad_norms = [step["grad_norm"] for step in self.folder.steps()]
 
-    def __str__(self):
-        return "-".join([self.family, self.model, *(f"{name}={value}" for name, value in self.options)])
+    def assert_steady(self, may_wait=False):
+        """From the third step on, no rank compiles a graph, has cuDNN plan a kernel, or waits for the device."""
+        steps = [step for rank in self.ranks for step in rank[2:]]
+        counts = sum((Counter(step["counts"]) for step in steps), Counter())
+        assert steps and (CARDS or counts["launches"] > 0)
+        assert (counts["graphs"], counts["cudnn_plans"]) == (0, 0)
+        assert may_wait or (counts["waits"], [line for step in steps for line in step["waits_at"]]) == (0, [])
+
+    @property
+    def ranks(self):
+        """What probe.py wrote down for each step of each rank."""
+        files = [self.folder.path / "custom" / f"rank-{rank}.json" for rank in range(self.effective["ranks"])]
+        return [json.loads(file.read_text()) for file in files]
+
+
+def emulated(home, gpu="h100", num_gpus=2, with_transformer_engine=False, **settings):
+    """The environment of an emulated machine, which has Transformer Engine only if asked."""
+    variables = {"TORCHINDUCTOR_COMPILE_THREADS": "1"} | (transformer_engine() if with_transformer_engine else {})
+    with mock.patch.dict(os.environ, variables):
+        os.environ.pop("PYTEST_CURRENT_TEST", None)  # or each test would take a fork server of its own
+        return Machine(gpu, num_gpus, **settings).variables(_library(with_transformer_engine), home)
+
+
+@cache
+def _library(with_transformer_engine):
+    return library_for(sys.executable, os.environ)
+
+
+def transformer_engine():
+    """The variables under which a process finds it."""
+    assert (TRANSFORMER_ENGINE / "built").exists(), "run scripts/build-transformer-engine"
+    return {"PYTHONPATH": str(TRANSFORMER_ENGINE), "CUDA_HOME": f"{sysconfig.get_path('purelib')}/nvidia/cu13"}
+
+
+def gpu_variables(home, gpu="h100", num_gpus=2, **settings):
+    """The environment of this machine's cards, or else of emulated ones."""
+    return OWN_VARIABLES if CARDS else emulated(home, gpu, num_gpus, **settings)
 
 
 class Runs:
+    """Ranks are forked as a sweep's are, so NeMo is imported once for each kind of machine."""
+
     def __init__(self, home):
-        assert ON_CPU or local_gpus(), "these tests need a GPU, and nvidia-smi lists none"
-        self.home, self.started = home, {}
-        self.threads = ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // 2, 1))
+        self.home, self.forks, self.done = home, Forks(home / "forks.log"), {}
 
-    def start(self, case):
-        if case not in self.started:
-            self.started[case] = self.threads.submit(self.run, case, self.home / str(len(self.started)))
-        return self.started[case]
+    def train(self, family, model="tiny", values=False, **options):
+        """Four steps on one GPU, unless the options say otherwise. Equal cases share a run."""
+        options = {"gpu": "h100", "num_gpus": 1, "max_steps": 4, "loader_processes": 0, "customize": PROBE} | options
+        if CARDS and options["gpu"] != "cpu":
+            options |= {"gpu": CARDS[0].kind, "gpu_memory_gb": CARDS[0].memory_gb}
+            options |= {"gpus_per_node": 1} if options["num_gpus"] > len(CARDS) else {}
+        recipe = recipe_of(family, model, **options)
+        if (recipe, values) not in self.done:
+            folder = RunFolder.create(recipe, self.home)
+            with mock.patch.dict(os.environ, self._variables(recipe, values), clear=True):
+                self.forks.run(folder)
+            self.done[recipe, values] = folder
+        return Run(self.done[recipe, values])
 
-    def __getitem__(self, case):
-        return self.start(case).result()
-
-    def run(self, case, folder):
-        folder.mkdir()
-        options = dict(case.options)
-        card = {"gpu": "cpu"} if ON_CPU else {"gpu": local_gpus()[0].kind, "gpu_memory_gb": local_gpus()[0].memory_gb}
-        # An expert's rank reads how many tokens to send, and CUDA graphs are captured after the first step.
-        never_waits = not ({"ep", "cuda_graphs"} & options.keys()) and (case.family, options.get("tp")) != ("llama4", 2)
-        options = card | {"gpus_per_node": 1, "max_steps": 4} | options
-        told = json.dumps({"family": case.family, "model": case.model, "options": options, "never_waits": never_waits})
-        with socket.socket() as reserved, open(folder / "log", "w") as log:
-            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            reserved.bind(("", 0))
-            command, count = [sys.executable, "-m", "tests.gpu.rank", folder, told], options["num_gpus"]
-            ranks = [
-                subprocess.Popen(command, env=_variables(rank, count, reserved), cwd=ROOT, stdout=log, stderr=log)
-                for rank in range(count)
-            ]
-            _wait(ranks)
-        assert {rank.returncode for rank in ranks} == {0}, (folder / "log").read_text()[-6000:]
-        return json.loads((folder / "result.json").read_text()) | {"folder": str(folder)}
-
-
-def _variables(rank, count, reserved):
-    """NCCL refuses two ranks of one host on one card. So each is a node of its own, and they talk over loopback."""
-    places = {"RANK": rank, "GROUP_RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": 1}
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": reserved.getsockname()[1], "TORCHELASTIC_RUN_ID": "test"}
-    network = {
-        "NCCL_HOSTID": f"node{rank}",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_IB_DISABLE": 1,
-    }
-    threads = {"OMP_NUM_THREADS": 1, "TORCHINDUCTOR_COMPILE_THREADS": 1}
-    return os.environ | {name: str(value) for name, value in (places | meeting | network | threads).items()}
-
-
-def _wait(ranks):
-    """Until all have ended, or one has failed, which would leave the others waiting."""
-    deadline = time.monotonic() + TIME_LIMIT
-    while None in (states := [rank.poll() for rank in ranks]) and not any(states) and time.monotonic() < deadline:
-        time.sleep(0.2)
-    for rank in ranks:
-        rank.kill()
-        rank.wait()
+    def _variables(self, recipe, values):
+        if recipe.hardware.is_cpu:
+            return OWN_VARIABLES
+        needs = recipe.kernels.library == "te"
+        return gpu_variables(self.home, recipe.hardware.gpu, 8, with_transformer_engine=needs, values=values)

@@ -11,9 +11,9 @@ import time
 import pytest
 
 from recipes.datasets.cache import Cache
-from tests.conftest import CAPTIONS
 from tests.helpers import faults, recipe_of
 from tests.ranks import on_ranks, trained
+from tests.real_data import CAPTIONS
 from tests.training.probes import probed
 
 

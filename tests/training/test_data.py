@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.conftest import CAPTIONS, exchange
 from tests.helpers import recipe_of
 from tests.ranks import on_ranks, trained
+from tests.real_data import CAPTIONS, exchange
 from tests.training.probes import probed, record_calls
 
 ENDS = {"llm": "<|eot_id|>", "neva": "<|eot_id|>", "llama4": "<|eot|>", "vlm": "<|im_end|>\n"}

@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 
 from tests.checking.test_formats import SMALL, rows_of, write_tar
-from tests.conftest import CAPTIONS
 from tests.helpers import ROOT, recipe_of
 from tests.ranks import on_ranks, trained
+from tests.real_data import CAPTIONS
 from tests.training.probes import record_calls
 from tests.training.test_cache import prepared
 

@@ -8,10 +8,10 @@ import zlib
 
 import pytest
 
-from tests.conftest import exchange
 from tests.helpers import ROOT, dry_run, recipe_of
 from tests.inputs import chat, flag, say, write_clock, write_lines, write_pair
 from tests.ranks import on_ranks, trained, trained_in
+from tests.real_data import exchange
 
 TWINS = {"chats": ("llm", "tiny"), "text": ("llm", "tiny"), "llava": ("vlm", "tiny"), "photos": ("flux", "tiny")}
 TWINS["clips"] = ("diffusion", "tiny-wan")

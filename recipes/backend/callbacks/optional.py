@@ -9,6 +9,7 @@ from recipes.backend.callbacks.average import MovingAverage
 from recipes.backend.callbacks.profiles import MemorySnapshot, NsysProfile, TorchProfile
 from recipes.backend.kernels.compiling import CompileCache
 from recipes.backend.patches.nemo import tensor_parallel_buffers
+from recipes.spec.accelerators import is_emulated
 from recipes.spec.plan import Plan
 
 
@@ -26,7 +27,9 @@ def make_callbacks(plan: Plan, folder: Path) -> list[Callback]:
 
 
 def make_loggers(plan: Plan, folder: Path) -> list[Logger]:
-    records, loggers = plan.records, []
+    records, loggers = plan.records, list[Logger]()
+    if is_emulated():  # its losses and times would pass for measured ones
+        return loggers
     if records.tensorboard:
         loggers.append(TensorBoardLogger(folder, name="tensorboard", version="", flush_secs=1))
     if records.wandb:

@@ -39,12 +39,13 @@ class Pipeline:
                 model = small().to(dtype or self.dtype)
         else:
             with self._loading(subfolder):
-                folder, variant = Repository(self.source).model(subfolder, encoder_stem(subfolder))
-                model = cls.from_pretrained(
-                    folder, torch_dtype=dtype or self.dtype, use_safetensors=True, variant=variant
-                )
+                model = self.published(subfolder, cls, small, dtype or self.dtype)
         _in_use[key] = model
         return model.requires_grad_(False).eval().cuda()
+
+    def published(self, subfolder: str, cls: Any, small: Callable[[], nn.Module], dtype: torch.dtype) -> nn.Module:
+        folder, variant = Repository(str(self.source)).model(subfolder, encoder_stem(subfolder))
+        return cls.from_pretrained(folder, torch_dtype=dtype, use_safetensors=True, variant=variant)
 
     def tokenizer(self, subfolder: str) -> Any:
         with self._loading(subfolder):

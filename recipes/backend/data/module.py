@@ -156,7 +156,7 @@ class RecipeData(pl.LightningDataModule):
             num_workers=self.processes,
             multiprocessing_context="fork" if self.processes else None,  # open shards cannot be pickled
             worker_init_fn=heed_only_the_parent,
-            pin_memory=not self.plan.hardware.is_cpu,
+            pin_memory=torch.cuda.is_available(),
             generator=torch.Generator(),  # or it would draw from the global one
         )
         with sigterm_blocked():

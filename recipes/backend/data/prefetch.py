@@ -27,12 +27,10 @@ def prefetched(batches: Iterator[dict[str, Any]], ahead: int, source: str) -> Ge
     """
     device, copies = torch.cuda.current_device(), torch.cuda.Stream()
 
-    def fetch() -> dict[str, Any]:
+    def fetch() -> tuple[dict[str, Any], Any]:
         torch.cuda.set_device(device)  # each thread has its own
         with torch.cuda.stream(copies):
-            batch = to_device(next(batches))
-        copies.synchronize()
-        return batch
+            return to_device(next(batches)), copies.record_event()
 
     thread = ThreadPoolExecutor(1, "prefetch")
     coming = deque(thread.submit(fetch) for _ in range(ahead))
@@ -41,9 +39,10 @@ def prefetched(batches: Iterator[dict[str, Any]], ahead: int, source: str) -> Ge
             coming.append(thread.submit(fetch))
             if not wait([coming[0]], PATIENCE).done:
                 raise DataError(f"{source} gave no batch for {PATIENCE} seconds; is its file system answering?")
-            batch = coming.popleft().result()
+            batch, copied = coming.popleft().result()
+            torch.cuda.current_stream().wait_event(copied)  # the device waits for it, and the host goes on
             for value in batch.values():
-                if isinstance(value, torch.Tensor) and value.is_cuda:
+                if isinstance(value, torch.Tensor):
                     value.record_stream(torch.cuda.current_stream())  # or the next copy could reuse its memory
             yield batch
     finally:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from recipes.backend.patches.torch import allow_graphs, independent_sizes
 from recipes.backend.towers import Tower
 from recipes.files.atomic import write_bytes
+from recipes.spec.accelerators import is_emulated
 from recipes.spec.plan import Plan
 from recipes.stored.checkpoints import last_checkpoint
 
@@ -84,4 +85,6 @@ class CompileCache(pl.Callback):
 
 
 def _file_in(folder: Path) -> Path:
-    return folder / "compiled" / f"stage-{parallel_state.get_pipeline_model_parallel_rank()}.bin"
+    """Kernels that were tuned on the emulated GPU have a name of their own, so that no real one loads them."""
+    stage = parallel_state.get_pipeline_model_parallel_rank()
+    return folder / "compiled" / f"{'emulated-' if is_emulated() else ''}stage-{stage}.bin"

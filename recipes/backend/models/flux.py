@@ -15,6 +15,8 @@ from recipes.models.flux import LATENT_CHANNELS, Flux
 from recipes.spec.data import Captioned
 from recipes.spec.plan import Plan
 
+INPUT_LAYERS = ("img_embed", "txt_embed", ".in_layer")  # their inputs come in fp32, which keeps timesteps exact
+
 
 def tanh_gelu(x: Tensor) -> Tensor:
     """GELU's tanh approximation, in one kernel. NeMo's is written out, and keeps seven tensors for backward."""
@@ -53,6 +55,10 @@ class Model(DenoiserModel, MegatronFluxModel):
     def network(self, vp_stage: int | None) -> nn.Module:
         network = self.config.configure_model()
         use_megatrons_fp8_context(network)
+        # NeMo relies on autocast for this, which on a GPU would also make every norm keep an fp32 copy.
+        for name, layer in network.named_modules():
+            if name.endswith(INPUT_LAYERS):
+                layer.register_forward_pre_hook(lambda layer, inputs: inputs[0].to(layer.weight.dtype))
         return network
 
     def encoders(self, pipeline: Pipeline) -> Encode:
@@ -88,14 +94,13 @@ class Model(DenoiserModel, MegatronFluxModel):
         clean, noise = (
             rearrange(each, "b c (h y) (w x) -> (h w) b (c y x)", y=2, x=2) for each in (latents, batch["noise"])
         )
-        with torch.autocast(latents.device.type, torch.bfloat16, enabled=self.config.bf16):
-            predicted = self(
-                img=(1 - batch["sigma"]) * clean + batch["sigma"] * noise,
-                txt=text.transpose(0, 1),
-                y=batch["pooled_prompt_embeds"],
-                timesteps=batch["timestep"].flatten() / 1000,
-                img_ids=patch_positions(latents).expand(count, -1, -1),
-                txt_ids=latents.new_zeros(*text.shape[:2], 3),
-                guidance=latents.new_full((count,), self.config.guidance_scale) if self.config.guidance_embed else None,
-            )
+        predicted = self(
+            img=(1 - batch["sigma"]) * clean + batch["sigma"] * noise,
+            txt=text.transpose(0, 1),
+            y=batch["pooled_prompt_embeds"],
+            timesteps=batch["timestep"].flatten() / 1000,
+            img_ids=patch_positions(latents).expand(count, -1, -1),
+            txt_ids=latents.new_zeros(*text.shape[:2], 3),
+            guidance=latents.new_full((count,), self.config.guidance_scale) if self.config.guidance_embed else None,
+        )
         return self.loss(predicted.transpose(0, 1), (noise - clean).transpose(0, 1), batch)

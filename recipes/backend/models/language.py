@@ -29,6 +29,7 @@ from recipes.backend.kernels.experts import route_locally
 from recipes.backend.kernels.loss import fuse_loss
 from recipes.backend.kernels.packed import Packed
 from recipes.backend.models.base import RecipeModel, shared_config
+from recipes.backend.patches.megatron import mend_transformer_engine_layers
 from recipes.backend.patches.nemo import finish_vision_config
 from recipes.backend.patches.torch import weight_behind
 from recipes.backend.seeds import generator_for
@@ -179,8 +180,12 @@ class LanguageModel(RecipeModel):
             decoder.config.apply_rope_fusion = False  # that kernel takes the same angles for every row
             if decoder.position_embedding_type == "rope":
                 decoder.rotary_pos_emb.register_forward_hook(self._rotary_angles)
+        if self.plan.data.pack is not None or (self.plan.data.path and self.plan.architecture.vision):
+            # cuDNN compiles its attention for each new shape, and chats and their images have too many.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        if self.plan.data.pack is not None:
             for layer in decoder.decoder.layers:
-                if not isinstance(layer.self_attention.core_attention, Attention):  # it is Transformer Engine's
+                if not isinstance(layer.self_attention.core_attention, Attention):  # Transformer Engine's is cuDNN's
                     layer.self_attention.core_attention = Attention(decoder.config, AttnMaskType.causal)
 
     def varies_in_size(self, tower: str) -> bool:
@@ -198,6 +203,7 @@ class LanguageModel(RecipeModel):
 
     def initialize(self, network: nn.Module, shedding: Shedding) -> None:
         """Draw each matrix whole, from a seed of its name, and keep this rank's part. Norms and biases are constant."""
+        mend_transformer_engine_layers(network)
         for tower, root in self.tower_roots(network).items():
             by_parameter: dict[nn.Parameter | None, list[ShardedTensor]] = {}
             for shard in _shards(root) if root is not None else ():

@@ -4,8 +4,11 @@ Each public function or class here says what it works around. The test of its na
 upstream fault, and so fails once an upgrade has made the workaround needless.
 """
 
+import sys
+from abc import ABCMeta
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from types import ModuleType
 from unittest import mock
 
 Changes = Iterator[tuple[object, str, object]]  # an object, the name of an attribute, and its new value
@@ -25,3 +28,23 @@ class Patch:
         self._applied.close()
 
     __enter__, __exit__ = apply, undo
+
+
+def replacing(replacement: Callable[[object], object]) -> Changes:
+    """Replace each value that the loaded modules of Megatron and NeMo hold with what `replacement` returns for it.
+
+    They hold values under their own names, as attributes of their classes, and as the defaults of constructors.
+    """
+    for module in loaded_modules():
+        classes = [each for each in vars(module).values() if type(each) in (type, ABCMeta)]
+        for owner in (module, *(each for each in classes if each.__module__ == module.__name__)):
+            for name, value in list(vars(owner).items()):
+                defaults = getattr(value, "__defaults__", None) if name == "__init__" else None
+                if (new := replacement(value)) is not value:
+                    yield owner, name, new
+                elif any(replacement(each) is not each for each in defaults or ()):
+                    yield value, "__defaults__", tuple(map(replacement, value.__defaults__))
+
+
+def loaded_modules() -> list[ModuleType]:
+    return [each for name, each in list(sys.modules.items()) if each and name.startswith(("megatron.core.", "nemo."))]

@@ -3,6 +3,24 @@
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.pytorch.strategies import Strategy
+from nemo.lightning import MegatronStrategy
+
+from recipes.backend.patches import Changes, Patch
+
+
+@Patch
+def state_stays_on_the_device() -> Changes:
+    """When training ends, Lightning copies the model and the optimizer's state to the host, which may have no room."""
+    teardown = Strategy.teardown
+
+    def without_copies(self: Strategy) -> None:
+        if not isinstance(self, MegatronStrategy):
+            return teardown(self)
+        for part in (self.precision_plugin, self.accelerator, self.checkpoint_io):
+            part.teardown()
+
+    yield Strategy, "teardown", without_copies
 
 
 def keep_signal_handlers(trainer: pl.Trainer) -> None:

@@ -1,35 +1,44 @@
 """megatron-core, but for its FSDP."""
 
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from megatron.core import optimizer as optimizers
 from megatron.core.distributed import DistributedDataParallel
+from megatron.core.extensions import transformer_engine
 from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe import moe_utils, router
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.utils import get_pg_size
 from torch import Tensor, nn
 
-from recipes.backend.patches import Changes, Patch
+from recipes.backend.patches import Changes, Patch, loaded_modules, replacing
 
 
 def in_place_of_transformer_engine(stand_ins: Mapping[str, object]) -> Patch:
     """NeMo's layer specs name Transformer Engine's classes, with no way to ask for others.
 
-    This rebinds the names where they have been imported already. Later imports then find the stand-ins.
+    This replaces them wherever they have been imported already. Later imports then find the stand-ins.
     """
 
     def changes() -> Changes:
+        originals = {
+            id(real): new for name, new in stand_ins.items() if (real := getattr(transformer_engine, name, None))
+        }
+        yield from replacing(lambda value: originals.get(id(value), value))
         yield from ((gpt_layer_specs, name, stand_ins[name]) for name in ("TESpecProvider", "TENorm"))
-        for name, module in list(sys.modules.items()):
-            if module is not None and name.startswith(("megatron.core.", "nemo.")):
-                yield from ((module, key, value) for key, value in stand_ins.items() if key in vars(module))
+        for module in loaded_modules():  # where an import failed, the name holds None
+            yield from (
+                (module, name, new) for name, new in stand_ins.items() if vars(module).get(name, new) is not new
+            )
 
     return Patch(changes)
 
@@ -169,3 +178,28 @@ def has_captured_graphs(module: nn.Module) -> bool:
     """Whether a layer replays CUDA graphs. One that was asked to has a manager, even if nothing is ever captured."""
     manager = getattr(module, "cudagraph_manager", None)
     return manager is not None and any(runner.cudagraph_created for runner in manager.cudagraph_runners)
+
+
+@contextmanager
+def any_shape(network: nn.Module) -> Iterator[None]:
+    """CUDA graphs and the buffers of TP overlap fit only a micro batch of training. In here, layers do without them."""
+    with ExitStack() as undo:
+        for layer in network.modules():
+            if hasattr(layer, "cudagraph_manager"):
+                undo.callback(setattr, layer, "cudagraph_manager", layer.cudagraph_manager)
+                del layer.cudagraph_manager
+            for name in [name for name in vars(layer) if name.startswith(("ub_overlap_", "ub_bulk_"))]:
+                undo.enter_context(mock.patch.object(layer, name, False))
+        yield
+
+
+def mend_transformer_engine_layers(decoder: nn.Module) -> None:
+    """Megatron asks each part of an MLP for its shards, which Transformer Engine's activation function cannot answer.
+
+    And it tells a shared expert to save its input unquantized, which that library refuses under delayed scaling.
+    """
+    for layer in decoder.modules():
+        if isinstance(layer, MLP) and isinstance(layer.activation_func, nn.Module):
+            layer.activation_func.sharded_state_dict = lambda *args: {}
+        if isinstance(layer, SharedExpertMLP) and layer.config.fp8 and layer.config.fp8_recipe == "delayed":
+            layer.linear_fc1.save_original_input = False

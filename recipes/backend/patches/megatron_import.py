@@ -1,9 +1,12 @@
 """What must be in place while Megatron is imported."""
 
+from collections.abc import Callable
+from types import FunctionType
+
 import torch
 from torch.utils import cpp_extension
 
-from recipes.backend.patches import Changes, Patch
+from recipes.backend.patches import Changes, Patch, replacing
 
 
 @Patch
@@ -19,5 +22,25 @@ def no_extension_build() -> Changes:
 
 @Patch
 def no_fused_helpers() -> Changes:
-    """Megatron and NeMo compile their small functions whatever the device. On a CPU, that would take minutes."""
-    yield torch, "compile", lambda function: function
+    """Megatron and NeMo compile their small functions, even under --no-compile, where there may be no compiler.
+
+    Within a block that we compile, those of FLUX crash torch's compiler.
+    """
+    yield torch, "compile", _as_it_is
+
+
+@Patch
+def uncompile_helpers() -> Changes:
+    """The same, where Megatron was imported before we could step in."""
+
+    def uncompiled(value: object) -> object:
+        if value is torch.compile:
+            return _as_it_is
+        marks = vars(value) if isinstance(value, FunctionType) else {}
+        return value if marks.get("_torchdynamo_disable") else marks.get("_torchdynamo_orig_callable", value)
+
+    yield from replacing(uncompiled)
+
+
+def _as_it_is(function: Callable) -> Callable:
+    return function

@@ -1,21 +1,23 @@
 """Megatron's registration of user buffers with NCCL."""
 
+import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from inspect import signature
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 import torch
 from megatron.core import nccl_allocator
 from torch.distributed import ProcessGroup
-from torch.utils import cpp_extension
 
 from recipes.backend.patches import Changes, Patch
+from recipes.checks.toolchain import compiler_of
 
+ALLOCATOR = Path(__file__).with_name("nccl_allocator.c")
 registered_groups: set[ProcessGroup] = set()
 
 
@@ -46,32 +48,25 @@ def register_or_fail() -> Changes:
 
 
 @Patch
-def allocator_without_a_build() -> Changes:
-    """Megatron compiles an allocator into its own package, which may be read-only, and links it with -lnccl, which
-    pip's NCCL cannot serve. torch has the same allocator built in, but gives it only to GPUs that can multicast."""
-    build = nccl_allocator._build_nccl_allocator
+def allocator_without_headers() -> Changes:
+    """Megatron's allocator is a C++ extension. Its build needs CUDA's headers, writes into Megatron's own package, and
+    links with -lnccl, which pip's NCCL cannot serve. torch has one built in, but only for GPUs that can multicast."""
 
     def provide() -> None:
-        backend = torch.distributed.group.WORLD._get_backend(torch.device("cuda", torch.cuda.current_device()))
-        try:
-            nccl_allocator._allocator = backend.mem_allocator
-        except RuntimeError:
-            _in_a_temporary_folder(build)
+        nccl_allocator._allocator = _allocator().allocator()
 
     yield nccl_allocator, "_build_nccl_allocator", provide
 
 
-def _in_a_temporary_folder(build: Callable[[], None]) -> None:
-    """Run Megatron's build against the NCCL that torch has loaded."""
-    loaded = next(Path(each.path) for each in psutil.Process().memory_maps() if "/libnccl.so" in each.path)
-    load = cpp_extension.load_inline
-    flags = {"extra_ldflags": [str(loaded)], "extra_include_paths": [str(loaded.parents[1] / "include")]}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(nccl_allocator, "__file__", f"{folder}/allocator.py"),
-        mock.patch.object(cpp_extension, "load_inline", lambda **options: load(**options | flags)),
-    ):
-        build()
+@cache
+def _allocator() -> Any:
+    """The same in a few lines of C, linked with the NCCL that torch has loaded."""
+    nccl = next(each.path for each in psutil.Process().memory_maps() if "/libnccl.so" in each.path)
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/allocator.so"
+        command = [str(compiler_of("CC")), "-Wall", "-Werror", "-shared", "-fPIC", "-o", library, str(ALLOCATOR), nccl]
+        subprocess.run(command, check=True)
+        return torch.cuda.memory.CUDAPluggableAllocator(library, "allocate", "release")
 
 
 def can_register_symmetrically() -> bool:

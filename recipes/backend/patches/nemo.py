@@ -45,11 +45,42 @@ def steps_without_modelopt() -> Changes:
     yield megatron_parallel.MegatronStep, "adjust_tensor_shapes_fn", if_imported
 
 
+class _EvenIfEmpty(list):
+    def __bool__(self) -> bool:
+        return True
+
+
+@Patch
+def reduce_on_every_stage() -> Changes:
+    """A stage before the last has no losses. NeMo then copies a zero to the device, which waits for the whole step.
+
+    With this it asks the model's reduction instead.
+    """
+    run = megatron_parallel.MegatronStep.__call__
+
+    def run_step(self: Any) -> list[Any]:
+        outputs = run(self)
+        is_ours = isinstance(getattr(self.pipeline.module, "training_loss_reduction", None), MeanOverTokens)
+        return _EvenIfEmpty(outputs) if is_ours else outputs
+
+    yield megatron_parallel.MegatronStep, "__call__", run_step
+
+
 class MeanOverTokens(megatron_parallel.MaskedTokenLossReduction):
-    """NeMo's reduction asks the device whether each microbatch has tokens. One with none adds nothing anyway."""
+    """NeMo's reduction asks the device whether each microbatch has tokens. One with none adds nothing anyway.
+
+    It also holds itself through a hook, and so would keep its batch on the device until Python next collects garbage.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._forward_pre_hooks.clear()
+
+    def forward(self, output: Tensor) -> Any:
+        return super().forward(self.batch, output)
 
     def reduce(self, microbatches: list[dict[str, Tensor]]) -> Tensor:
-        if not microbatches:  # before the last pipeline stage
+        if len(microbatches) == 0:  # before the last pipeline stage
             return torch.zeros((), device=torch.cuda.current_device())
         totals = torch.stack([each["loss_sum_and_ub_size"] for each in microbatches]).sum(dim=0)
         torch.distributed.all_reduce(totals, group=parallel_state.get_data_parallel_group(with_context_parallel=True))

@@ -1,11 +1,15 @@
 """What torch offers only under private names."""
 
+import os
+import warnings
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental import _config as shapes
+
+from recipes.checks.environment import ALLOCATOR_VARIABLES
 
 
 def weight_behind(tensor: Tensor) -> nn.Parameter | None:
@@ -56,6 +60,16 @@ class ManyTensors:
 def independent_sizes() -> AbstractContextManager:
     """Sizes that are equal when a graph is traced count as one, so it compiles again on the day that they differ."""
     return shapes.patch(use_duck_shape=False)
+
+
+def expand_segments() -> None:
+    """Let CUDA's allocator grow its segments, which leaves far less memory in fragments. A user's own settings stay.
+
+    The public way is a variable, which torch may have read already.
+    """
+    if not any(map(os.getenv, ALLOCATOR_VARIABLES)):
+        with warnings.catch_warnings(action="ignore"):  # its newer name is not in torch 2.9
+            torch.cuda.memory._set_allocator_settings("expandable_segments:True")
 
 
 class AllocationHistory:

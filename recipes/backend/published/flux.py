@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline, FluxTransformer2DModel
 from torch import Tensor, nn
 from transformers import CLIPTextModel, T5EncoderModel
@@ -101,17 +100,15 @@ class Model(PublishedDenoiser):
         )
 
     def predict(self, model: nn.Module, **inputs: Any) -> Tensor:
-        image = inputs["hidden_states"]
-        with torch.autocast(image.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            predicted = model(
-                img=image.transpose(0, 1),
-                txt=inputs["encoder_hidden_states"].transpose(0, 1),
-                y=inputs["pooled_projections"],
-                timesteps=inputs["timestep"],
-                img_ids=inputs["img_ids"][None].float(),
-                txt_ids=inputs["txt_ids"][None].float(),
-                guidance=inputs["guidance"],
-            )
+        predicted = model(
+            img=inputs["hidden_states"].transpose(0, 1),
+            txt=inputs["encoder_hidden_states"].transpose(0, 1),
+            y=inputs["pooled_projections"],
+            timesteps=inputs["timestep"],
+            img_ids=inputs["img_ids"][None].float(),
+            txt_ids=inputs["txt_ids"][None].float(),
+            guidance=inputs["guidance"],
+        )
         return predicted.transpose(0, 1)
 
     def sampling(self) -> dict[str, Any]:

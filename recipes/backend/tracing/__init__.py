@@ -1,1 +1,1 @@
-"""One step of the full model on fake tensors, for its peak memory. No GPU is needed, and no values are computed."""
+"""Two steps of a plan as one rank on the emulated GPU, for `--trace`. launchers/trace.py starts that rank."""

@@ -3,7 +3,7 @@
 from typing import Any
 from unittest import mock
 
-from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP
+from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP, param_and_grad_buffer
 from megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp import TrainingState
 from torch import nn
 
@@ -52,3 +52,9 @@ def count_parameters_once() -> Changes:
             register(self, root)
 
     yield MegatronFSDP, "_register_fsdp_hooks", register_quickly
+
+
+@Patch
+def shards_unchecked() -> Changes:
+    """FSDP checks that all ranks' shards together cover a tensor. A traced rank has only copies of its own."""
+    yield param_and_grad_buffer, "validate_uneven_dtensor", lambda tensor: None

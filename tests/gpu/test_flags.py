@@ -1,0 +1,104 @@
+"""The flags that only a GPU can carry out, and the layouts that compile. These runs have no true values."""
+
+import pickle
+
+import pytest
+
+from tests.gpu.combinations import combination
+from tests.gpu.runs import CARDS
+from tests.gpu.test_losses import BF16, CHATS, PAIR, case_name
+
+FP8 = {"precision": "fp8"}
+OTHER_SHAPES = {"data": CHATS, "val_fraction": 0.2, "sample_prompt": "Hello", "sample_steps": 2, "seq_length": 256}
+OTHER_SHAPES |= {"micro_batch_size": 2, "val_every": 2}
+TRANSFORMER_ENGINE = [
+    *((family, FP8) for family in ("flux", "llm", "neva", "llama4", "vlm")),
+    ("diffusion", FP8 | {"model": "tiny-dit"}),
+    ("llm", FP8 | {"fp8_recipe": "cs"}),
+    ("llm", FP8 | {"fp8_recipe": "ss"}),
+    ("llm", FP8 | PAIR | {"fsdp_double_buffer": True, "keep_fp8_transpose_cache": True}),
+    ("llm", FP8 | {"data": CHATS}),
+    ("llm", {"kernels": "te"} | PAIR | {"cp": 2}),
+    ("llm", {"te_activation": True}),
+    ("llm", {"te_op_fuser": True}),
+    ("llm", {"fp8_activation_input": True}),
+    ("llm", {"cuda_graphs": True} | OTHER_SHAPES),
+    ("llm", {"cuda_graphs": True, "finetune": "lora"}),
+    ("neva", {"cuda_graphs": True}),
+    ("llm", {"tp_comm_overlap": True, "tp": 2} | PAIR | OTHER_SHAPES),
+    *([] if CARDS else [("llm", FP8 | {"fp8_recipe": "mxfp8", "gpu": "b200"})]),
+]
+
+
+@pytest.mark.parametrize(("family", "options"), TRANSFORMER_ENGINE, ids=case_name)
+def test_a_flag_of_transformer_engines_takes_effect(runs, family, options):
+    run = runs.train(family, **BF16 | options)
+    live = run.effective
+    assert (live["transformer_engine"], live["precision"]) == (True, options.get("precision", "bf16"))
+    assert live["cuda_graphs"] == ("cuda_graphs" in options)
+    assert len(run.validation) == (2 if "val_fraction" in options else 0)
+    run.assert_steady(may_wait=family == "llama4")  # Transformer Engine's experts read their counts of tokens
+
+
+COMPILED = [
+    ("llm", PAIR | {"pp": 2, "overlap_param_gather": True}),
+    ("llm", PAIR | {"cp": 2, "data": CHATS, "pack": True, "finetune": "lora", "recompute": "full"}),
+    ("diffusion", {"model": "tiny-wan", "finetune": "lora", "recompute": "full"}),
+    ("diffusion", {"model": "tiny-dit", "offload_layers": 2}),
+]
+
+
+@pytest.mark.parametrize(("family", "options"), COMPILED, ids=case_name)
+def test_a_layout_compiles(runs, family, options):
+    run = runs.train(family, **BF16 | options)
+    assert run.effective["compiled_fraction"] == 1
+    run.assert_steady()
+
+
+def test_chats_of_ever_new_lengths_make_no_new_plan(runs, tmp_path):
+    lines = (f'{{"prompt": "Count.", "completion": "{"x" * 16 * number}"}}\n' for number in range(1, 13))
+    (tmp_path / "chats.jsonl").write_text("".join(lines))
+    for more in ({}, {"pack": True}, {"kernels": "te"}):
+        options = {"data": tmp_path / "chats.jsonl", "seq_length": 256, "compile": False} | more
+        runs.train("llm", **BF16, **options).assert_steady()
+
+
+def test_a_step_leaves_no_garbage_on_the_device_and_the_end_copies_nothing(runs, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def watch(build):\n"
+        "    fit = build.trainer.fit\n"
+        "    def fit_and_look(*args):\n"
+        "        fit(*args)\n"
+        "        moments = build.trainer.optimizers[0].mcore_optimizer.optimizer.state.values()\n"
+        "        assert {each.device.type for state in moments for each in state.values()} == {'cuda'}\n"
+        "        assert {each.device.type for each in build.model.parameters()} == {'cuda'}\n"
+        "    build.trainer.fit = fit_and_look\n"
+    )
+    runs.train("llm", compile=False, customize=f"{tmp_path}/own.py:watch")
+    (steps,) = runs.train("flux", compile=False, max_steps=6, global_batch_size=8).ranks
+    one_batch = 4 * (2 * 16 * 8 * 8 + 32 * 64 + 32)  # latents, noise and embeddings, in fp32
+    assert steps[-1]["bytes"] - steps[2]["bytes"] < 8 * one_batch  # the loader may be a few batches further on
+
+
+def test_user_buffers_need_no_multicast_and_no_header(runs):
+    run = runs.train("llm", **BF16, **PAIR, gpu="a100", compile=False, fsdp=True, nccl_ub=True)
+    assert run.effective["nccl_ub"] and run.effective["fsdp_double_buffer"]
+
+
+def test_a_memory_snapshot_shows_that_segments_expand(runs):
+    run = runs.train("llm", compile=False, memory_profile=True)
+    segments = pickle.loads((run.folder.path / "profiles" / "rank-0.memory.pickle").read_bytes())["segments"]
+    assert {segment["is_expandable"] for segment in segments} == {True}
+
+
+def test_sharp_and_a_communicator_file_reach_nccl(runs, tmp_path):
+    (tmp_path / "groups.yaml").write_text("dp_cp: {max_ctas: 8}")
+    options = {"gpus_per_node": 1, "sharp": True, "nccl_communicator_config": tmp_path / "groups.yaml"}
+    assert runs.train("llm", **PAIR, compile=False, **options).effective["backend"] == "nccl"
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_an_accepted_combination_runs(runs, real_data, seed):
+    """benchmarks/accepted.py tries many more."""
+    family, model, options = combination(seed, real_data)
+    assert len(runs.train(family, model, **options).losses) == options["max_steps"]
