@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,6 +25,7 @@ from recipes.estimate.reserve import reserve
 from recipes.resolving.defaults import revised
 from recipes.spec.accelerators import NVIDIA
 from recipes.spec.faults import Fault, refusal
+from recipes.spec.fixes import advice, drop
 from recipes.spec.parts import PRESET_GPU
 from recipes.spec.recording import Recording
 from recipes.spec.saving import Saving
@@ -50,11 +50,12 @@ class Trace:
 
 
 def trace_faults(recipe: Recipe) -> list[Fault]:
-    """Why this machine cannot trace the recipe. An overlay's Python finds that out as it starts."""
-    if worker_python() != sys.executable:
-        return []
+    """Why this Python cannot trace the recipe."""
     faults = stack_faults(recipe) or toolchain_faults(recipe, TOOLS.keys() - {"libcuda"})  # the emulator is that
-    return [replace(each, rule="trace", message=f"--trace runs the plan here, and {each.message}") for each in faults]
+    return [
+        Fault("trace", f"--trace runs the plan here, and {each.message}", drop("trace") | advice(each.fix))
+        for each in faults
+    ]
 
 
 def traceable(recipe: Recipe, is_remote: bool = False) -> tuple[Recipe, list[str]]:

@@ -20,7 +20,6 @@ from launchers.task import LAUNCHER_PID, STOP_SECONDS
 from recipes.api.recipe import Recipe
 from recipes.backend.loading import import_training
 from recipes.checks.installed import stack_faults
-from recipes.checks.toolchain import toolchain_faults
 from recipes.datasets.index.store import use_run_folder
 from recipes.stored.checkpoints import stop_on_notice, stop_requested
 from recipes.stored.weights import WeightsError
@@ -39,8 +38,7 @@ def main(folder: RunFolder, rank: int) -> int:
             stop_on_notice()
         if rank == 0:
             folder.save_environment(environment.describe())
-        unbuildable = [] if folder.work() else toolchain_faults(recipe)
-        if faults := stack_faults(recipe) + build_faults(recipe) + nsys_faults(recipe) + unbuildable:
+        if faults := stack_faults(recipe) + build_faults(recipe) + nsys_faults(recipe):
             folder.save_error(rank, "; ".join(f"{fault.message}; fix: {fault.fix}" for fault in faults))
             return 1
         if recipe.records.nsys and recipe.records.profiles(rank) and not os.getenv(UNDER_NSYS):

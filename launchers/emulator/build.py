@@ -74,7 +74,7 @@ def _includes(draft: Path) -> list[str]:
     if not any((folder / "cuda.h").exists() for folder in folders):
         folders.append(Path(os.getenv("CUDA_HOME") or "/usr/local/cuda", "include"))
     folders += [*(folder / "backends" / "nvidia" / "include" for folder in _folders("triton")), draft]
-    return [f"-isystem{folder}" for folder in folders]
+    return [*(f"-isystem{folder}" for folder in folders), "-D__CUDA_FP8_H__"]  # CUDA 12's would use nv/target
 
 
 def _build(draft: Path, callers: list[Path]) -> None:

@@ -21,7 +21,7 @@ from recipes.files.paths import cache_home
 from recipes.spec.faults import Fault, plural
 from recipes.spec.parts import TE
 
-VERSION = 1
+VERSION = 2  # 1 had no `lacking` or `kernel`
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Findings:
         try:
             stored: dict[str, Any] = json.loads(_file(cluster, launch).read_bytes())
             version, stack = stored.pop("version"), Stack(**stored.pop("stack"))
-            return cls(stack=stack, **stored) if version == VERSION else None
+            return cls(stack=stack, **stored) if version in (1, VERSION) else None
         except (OSError, ValueError, TypeError, KeyError, AttributeError):
             return None  # the doctor writes it again
 

@@ -117,6 +117,10 @@ def judge(family: Family, command: Command, is_trial: bool = False) -> Verdict:
             _plan_for_slurm(verdict, cluster, is_trial)
         if command.rehearse:
             _rehearse(verdict, is_trial)
+        if command.trace and not launch.overlay:  # whose Python finds its faults as the trace starts
+            from launchers.trace import trace_faults  # only here, to keep a dry run quick
+
+            verdict.faults += trace_faults(verdict.rehearsed or verdict.recipe)
         if command.write_only:
             verdict.faults += _write_only_faults(verdict, command)
         if command.rehearse and verdict.faults:
@@ -270,7 +274,8 @@ def _ask_the_machines(verdict: Verdict, submits: bool, is_trial: bool) -> None:
     verdict.faults += [] if is_remote else disk_faults(recipe, launch.log_dir)
     verdict.faults += launch_faults(recipe) + nsys_faults(recipe, cluster)
     if cluster is None:
-        verdict.faults += machine_faults(recipe) + _python_faults(verdict, TOOLS)
+        unfit = machine_faults(recipe)
+        verdict.faults += unfit + _python_faults(verdict, () if unfit else TOOLS)
     elif not (cluster.python or cluster.runtime or cluster.host or launch.overlay):  # the nodes run this Python
         verdict.faults += _python_faults(verdict, OF_A_PYTHON)
     if cluster and verdict.sbatch and (submits or is_remote or shutil.which("sinfo")):

@@ -7,7 +7,7 @@ from launchers.peaks import earlier_peaks
 from perf_scripts.planning.verdict import Verdict, with_variables
 from recipes.estimate.devices import GB, size
 from recipes.estimate.peak import USABLE
-from recipes.spec.faults import Fault, RecipeError, plural, table
+from recipes.spec.faults import Fault, plural, table
 
 
 def show_context(verdict: Verdict, report: dict[str, Any]) -> None:
@@ -29,13 +29,11 @@ def show_context(verdict: Verdict, report: dict[str, Any]) -> None:
 
 def show_trace(verdict: Verdict, report: dict[str, Any]) -> None:
     from launchers.local import local_variables
-    from launchers.trace import trace, trace_faults, traceable
+    from launchers.trace import trace, traceable
 
     cluster, launch = verdict.cluster, verdict.launch
     with with_variables(launch.variables if cluster else local_variables(launch)):
         recipe, differences = traceable(verdict.rehearsed or verdict.recipe, is_remote=bool(cluster and cluster.host))
-        if faults := trace_faults(recipe):
-            raise RecipeError(faults)
         print(
             f"tracing two steps of {recipe.model} on an emulated {recipe.hardware.gpu}; that takes minutes", flush=True
         )

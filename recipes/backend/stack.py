@@ -56,7 +56,7 @@ def _import_and_patch() -> None:
     patches = [nemo.wrapping_in(fsdp.BlockwiseFSDP), nemo.wait_around_wrapping, nemo.steps_without_modelopt]
     patches += [nemo.reduce_on_every_stage, lightning.state_stays_on_the_device]
     patches += [nccl.register_or_fail, nccl.allocator_without_headers]
-    patches += [megatron.torch_adam, megatron.gather_before_blocks]
+    patches += [megatron.torch_adam, megatron.fused_l2_norm, megatron.gather_before_blocks]
     patches += [megatron.plain_linears, megatron.rotation_without_copies, megatron.traceable_balance_loss]
     for patch in patches:
         patch.apply()

@@ -74,16 +74,16 @@ def tools_for(plan: Plan) -> dict[str, tuple[list[str], str]]:
 
 
 def toolchain_faults(plan: Plan, among: Collection[str] = TOOLS) -> list[Fault]:
-    """A fault for each tool `among` these that the plan needs and this machine lacks."""
+    """The faults of this machine, for the tools `among` these."""
     needed = {key for keys, _ in tools_for(plan).values() for key in keys if key in among}
     return faults_without(plan, [key for key in needed if not TOOLS[key].is_here()], "this machine has")
 
 
 def faults_without(plan: Plan, lacking: Collection[str], who_has: str) -> list[Fault]:
-    """A fault for each tool that the plan needs and that is `lacking`."""
-    return [
-        Fault("compiler", f"{flag} needs {TOOLS[key].name}, and {who_has} none", f"{TOOLS[key].fix}; or {without}")
-        for flag, (keys, without) in tools_for(plan).items()
-        for key in keys
-        if key in lacking
-    ]
+    """A fault for each flag of the plan that needs a tool which is `lacking`."""
+    faults = []
+    for flag, (keys, without) in tools_for(plan).items():
+        if tools := [TOOLS[key] for key in keys if key in lacking]:
+            message = f"{flag} needs {' and '.join(tool.name for tool in tools)}, and {who_has} none"
+            faults.append(Fault("compiler", message, "; ".join([*(tool.fix for tool in tools), f"or {without}"])))
+    return faults

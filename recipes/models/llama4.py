@@ -142,6 +142,8 @@ class Llama4(Language):
                 routed.linear(count, h, 2 * self.expert_ffn / ranks, keeps=keeps, adapters=0)
                 routed.keep(count * self.expert_ffn / ranks * self.mlp_copies)
                 routed.linear(count, self.expert_ffn / ranks, h, adapters=0)
+        if layout.ep * layout.etp > 1:  # on their way, tokens are exchanged, gathered, sorted and sorted back
+            routed.widest = max(routed.widest, (4 * held * layout.etp * h, routed.widest[1]))
 
     def expert_dimensions(self) -> tuple[int, int]:
         return self.experts, self.expert_ffn

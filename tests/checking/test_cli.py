@@ -97,7 +97,7 @@ def test_without_the_stack_checking_works_and_training_says_what_to_install():
     outcome = run(python, "-S", *rest)
     assert (outcome.status, outcome.rules) == (2, ["nemo-run", "stack", "stack"])
     doctor = run(python, "-S", "-m", "perf_scripts", "doctor", cwd=ROOT)
-    assert doctor.status == 2 and "megatron-core 0.15 (found none)" in doctor.stderr
+    assert doctor.status == 2 and "megatron-core 0.15.3 (found none)" in doctor.stderr
 
 
 def test_a_rehearsal_lists_what_only_gpus_can_do():

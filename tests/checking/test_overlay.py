@@ -47,6 +47,15 @@ def test_what_no_overlay_mends_is_named():
     )
 
 
+@pytest.mark.parametrize(
+    ("found", "serves"), [("0.15.0", False), ("0.15.3rc1", False), ("0.15.3", True), ("0.15.10", True)]
+)
+def test_an_earlier_release_of_a_patched_package_is_refused_and_replaced(tmp_path, found, serves):
+    assert ("megatron-core 0.15.3" not in refusals(stack_of("25.11", **REQUIRED | {"megatron-core": found}))) == serves
+    site = site_with(tmp_path, ("megatron_core", found))
+    assert (lacking({"megatron-core": "0.15.3"}, [site]) == set()) == serves
+
+
 def site_with(folder, *packages):
     for name, version, *needs in packages:
         lines = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {need}" for need in needs)]

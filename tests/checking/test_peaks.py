@@ -10,7 +10,10 @@ from launchers import trace
 from launchers.peaks import note_launch
 from launchers.run_folder import RunFolder
 from launchers.slurm.cluster import Cluster
+from perf_scripts.sizing.observations import from_runs
+from recipes.spec.accelerators import EMULATOR
 from tests.helpers import call, dry_run, recipe_of
+from tests.runs import stored_run
 
 LINE = "llm --model smollm2-135m --gpu h100"
 
@@ -61,7 +64,7 @@ def test_a_record_that_cannot_be_used_stops_nothing(launched, tmp_path, content)
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        (f"{LINE} --precision fp8", "--trace cannot follow --precision fp8"),
+        (f"{LINE} --precision fp8", "--trace runs the plan here, and --precision fp8 needs Transformer Engine"),
         ("llm --model tiny --ab fsdp", "--trace is for one plan"),
         ("sweep llm --model tiny --vary lr=0.1,0.2", "--trace is for one plan"),
     ],
@@ -83,3 +86,29 @@ def test_a_trace_that_dies_is_a_refusal_and_leaves_no_run(tmp_path, monkeypatch)
 def test_a_command_that_is_said_to_pass_can_be_traced():
     outcome = dry_run("llm --model llama3-8b --precision fp8 --global-batch-size 50 --trace")
     assert outcome.rules == ["global-batch", "trace"] and "--trace" not in outcome.json["command"]
+
+
+@pytest.mark.parametrize(
+    ("line", "is_remote", "said"),
+    [
+        ("llm tiny", False, "was traced with --gpu h100"),
+        ("llm llama3-8b", True, "files are on the cluster"),
+        ("llm llama3-8b", False, "the tokenizer is not in the cache"),
+    ],
+)
+def test_what_cannot_be_traced_as_it_is_is_named(text, tmp_path, monkeypatch, line, is_remote, said):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    recipe, differences = trace.traceable(recipe_of(*line.split(), data=text), is_remote)
+    assert recipe.hardware.gpu == "h100" and len(differences) == 1 and said in differences[0]
+    assert (recipe.data.path is None) == ("synthetic" in differences[0])
+
+
+def test_an_emulated_run_is_no_record_and_no_reading(tmp_path, monkeypatch):
+    recipe = recipe_of("llm", gpu="h100")
+    for is_emulated in (False, True):
+        stored_run(tmp_path / "runs", [1.0], recipe, peak=10**9 + is_emulated, environment={"emulated": is_emulated})
+    assert [each.bytes for each in from_runs(tmp_path / "runs", None, recipe)] == [10**9]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv(EMULATOR, "1")
+    note_launch(recipe, stored_run(tmp_path / "runs", [1.0], recipe), None)
+    assert not (tmp_path / "cache").exists()

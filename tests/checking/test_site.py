@@ -142,6 +142,10 @@ SOUND = Findings("2026-01-02", None, Overlay.open(OVERLAY).stack, "x86_64", {}, 
         ({}, "--precision fp8", "needs Transformer Engine"),
         ({"import_errors": {"NeMo": "ImportError: libx.so"}}, "", "cannot import NeMo: ImportError: libx.so"),
         ({"programs": []}, "", "--no-compile"),
+        ({"programs": []}, "--no-compile --nccl-ub", "--nccl-ub needs a C compiler, and the nodes have none"),
+        ({"lacking": ["Python.h"]}, "", "python3-dev"),
+        ({"lacking": ["libcuda"]}, "", "--env TRITON_LIBCUDA_PATH"),
+        ({"kernel": "PTXASError: sm_121"}, "", "cannot compile and run a kernel: PTXASError"),
         ({"programs": ["CC"]}, "--nsys", "--torch-profile"),
         ({"devices": []}, "", "finds no GPU"),
         ({"network": "Socket"}, "--num-gpus 16 --sharp", "falls back on TCP"),
@@ -166,7 +170,9 @@ def test_tcp_between_nodes_is_foretold_and_damaged_findings_are_forgotten(tmp_pa
     replace(SOUND, network="Socket").remember(Cluster(container_image="image"), Launch())
     assert ["over TCP" in dry_run(f"flux -i image --num-gpus {count}").stderr for count in (8, 16)] == [False, True]
     (file,) = tmp_path.rglob("*.json")
-    assert file.read_text() == (OVERLAY.parent / "findings-v1.json").read_text()
+    assert file.read_text() == (OVERLAY.parent / "findings-v2.json").read_text()
+    shutil.copy(OVERLAY.parent / "findings-v1.json", file)
+    assert Findings.remembered(Cluster(container_image="image"), Launch()) == replace(SOUND, network="Socket")
     file.write_text("[")
     assert dry_run("flux -i image --num-gpus 16").json["warnings"] == []
 

@@ -88,10 +88,9 @@ class Runs:
             options |= {"gpus_per_node": 1} if options["num_gpus"] > len(CARDS) else {}
         recipe = recipe_of(family, model, **options)
         if (recipe, values) not in self.done:
-            folder = RunFolder.create(recipe, self.home)
             with mock.patch.dict(os.environ, self._variables(recipe, values), clear=True):
+                self.done[recipe, values] = folder = RunFolder.create(recipe, self.home)
                 self.forks.run(folder)
-            self.done[recipe, values] = folder
         return Run(self.done[recipe, values])
 
     def _variables(self, recipe, values):

@@ -19,7 +19,9 @@ def passes(variables, program):
 
 @pytest.mark.parametrize(("gpu", "capability"), [("a100", (8, 0)), ("rtx-4090", (8, 9)), ("b200", (10, 0))])
 def test_the_command_gives_the_card_that_is_named(gpu, capability):
-    program = f"import torch; assert torch.cuda.device_count() == 3; assert torch.cuda.get_device_capability() == {capability}"
+    program = (
+        f"from torch import cuda; assert cuda.device_count() == 3 and cuda.get_device_capability() == {capability}"
+    )
     command = [sys.executable, "-m", "launchers.emulator", "--gpu", gpu, "--num-gpus", 3, sys.executable, "-c", program]
     outcome = run(*command)
     assert outcome.status == 0, outcome.stderr
@@ -71,6 +73,7 @@ for kernel in (B.FLASH_ATTENTION, B.CUDNN_ATTENTION, B.EFFICIENT_ATTENTION):
     with sdpa_kernel(kernel):
         found = both("cuda")
     torch.testing.assert_close(found, both("cpu"), atol=0.05, rtol=0.05)
+assert (torch.tensor([2j]).cuda().conj() * 2).tolist() == [-4j]
 x = torch.ones(8, device="cuda")
 x.untyped_storage().resize_(0)
 with pytest.raises(RuntimeError, match="illegal memory access"):

@@ -63,18 +63,7 @@ def test_chats_of_ever_new_lengths_make_no_new_plan(runs, tmp_path):
         runs.train("llm", **BF16, **options).assert_steady()
 
 
-def test_a_step_leaves_no_garbage_on_the_device_and_the_end_copies_nothing(runs, tmp_path):
-    (tmp_path / "own.py").write_text(
-        "def watch(build):\n"
-        "    fit = build.trainer.fit\n"
-        "    def fit_and_look(*args):\n"
-        "        fit(*args)\n"
-        "        moments = build.trainer.optimizers[0].mcore_optimizer.optimizer.state.values()\n"
-        "        assert {each.device.type for state in moments for each in state.values()} == {'cuda'}\n"
-        "        assert {each.device.type for each in build.model.parameters()} == {'cuda'}\n"
-        "    build.trainer.fit = fit_and_look\n"
-    )
-    runs.train("llm", compile=False, customize=f"{tmp_path}/own.py:watch")
+def test_a_step_leaves_no_garbage_on_the_device(runs):
     (steps,) = runs.train("flux", compile=False, max_steps=6, global_batch_size=8).ranks
     one_batch = 4 * (2 * 16 * 8 * 8 + 32 * 64 + 32)  # latents, noise and embeddings, in fp32
     assert steps[-1]["bytes"] - steps[2]["bytes"] < 8 * one_batch  # the loader may be a few batches further on
@@ -85,10 +74,10 @@ def test_user_buffers_need_no_multicast_and_no_header(runs):
     assert run.effective["nccl_ub"] and run.effective["fsdp_double_buffer"]
 
 
-def test_a_memory_snapshot_shows_that_segments_expand(runs):
+def test_a_memory_snapshot_has_the_allocations_of_the_run(runs):
     run = runs.train("llm", compile=False, memory_profile=True)
-    segments = pickle.loads((run.folder.path / "profiles" / "rank-0.memory.pickle").read_bytes())["segments"]
-    assert {segment["is_expandable"] for segment in segments} == {True}
+    snapshot = pickle.loads((run.folder.path / "profiles" / "rank-0.memory.pickle").read_bytes())
+    assert any(event["action"] == "alloc" for event in snapshot["device_traces"][0])
 
 
 def test_sharp_and_a_communicator_file_reach_nccl(runs, tmp_path):

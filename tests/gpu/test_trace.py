@@ -24,7 +24,7 @@ def name_of(model, options):
 
 
 def traced(line, *more):
-    outcome = dry_run(f"{line} --trace", *more)
+    outcome = dry_run(line, *more, "--trace")
     assert outcome.status == 0, outcome.stderr
     return outcome.json["trace"]
 

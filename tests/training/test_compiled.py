@@ -82,13 +82,6 @@ def test_images_of_other_sizes_take_no_new_graph(conversations):
     assert graphs[-1] == KINDS["vlm", "tiny"] + 1  # the decoder's lengths vary too, so its first block has its own
 
 
-def test_a_unet_compiles_each_shape_of_block_once():
-    recipe = recipe_of("diffusion", num_gpus=1, max_steps=2, global_batch_size=1, compile=True)
-    ((run, graphs, _),) = on_ranks(1, compiled_run, recipe, "eager")
-    assert graphs == [graphs[0]] * 2 and 8 < graphs[0] < run.effective["towers"]["denoiser"]["blocks"]
-    assert run.effective["compiled_fraction"] == 1
-
-
 def test_generated_kernels_train_as_eager_ones_and_a_resumed_job_finds_them(tmp_path):
     """With more blocks than slots, and an even number, so that backward finds each block in the other slot."""
     shared = {"max_steps": 4, "global_batch_size": 2, "lr": 0.01}

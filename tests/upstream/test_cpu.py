@@ -121,10 +121,10 @@ def test_unregistered_user_buffers():
     from megatron.core import nccl_allocator
 
     from recipes.backend.patches.cpu.megatron import unregistered_user_buffers
-    from recipes.backend.patches.nccl import allocator_without_a_build
+    from recipes.backend.patches.nccl import allocator_without_headers
 
     unregistered_user_buffers.undo()
-    allocator_without_a_build.undo()
+    allocator_without_headers.undo()
     with mock.patch("torch.utils.cpp_extension.load_inline") as build, mock.patch("os.makedirs"):
         nccl_allocator.init()
     assert build.call_args.kwargs["with_cuda"]

@@ -17,7 +17,8 @@ def definitions(path):
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: "/".join(path.parts[-2:]))
 def test_each_workaround_says_why_and_has_its_test(path):
-    tests = {node.name for file in (ROOT / "tests/upstream").glob("test_*.py") for node in definitions(file)}
+    files = [*(ROOT / "tests/upstream").glob("test_*.py"), ROOT / "tests/gpu/test_upstream.py"]
+    tests = {node.name for file in files for node in definitions(file)}
     tested = {name.removeprefix("test_").replace("_", "") for name in tests}
     public = [node for node in definitions(path) if not node.name.startswith("_")]
     assert public and [node.name for node in public if not ast.get_docstring(node)] == []

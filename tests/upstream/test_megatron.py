@@ -47,6 +47,55 @@ def test_no_fused_helpers():
 
 
 @in_ranks()
+def test_uncompile_helpers():
+    import torch
+    from megatron.core import jit
+    from megatron.core.fusions import fused_bias_swiglu
+
+    from recipes.backend.patches.megatron_import import uncompile_helpers
+
+    plain = fused_bias_swiglu.swiglu
+    jit.jit_fuser, fused_bias_swiglu.swiglu = torch.compile, torch.compile(plain)  # as a plain import leaves them
+    uncompile_helpers.apply()
+    assert fused_bias_swiglu.swiglu is plain and jit.jit_fuser(plain) is plain
+
+
+@in_ranks()
+def test_fused_l2_norm():
+    import torch
+    from megatron.core.transformer.torch_norm import L2Norm
+
+    from recipes.backend.patches.megatron import fused_l2_norm
+
+    x = torch.randn(3, 8, dtype=torch.bfloat16)
+    ours = L2Norm(8)(x)
+    fused_l2_norm.undo()
+    with mock.patch("torch.nn.functional.rms_norm") as kernel:
+        torch.testing.assert_close(L2Norm(8)(x), ours)
+    assert not kernel.called
+
+
+@in_ranks()
+def test_shards_unchecked():
+    """The second of two ranks is all that a trace has, and its shard does not start at the first row."""
+    import torch
+    from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    from recipes.backend.patches.megatron_fsdp.hooks import shards_unchecked
+
+    torch.distributed.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+    shard = DTensor.from_local(torch.ones(2, 2), init_device_mesh("cpu", (2,)), [Shard(0)])
+    with mock.patch("torch.distributed.all_gather_object", lambda all, own, **_: all.__setitem__(slice(2), [own] * 2)):
+        with shards_unchecked:
+            param_and_grad_buffer.validate_uneven_dtensor(shard)
+        with pytest.raises(AssertionError, match="boundar"):
+            param_and_grad_buffer.validate_uneven_dtensor(shard)
+
+
+@in_ranks()
 def test_plain_linears():
     import torch
 
@@ -148,34 +197,18 @@ def test_can_register_symmetrically():
 
 
 @in_ranks()
-def test_allocator_without_a_build():
-    from pathlib import Path
-
-    import torch
+def test_allocator_without_headers():
     from megatron.core import nccl_allocator
     from torch.utils import cpp_extension
 
-    from recipes.backend.patches.cpu.megatron import unregistered_user_buffers
-    from recipes.backend.patches.nccl import allocator_without_a_build
+    from recipes.backend.patches.nccl import allocator_without_headers
 
-    def options_of_a_build():
-        nccl_allocator._allocator = None
-        nccl_allocator.init()
-        return build.call_args.kwargs["build_directory"], *build.call_args.kwargs["extra_ldflags"]
-
-    unregistered_user_buffers.undo()
-    assert hasattr(torch.distributed.ProcessGroupNCCL, "mem_allocator")
-    with mock.patch("torch.distributed.group") as groups, mock.patch.object(cpp_extension, "load_inline") as build:
-        backend = groups.WORLD._get_backend()
-        nccl_allocator.init()
-        assert nccl_allocator._allocator is backend.mem_allocator and not build.called
-        type(backend).mem_allocator = mock.PropertyMock(side_effect=RuntimeError)
-        folder, library = options_of_a_build()
-        assert "site-packages" not in folder and Path(library).name.startswith("libnccl.so.2")
-        allocator_without_a_build.undo()
-        with mock.patch("os.makedirs"):
-            folder, library = options_of_a_build()
-        assert "site-packages" in folder and library == "-lnccl"
+    allocator_without_headers.undo()
+    with mock.patch.object(cpp_extension, "load_inline") as build, mock.patch("os.makedirs"):
+        nccl_allocator._build_nccl_allocator()
+    options = build.call_args.kwargs
+    assert (options["with_cuda"], options["extra_ldflags"]) == (True, ["-lnccl"])
+    assert "site-packages" in options["build_directory"]
 
 
 @in_ranks()

@@ -88,8 +88,15 @@ def test_wait_around_wrapping():
 
 @in_ranks()
 def test_mean_over_tokens():
+    import gc
+    import weakref
+
     import torch
     from nemo.lightning.megatron_parallel import MaskedTokenLossReduction
 
+    from recipes.backend.patches.nemo import MeanOverTokens
+
     with pytest.raises(RuntimeError, match="cannot be called on meta"):
         MaskedTokenLossReduction().reduce([{"loss_sum_and_ub_size": torch.ones(2, device="meta")}])
+    gc.disable()
+    assert weakref.ref(MaskedTokenLossReduction())() is not None and weakref.ref(MeanOverTokens())() is None

@@ -136,7 +136,10 @@ def _on_host(tensor: Tensor) -> Tensor:
         raise RuntimeError(f"illegal memory access: a tensor of {tuple(tensor.shape)} whose storage has been freed")
     host = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
     empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    return empty.set_(host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    alias = empty.set_(host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    torch._C._set_conj(alias, tensor.is_conj())  # torch conjugates and negates lazily, by a flag
+    torch._C._set_neg(alias, tensor.is_neg())
+    return alias
 
 
 def _wrapped(number: float, beside: Sequence[Any]) -> Tensor:

@@ -39,11 +39,11 @@ def replacing(replacement: Callable[[object], object]) -> Changes:
         classes = [each for each in vars(module).values() if type(each) in (type, ABCMeta)]
         for owner in (module, *(each for each in classes if each.__module__ == module.__name__)):
             for name, value in list(vars(owner).items()):
-                defaults = getattr(value, "__defaults__", None) if name == "__init__" else None
+                defaults = (name == "__init__" and getattr(value, "__defaults__", None)) or ()
                 if (new := replacement(value)) is not value:
                     yield owner, name, new
-                elif any(replacement(each) is not each for each in defaults or ()):
-                    yield value, "__defaults__", tuple(map(replacement, value.__defaults__))
+                elif any(replacement(each) is not each for each in defaults):
+                    yield value, "__defaults__", tuple(map(replacement, defaults))
 
 
 def loaded_modules() -> list[ModuleType]:

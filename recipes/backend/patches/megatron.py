@@ -17,6 +17,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe import moe_utils, router
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from megatron.core.transformer.torch_norm import L2Norm
 from megatron.core.utils import get_pg_size
 from torch import Tensor, nn
 
@@ -123,6 +124,12 @@ def rotation_without_copies() -> Changes:
         return torch.addcmul(t * freqs.cos().to(t.dtype), turned, freqs.sin().to(t.dtype))
 
     yield rope_utils, "_apply_rotary_pos_emb_bshd", rotate_whole
+
+
+@Patch
+def fused_l2_norm() -> Changes:
+    """Llama 4's norm of queries and keys is written out, and keeps an fp32 copy of them. torch has it as one kernel."""
+    yield L2Norm, "forward", lambda self, x: nn.functional.rms_norm(x, x.shape[-1:], eps=self.eps)
 
 
 @Patch

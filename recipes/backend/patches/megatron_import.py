@@ -36,7 +36,7 @@ def uncompile_helpers() -> Changes:
     def uncompiled(value: object) -> object:
         if value is torch.compile:
             return _as_it_is
-        marks = vars(value) if isinstance(value, FunctionType) else {}
+        marks = vars(value) if type(value) is FunctionType else {}
         return value if marks.get("_torchdynamo_disable") else marks.get("_torchdynamo_orig_callable", value)
 
     yield from replacing(uncompiled)

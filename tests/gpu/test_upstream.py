@@ -1,0 +1,67 @@
+"""The faults of upstream projects that only a GPU shows. Each test takes one workaround away, as in tests/upstream."""
+
+from pathlib import Path
+from textwrap import indent
+
+import pytest
+
+from tests.gpu.runs import PROBE
+from tests.gpu.test_flags import FP8, OTHER_SHAPES
+from tests.gpu.test_losses import BF16, PAIR
+
+
+@pytest.fixture
+def after(tmp_path):
+    """A value for --customize that runs some code on each rank, and then the probe."""
+
+    def customize(code):
+        probe = Path(PROBE.partition(":")[0]).read_text()
+        own = f"{probe}\ndef change(build):\n{indent(code, '    ')}\n    probe(build)"
+        (tmp_path / "own.py").write_text(own)
+        return f"{tmp_path}/own.py:change"
+
+    return customize
+
+
+def test_reduce_on_every_stage(runs, after):
+    undone = after("from recipes.backend.patches import nemo; nemo.reduce_on_every_stage.undo()")
+    first, last = runs.train("llm", **PAIR, pp=2, compile=False, customize=undone).ranks
+    assert (len(first[-1]["waits_at"]), last[-1]["waits_at"]) == (1, [])
+
+
+def test_state_stays_on_the_device(runs, after):
+    look = """
+fit = build.trainer.fit
+def fit_and_look(*args):
+    fit(*args)
+    moments = build.trainer.optimizers[0].mcore_optimizer.optimizer.state.values()
+    tensors = [*build.model.parameters(), *(each for state in moments for each in state.values())]
+    assert all(each.is_cuda for each in tensors), "moved to the host"
+build.trainer.fit = fit_and_look"""
+    runs.train("llm", compile=False, customize=after(look))
+    undo = "from recipes.backend.patches import lightning; lightning.state_stays_on_the_device.undo()"
+    with pytest.raises(AssertionError, match="moved to the host"):
+        runs.train("llm", compile=False, max_steps=1, customize=after(undo + look))
+
+
+def test_expand_segments(runs, after):
+    look = "import torch; torch.ones(1).cuda(); print('expands', torch.cuda.memory_snapshot()[0]['is_expandable'])"
+    for options, expands in (({}, True), ({"nccl_ub": True}, False)):
+        run = runs.train("llm", compile=False, max_steps=1, customize=after(look), **options)
+        assert f"expands {expands}" in run.folder.log(0).read_text()
+
+
+@pytest.mark.parametrize("options", [{"cuda_graphs": True}, PAIR | {"tp": 2, "tp_comm_overlap": True}], ids=str)
+def test_any_shape(runs, after, options):
+    without = "import contextlib, recipes.backend.forward_only as f; f.any_shape = contextlib.nullcontext"
+    with pytest.raises(AssertionError, match=r"forward_only\.py"):
+        runs.train("llm", **BF16 | OTHER_SHAPES | options, customize=after(without))
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "error"), [("llm", {"te_activation": True}, "SwiGLU"), ("llama4", FP8, "save_original_input")]
+)
+def test_mend_transformer_engine_layers(runs, after, family, options, error):
+    without = "import recipes.backend.models.language as m; m.mend_transformer_engine_layers = id"
+    with pytest.raises(AssertionError, match=error):
+        runs.train(family, **BF16 | options, customize=after(without))
