@@ -68,7 +68,7 @@ def choose_layers(library: str | None) -> None:
     from recipes.backend.patches import megatron
 
     global _library
-    library = library or ("te" if not _on_cpu and layers.has_transformer_engine() else "torch")
+    library = library or ("te" if layers.has_transformer_engine() else "torch")
     if library == "torch" and _library != "torch":
         layers.local_layers.apply()
         megatron.router_without_transformer_engine.apply()

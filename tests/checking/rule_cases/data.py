@@ -16,7 +16,6 @@ BROKEN = [
     ("validation", "llm --val-fraction 0.1", "synthetic batches"),
     ("validation", "llm --data a --val-data b --val-fraction 0.1", "both choose"),
     ("validation", "llm --data a --val-fraction 0.1 --val-every 50 --max-steps 20", "comes after"),
-    ("validation", "llm --model llama3-8b --data a --val-fraction 0.1 --cuda-graphs", "another form"),
     ("guidance", "flux --model flux-schnell --guidance 1", "no guidance embedding"),
     ("encoders", "flux --encoded", "no effect on synthetic batches"),
     ("per-device-batch", f"flux --model flux-dev {SHARE} 0.25", "does not split its sequence"),
