@@ -1,7 +1,7 @@
 """Every change to, and private reach into, torch, Megatron, NeMo and their libraries, by upstream project.
 
-Each public function or class here says what it works around. The test of its name in `tests/upstream` shows the
-upstream fault, and so fails once an upgrade has made the workaround needless.
+Each public function or class here says what it works around. The test of its name in `tests/upstream`, or in
+`tests/gpu/test_upstream.py`, shows the upstream fault. So it fails once an upgrade has made the workaround needless.
 """
 
 import sys
