@@ -34,9 +34,11 @@ def overlap(plan: Plan) -> Findings:
 
 @rule
 def tp_overlap(plan: Plan) -> Findings:
-    """TP overlap hides the collectives of sequence parallelism."""
+    """TP overlap hides the collectives of sequence parallelism. Its buffers do not take fp32."""
     if plan.communication.tp_comm_overlap and not plan.parallelism.sequence_parallel:
         yield "--tp-comm-overlap needs --tp above 1, with sequence parallelism", drop("tp_comm_overlap"), "tp"
+    elif plan.communication.tp_comm_overlap and plan.training.precision == "fp32":
+        yield "--tp-comm-overlap cannot run with --precision fp32", use(precision="bf16"), "precision"
 
 
 @rule

@@ -4,6 +4,7 @@ from typing import Any
 
 from recipes.checks.registry import rule, warning
 from recipes.estimate.devices import devices
+from recipes.models.transformer import FP8_BLOCK, HIDDEN, gathers_fp8_blocks
 from recipes.resolving.kernels import compile_obstacle
 from recipes.spec.faults import Findings, Fix
 from recipes.spec.fixes import drop, use
@@ -86,7 +87,10 @@ def fp8_sides(plan: Plan) -> Findings:
     if plan.training.precision == "fp8":
         multiple = 32 if plan.kernels.fp8_recipe == "mxfp8" else 16
         sides = plan.architecture.fp8_sides(plan.data, plan.parallelism)
-        if name := next((name for name, size in sides.items() if size % multiple), None):
+        if gathers_fp8_blocks(plan) and sides[HIDDEN] % FP8_BLOCK:
+            message = f"{HIDDEN}: {sides[HIDDEN]} is not a multiple of {FP8_BLOCK}, which --fp8-recipe ss gathers"
+            yield message, use(fp8_recipe="cs"), "fp8_recipe", "sequence_parallel"
+        elif name := next((name for name, size in sides.items() if size % multiple), None):
             message = f"{name}: {sides[name]} is not a multiple of {multiple}, which FP8 needs"
             yield message, _even_sides(plan, name, multiple) | use(precision="bf16"), "precision"
 
@@ -155,3 +159,15 @@ def fused_adapters(plan: Plan) -> Findings:
     if plan.tuning.finetune == "lora":
         for name in plan.changed(lambda option: option.name in ("te_op_fuser", "tp_comm_overlap")):
             yield f"{flag(name)} cannot run with --finetune lora", drop(name)
+
+
+@rule
+def fuser(plan: Plan) -> Findings:
+    """Transformer Engine's fuser has its own activation function, and lacks some recipes of FP8."""
+    kernels, gpu = plan.kernels, devices().get(plan.hardware.gpu)
+    if kernels.te_op_fuser and kernels.te_activation:
+        yield "--te-op-fuser has Transformer Engine's activation function already", drop("te_activation"), "te_op_fuser"
+    lacking = ("ss", "ds") if gpu and (gpu.capability or 0) >= 12 else ("ss",)
+    if kernels.te_op_fuser and plan.training.precision == "fp8" and kernels.fp8_recipe in lacking:
+        message = f"--te-op-fuser cannot run with --fp8-recipe {kernels.fp8_recipe} on {plan.hardware.gpu}"
+        yield message, use(fp8_recipe="cs") | drop("te_op_fuser"), "fp8_recipe", "te_op_fuser"

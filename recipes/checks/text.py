@@ -17,7 +17,7 @@ LEAST_TEXT_TOKENS = 64  # room for the chat markup, a short question and an answ
 
 @rule_for(Text)
 def sequence_split(plan: LanguagePlan) -> Findings:
-    """The sequence is a multiple of 2 x CP under CP, TP under sequence parallelism and 32 under FP8, multiplied."""
+    """The sequence is a multiple of the product of 2 x CP, TP under sequence parallelism, and FP8's block."""
     length, factors = plan.data.seq_length, length_factors(plan)
     if length % (step := prod(factors.values())):
         terms = " x ".join(f"{size} ({name})" for name, size in factors.items())

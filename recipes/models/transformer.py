@@ -13,6 +13,8 @@ from recipes.spec.plan import Plan
 from recipes.spec.work import Work
 
 PATCH = 14  # pixels on a side, in every vision tower
+FP8_BLOCK = 128  # the side of a block under --fp8-recipe ss
+HIDDEN = "the hidden size"
 # A decoder's keys whose values are free. The rotary settings are taken over as they are.
 FREE_KEYS = frozenset({"rope_theta", "rope_scaling", "max_position_embeddings", "initializer_range", "use_cache"})
 
@@ -196,7 +198,7 @@ class Language(Architecture):
         sides = {f"a rank's part of the {name}": size // layout.tp for name, size in split.items()}
         if experts:  # the shared one is split as an MLP is
             sides |= {"a rank's part of an expert": experts[1] // max(layout.etp, layout.tp)}
-        return {"the hidden size": text.hidden, **sides}
+        return {HIDDEN: text.hidden, **sides}
 
     def most_image_tokens(self, data: Any) -> int:
         raise NotImplementedError
@@ -267,9 +269,16 @@ def two_layers(work: Work, tokens: float, inputs: int, hidden: int, outputs: int
 LanguagePlan = Plan[Language, Text]
 
 
+def gathers_fp8_blocks(plan: Plan) -> bool:
+    """Whether ranks gather their parts of a sequence as square blocks of FP8, which must then be whole."""
+    return plan.kernels.fp8_recipe == "ss" and plan.parallelism.sequence_parallel
+
+
 def length_factors(plan: LanguagePlan) -> dict[str, int]:
     """What the length of a sequence must be a multiple of, multiplied, by name."""
     layout = plan.parallelism
     factors = {"2 x --cp": 2 * layout.cp} if layout.cp > 1 else {}
-    factors |= {"FP8's blocks": 32} if plan.training.precision == "fp8" else {}
+    factors |= (
+        {"FP8's blocks": FP8_BLOCK if gathers_fp8_blocks(plan) else 32} if plan.training.precision == "fp8" else {}
+    )
     return factors | ({"--tp, under sequence parallelism": layout.tp} if layout.sequence_parallel else {})

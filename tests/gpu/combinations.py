@@ -9,7 +9,9 @@ from tests.helpers import TWINS, recipe_of
 
 # Each flag, the share of combinations that try it, and its values.
 FLAGS = {
-    "gpu": (0.2, ["a100", "rtx-4090", "b200"]),
+    "gpu": (0.2, ["a100", "rtx-4090", "b200", "rtx-5090"]),
+    "hidden_size": (0.3, [128]),
+    "seq_length": (0.3, [256]),
     "num_gpus": (0.8, [2]),
     "tp": (0.2, [2]),
     "pp": (0.2, [2]),

@@ -17,11 +17,13 @@ def passes(variables, program):
     assert outcome.status == 0, outcome.stderr
 
 
-@pytest.mark.parametrize(("gpu", "capability"), [("a100", (8, 0)), ("rtx-4090", (8, 9)), ("b200", (10, 0))])
+@pytest.mark.parametrize(("gpu", "capability"), [("a100", (8, 0)), ("rtx-4090", (8, 9)), ("gb300", (10, 3))])
 def test_the_command_gives_the_card_that_is_named(gpu, capability):
-    program = (
-        f"from torch import cuda; assert cuda.device_count() == 3 and cuda.get_device_capability() == {capability}"
-    )
+    program = f"""
+import torch
+assert (torch.cuda.device_count(), torch.cuda.get_device_capability()) == (3, {capability})
+assert torch.ones(4, device="cuda").cumsum(0)[-1] == 4  # CUB chooses its kernel by the capability
+"""
     command = [sys.executable, "-m", "launchers.emulator", "--gpu", gpu, "--num-gpus", 3, sys.executable, "-c", program]
     outcome = run(*command)
     assert outcome.status == 0, outcome.stderr

@@ -95,15 +95,16 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *is_ac
 
 /* ---- What a device is like ---- */
 
-/* The limits are those of CUDA's programming guide. The multiprocessors are those of the card that is named. */
-typedef struct { int capability, multiprocessors, threads, blocks, shared_kib; } Generation;
+/* The limits are those of CUDA's programming guide. The multiprocessors are those of the card that is named.
+   `binary` is the capability whose kernels it runs, of those that torch is built for. */
+typedef struct { int capability, binary, multiprocessors, threads, blocks, shared_kib; } Generation;
 static const Generation GENERATIONS[] = {
-    {80, 108, 2048, 32, 164},  /* A100 */
-    {86, 72, 1536, 16, 100},   /* A10 */
-    {89, 128, 1536, 24, 100},  /* RTX 4090 */
-    {90, 132, 2048, 32, 228},  /* H100 */
-    {100, 148, 2048, 32, 228}, /* B200 */
-    {120, 170, 1536, 24, 100}, /* RTX 5090 */
+    {80, 80, 108, 2048, 32, 164},   /* A100 */
+    {86, 86, 72, 1536, 16, 100},    /* A10 */
+    {89, 86, 128, 1536, 24, 100},   /* RTX 4090 */
+    {90, 90, 132, 2048, 32, 228},   /* H100 */
+    {100, 100, 148, 2048, 32, 228}, /* B200 */
+    {120, 120, 170, 1536, 24, 100}, /* RTX 5090 */
 };
 
 static Generation generation(void) {
@@ -111,6 +112,8 @@ static Generation generation(void) {
     while (index && GENERATIONS[index].capability > NUMBER("CAPABILITY")) index--;
     return GENERATIONS[index];
 }
+
+int emulator_binary_version(void) { return generation().binary; }
 
 #define IS(name) case CU_DEVICE_ATTRIBUTE_##name
 int emulator_attribute(CUdevice_attribute which) {

@@ -26,6 +26,7 @@ static inline void *new_handle(void) { return calloc(1, 64); }
 cudaError_t emulator_fail(cudaError_t error); /* makes it this thread's last error, and returns it */
 cudaError_t emulator_use_device(void);        /* starts the context of this thread's device */
 int emulator_device(void);
+int emulator_binary_version(void);
 int emulator_attribute(CUdevice_attribute which);
 
 /* memory.c */

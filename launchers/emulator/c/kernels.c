@@ -52,8 +52,8 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *found, const void *
         .maxThreadsPerBlock = LIMIT(THREADS_PER_BLOCK),
         .maxDynamicSharedSizeBytes = LIMIT(SHARED_MEMORY_PER_BLOCK),
         .numRegs = REGISTERS,
-        .ptxVersion = NUMBER("CAPABILITY"),
-        .binaryVersion = NUMBER("CAPABILITY"),
+        .ptxVersion = emulator_binary_version(),
+        .binaryVersion = emulator_binary_version(),
     };
     return 0;
 }
