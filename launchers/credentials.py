@@ -3,7 +3,12 @@
 import os
 import re
 
-SECRET_NAME = re.compile(r"TOKEN(?!IZER|S)|(?<!_P)KEY|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)  # not NCCL_IB_PKEY
+# Not TOKENIZERS_PARALLELISM, NCCL_IB_PKEY, a bypass, a compiler's passes, an author, or the shell's PWD.
+SECRET_NAME = re.compile(
+    r"TOKEN(?!IZER|S)|(?<!_P)KEY|SECRET|(?<!BY)(?<!COM)PASS(?!ES|THROUGH)|CREDENTIAL|AUTH(?!OR(?!IZ))|BEARER|COOKIE|JWT"
+    r"|_(PWD?|PAT|DSN|CREDS?)(?![A-Z])",
+    re.IGNORECASE,
+)
 SHORTEST = 12  # a shorter value of a secret's variable may well stand in ordinary text
 # Hugging Face, W&B, GitHub, GitLab, NGC, OpenAI's and its likes, AWS; then a password in a URL, and a private key.
 KNOWN_FORMS = re.compile(

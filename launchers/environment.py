@@ -13,6 +13,19 @@ from recipes.spec.accelerators import KINDS, NVIDIA, is_emulated
 
 FORKED = "MEGARECIPES_FORKED"  # set for ranks that share the pages of their parent's imports
 RECORDED = re.compile(r"(CUDA|NCCL|NVTE|TORCH|PYTORCH|OMP|GLOO|RCCL|HIP|HSA|ROCR|HABANA|PT_HPU)_")
+# What Slurm tells a job about its own allocation; and those of its variables that say how to reach the cluster.
+OF_A_JOB = re.compile(
+    r"(SLURM|SLURMD|SRUN|PMI|PMIX)_|(CUDA|ROCR)_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$|ZE_AFFINITY_MASK$"
+)
+OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
+
+
+def variables_of_this_job() -> list[str]:
+    """Where this process is within a Slurm job, the variables that a job which it submits must not inherit."""
+    if not (job := os.getenv("SLURM_JOB_ID")):
+        return []
+    names = [name for name in os.environ if OF_A_JOB.match(name) and name not in OF_THE_CLUSTER]
+    return names + (["TMPDIR"] if job in os.getenv("TMPDIR", "") else [])  # which goes when that job ends
 
 
 def worker_variables(recipe: Recipe) -> dict[str, str]:

@@ -12,7 +12,7 @@ from typing import NoReturn
 from launchers import worker
 from launchers.forks import ONLY_WHILE_IMPORTING
 from launchers.run_folder import RunFolder
-from launchers.task import STOP_SECONDS
+from launchers.task import STOP_NOW, STOP_SECONDS
 from recipes.backend.loading import import_training
 
 
@@ -83,7 +83,7 @@ def _first_failure(ranks: dict[int, int]) -> tuple[int, int] | None:
             if status and not failure:
                 failure, deadline = (rank, os.waitstatus_to_exitcode(status)), time.monotonic() + STOP_SECONDS
                 for other in ranks:
-                    os.kill(other, signal.SIGTERM)
+                    os.kill(other, STOP_NOW)
     return failure
 
 

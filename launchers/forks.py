@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from launchers.environment import FORKED, worker_variables
-from launchers.local import failure_of, rank_threads, run_locally, stop_signals_interrupt, stop_with_workers
+from launchers.local import failure_of, interrupted, rank_threads, run_locally
 from launchers.run_folder import RunFolder
+from launchers.stopping import stop_signals_interrupt, stop_with_workers
 from launchers.task import LAUNCHER_PID, code_variables, worker_python
 
 # A fork keeps no pool of threads, and cannot use CUDA once its parent has. Asking NVML for devices does not count.
@@ -57,20 +58,19 @@ class Forks:
         """
         if self.can_fork and not folder.recipe().records.nsys:
             try:
-                self._fork(folder)
-                return folder.result()
+                return self._fork(folder)
             except (EOFError, ConnectionError):
                 self.can_fork = False
             if folder.log(0).exists():
-                folder.finish("failed", error={"rank": None, "message": "its parent was lost", "log": str(self.log)})
-                return folder.result()
+                lost = {"rank": None, "message": "its parent was lost", "log": str(self.log)}
+                return folder.finish("failed", error=lost)
         return run_locally(folder)
 
     def close(self) -> None:
         while self.servers:
             self.servers.popitem()[1].close()
 
-    def _fork(self, folder: RunFolder) -> None:
+    def _fork(self, folder: RunFolder) -> dict[str, Any]:
         recipe = folder.recipe()
         defaults = worker_variables(recipe) | {"OMP_NUM_THREADS": str(rank_threads(recipe)), FORKED: "1"}
         own = {name: os.environ[name] for name in [*defaults, *ONLY_WHILE_IMPORTING] if name in os.environ}
@@ -80,10 +80,9 @@ class Forks:
                 server.connection.send((folder, defaults | own))
                 failure = server.connection.recv()
             except KeyboardInterrupt:
-                stop_with_workers(server.process.pid)
-                return folder.finish("interrupted")
-        if failure:
-            folder.finish("failed", error=failure_of(folder, *failure))
+                stop_with_workers(server.process.pid, folder)
+                return interrupted(folder)
+        return folder.finish("failed", error=failure_of(folder, *failure)) if failure else folder.result()
 
     def _server(self, key: object) -> Server:
         if key not in self.servers:

@@ -5,21 +5,22 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launchers.environment import usable_cores
 from launchers.overlay.folder import Overlay
-from launchers.run_folder import RunFolder
+from launchers.run_folder import CUT_SHORT, RunFolder
 from launchers.settings import Launch
-from launchers.task import LAUNCHER_PID, PYTHON, STOP_SECONDS, worker_python, worker_task
+from launchers.stopping import interrupt_on_stop_signals, stop_signals_interrupt, stop_with_workers
+from launchers.task import LAUNCHER_PID, PYTHON, worker_python, worker_task
 from recipes.api.recipe import Recipe
+from recipes.stored.weights import WeightsError
 
 if TYPE_CHECKING:
     import nemo_run as run
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 POLL_SECONDS = 0.2
 
 
@@ -50,17 +51,26 @@ def rank_threads(recipe: Recipe) -> int:
 
 
 def run_locally(folder: RunFolder, on_step: Callable[[dict[str, Any]], None] = lambda step: None) -> dict[str, Any]:
-    """Train the folder's plan, and return its result. Ctrl-C ends the run in the state "interrupted"."""
+    """Train the folder's plan, and return its result. Ctrl-C ends the run, after a save, in the state "interrupted"."""
     try:
         with stop_signals_interrupt():
             succeeded = _run(folder, on_step)
     except KeyboardInterrupt:
-        folder.finish("interrupted")
-    else:
-        # nemo-run's word alone is not enough: it has reported success for jobs that failed.
-        if not succeeded or folder.result()["state"] != "succeeded":
-            folder.finish("failed", error=_first_failure(folder))
+        return interrupted(folder)
+    except OSError as error:
+        return folder.finish("failed", error={"rank": None, "message": str(error), "log": str(folder.log(0))})
+    if (folder.path / CUT_SHORT).exists() and not folder.errors():  # the workers had a signal that this process had not
+        return interrupted(folder)
+    # nemo-run's word alone is not enough: it has reported success for jobs that failed.
+    if not succeeded or folder.result()["state"] != "succeeded":
+        return folder.finish("failed", error=_first_failure(folder))
     return folder.result()
+
+
+def interrupted(folder: RunFolder) -> dict[str, Any]:
+    """The result of a run that was told to stop. It has an error if its last save failed."""
+    failed_saves = [error for error in folder.errors() if error["message"].startswith(WeightsError.__name__)]
+    return folder.finish("interrupted", error=next(iter(failed_saves), None))
 
 
 def _run(folder: RunFolder, on_step: Callable[[dict[str, Any]], None]) -> bool:
@@ -79,75 +89,29 @@ def _run(folder: RunFolder, on_step: Callable[[dict[str, Any]], None]) -> bool:
         (job,), offset = experiment.jobs, 0
         try:
             experiment.run()
-            _interrupt_on_stop_signals()  # the scheduler has just put in handlers of its own
+            interrupt_on_stop_signals()  # the scheduler has just put in handlers of its own
             while True:
                 time.sleep(POLL_SECONDS)
                 state = state_of(job, experiment)
                 steps, offset = folder.steps_from(offset)
                 for step in steps:
                     on_step(step)
-                if is_terminal(state):
-                    return state == AppState.SUCCEEDED
+                if is_terminal(state) if state else not _torchrun_of(job):
+                    return state in (AppState.SUCCEEDED, None)
         finally:
-            _stop_torchrun(job.task.args[0])
+            for pid in _torchrun_of(job):
+                stop_with_workers(pid, folder)
             experiment.detach = True  # or leaving the block would wait for the job once more
 
 
-def _stop_torchrun(argument: str) -> None:
+def _torchrun_of(job: Any) -> list[int]:
     import psutil
 
+    found = []
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.NoSuchProcess):
-            if argument in child.cmdline():
-                stop_with_workers(child.pid)
-
-
-def stop_with_workers(pid: int) -> None:
-    """Gives a process's children time to flush their metrics, and then kills it and all below it.
-
-    Under torchrun each worker leads a session of its own, so no signal to a group would reach them all.
-    """
-    import psutil
-
-    def is_working(process: psutil.Process) -> bool:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-        return False
-
-    def send(number: int, processes: list[psutil.Process]) -> None:
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
-
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not cut this short
-    parent = psutil.Process(pid)
-    parent.suspend()  # so that it starts no more
-    workers, doomed = parent.children(), [parent, *parent.children(recursive=True)]
-    send(signal.SIGTERM, workers)
-    deadline = time.monotonic() + STOP_SECONDS
-    while any(map(is_working, workers)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    send(signal.SIGKILL, doomed)
-    psutil.wait_procs(doomed, timeout=2)
-
-
-def _interrupt_on_stop_signals() -> dict[int, Any]:
-    # Under nohup, a hang-up stays ignored.
-    heeded = [
-        number for number in STOP_SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
-    ]
-    return {number: signal.signal(number, signal.default_int_handler) for number in heeded}
-
-
-@contextlib.contextmanager
-def stop_signals_interrupt() -> Iterator[None]:
-    previous = _interrupt_on_stop_signals()
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+            found += [child.pid] if job.task.args[0] in child.cmdline() else []
+    return found
 
 
 def _first_failure(folder: RunFolder) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from recipes.spec.accelerators import AMD, KINDS, Kind
 from recipes.spec.faults import Fault, plural
 from recipes.spec.fixes import drop, use
 from recipes.spec.plan import DETECTED
+from recipes.spec.saving import ROTATED
 
 
 @dataclass(frozen=True)
@@ -152,12 +153,7 @@ def disk_faults(recipe: Recipe, log_dir: str, free: int | None = None) -> list[F
     saving = recipe.saving
     if not saving.save:
         return []
-    last = saving.stop_after or recipe.training.max_steps
-    saves = last if saving.save_minutes else -(-last // (saving.save_every or last))
-    count, each = (
-        min(saves, saving.keep_last + 1),
-        checkpoint_bytes(recipe),
-    )  # a new one is written before an old one goes
+    count, each = _most_checkpoints(recipe), checkpoint_bytes(recipe)
     if free is None:
         folder = absolute(log_dir)
         free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if os.path.exists(path))).free
@@ -166,4 +162,17 @@ def disk_faults(recipe: Recipe, log_dir: str, free: int | None = None) -> list[F
     message = (
         f"{plural(count, 'checkpoint')} of {size(each)} take {size(count * each)}, and {log_dir} has {size(free)} free"
     )
-    return [Fault("disk", message, "another --log-dir, a lower --keep-last, or --no-save")]
+    if (kept := free // each - 1 - saving.keep_best) > 0:
+        return [Fault("disk", message, use(keep_last=kept) | "another --log-dir")]
+    once = "--save-every N with N of --max-steps, to save only at the end; or " if each <= free else ""
+    return [Fault("disk", message, f"{once}another --log-dir, with more room")]
+
+
+def _most_checkpoints(recipe: Recipe) -> int:
+    """How many are on the disk at once. A new one is written before an old one goes."""
+    saving = recipe.saving
+    last = saving.stop_after or recipe.training.max_steps
+    asked = -(-last // (saving.save_every or last))
+    saves = last if saving.save_minutes or saving.keep_best else asked
+    kept = saving.keep_last or ROTATED + (asked if saving.save_every else 0)
+    return min(saves, kept + saving.keep_best + 1)

@@ -17,6 +17,8 @@ from nemo_run.run import job as jobs
 from nemo_run.run.torchx_backend.schedulers import api, local, slurm
 from torchx.specs import AppState
 
+from launchers.environment import variables_of_this_job
+
 # sbatch lets these variables override a script's directives.
 OVERRIDES = {"account": "ACCOUNT", "partition": "PARTITION", "time": "TIMELIMIT", "qos": "QOS", "export": "EXPORT"}
 OVERRIDES |= {"constraint": "CONSTRAINT", "reservation": "RESERVATION", "gres": "GRES", "output": "OUTPUT"}
@@ -27,15 +29,14 @@ def keep_job_lists_in(folder: Path) -> None:
     local.LOCAL_JOB_DIRS, slurm.SLURM_JOB_DIRS = str(folder / "jobs.json"), str(folder / "slurm-jobs")
 
 
-def state_of(job: Any, experiment: run.Experiment) -> AppState:
-    """The job's state, from its experiment's private runner.
+def state_of(job: Any, experiment: run.Experiment) -> AppState | None:
+    """The job's state, from its experiment's private runner. None if it cannot tell, as on a full disk.
 
     The experiment's own `status` prints a report. The job's returns from a `finally`, and so swallows a Ctrl-C.
     """
-    status = None
-    with suppress(Exception):  # as the job's own does; the next poll asks again
-        status = experiment._runner.status(job.handle)
-    return status.state if status else job.state
+    with suppress(Exception):
+        return experiment._runner.status(job.handle).state
+    return None
 
 
 @dataclass(kw_only=True)
@@ -81,6 +82,7 @@ class _Request(SlurmBatchRequest):
         executor, command = getattr(self, "executor", None), getattr(self, "launch_cmd", [""])
         if isinstance(executor, ScriptExecutor) and command[0] == "sbatch":
             unset = [f"-u SBATCH_{name}" for key, name in OVERRIDES.items() if f"#SBATCH --{key}=" in executor.script]
+            unset += [f"-u {quote(name)}" for name in variables_of_this_job()]
             options = [word for word in command[1:] if word != "--requeue"]
             if executor.dependencies:
                 options.append("--kill-on-invalid-dep=yes")

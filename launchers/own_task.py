@@ -8,7 +8,7 @@ import sys
 from launchers import environment
 from launchers.rank import log_to, run_as_rank
 from launchers.run_folder import CUT_SHORT, RunFolder
-from recipes.stored.checkpoints import NOTICES, SAVES_ON_SIGNAL
+from recipes.stored.stopping import NOTICES, can_be_requeued
 
 RUN_DIR = "MEGARECIPES_RUN_DIR"
 
@@ -34,7 +34,7 @@ def main(folder: RunFolder, rank: int) -> int:
     for number in NOTICES:
         signal.signal(number, hand_on)
     status = task.wait()
-    if noticed and os.getenv(SAVES_ON_SIGNAL) and not folder.has_ended() and (status == 0 or -status in noticed):
+    if noticed and can_be_requeued() and not folder.has_ended() and (status == 0 or -status in noticed):
         (folder.path / CUT_SHORT).touch()
         return 0  # or srun would end the ranks that are still saving
     if status:

@@ -1,5 +1,6 @@
 """What any program does that runs once on each rank of a run folder, under torchrun or srun."""
 
+import contextlib
 import faulthandler
 import os
 import sys
@@ -26,8 +27,9 @@ def run_as_rank(main: Callable[[RunFolder, int], int]) -> NoReturn:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         os.environ.update({name: os.environ[source] for name, source in FROM_SLURM.items()})
     status = main(RunFolder(Path(os.fsdecode(unquote_to_bytes(sys.argv[1]))).absolute()), int(os.environ["RANK"]))
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     os._exit(status)  # after a failure, a normal exit can hang on the collectives that were under way
 
 

@@ -1,8 +1,11 @@
 """The run folder: all that a run leaves behind, and the only channel between its launcher and its workers."""
 
+import contextlib
 import json
 import os
 import re
+import shlex
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,11 +25,15 @@ CUT_SHORT = "cut-short"  # an empty file: a signal made the run save and stop be
 SUCCEEDED = "succeeded"  # an empty file: a user's own task has ended well on every rank
 START = "megarecipes: start"  # opens each start's part of a log
 # These come after their cause, whatever the nodes' clocks say.
-LOST_PEER = re.compile(r"Connection (closed|reset) by|remote process exited|^Dist(Backend|Network|Store)Error")
+LOST_PEER = re.compile(
+    r"Connection (closed|reset) by|remote process exited|^Dist(Backend|Network|Store)Error|rank \d+ cannot load"
+)
+NO_ROOM = 2**20  # bytes; a disk with less is full
 # What the readers of each file count on.
 KINDS: dict[str, Kinds] = {
     "result.json": {"state": str, "losses": list, "effective": dict | None, "error": dict | None},
     "job.json": {"id": str | None, "login": dict, "run_dir": str},
+    "launch.json": {"flags": list},
     "error": {"rank": int, "message": str, "time": float | int},
 }
 
@@ -87,6 +94,9 @@ class RunFolder:
         checkpoint = last_checkpoint(self.path)
         return checkpoint is not None and checkpoint.is_final
 
+    def has_steps_to_save(self) -> bool:
+        return (self.path / "metrics.jsonl").exists() and self.recipe().saving.save and not self.work()
+
     def work(self) -> dict[str, Any] | None:
         return self._read(self.path / "work.json")
 
@@ -146,6 +156,14 @@ class RunFolder:
         """The run's `name` in reports, if it has one. A run of a sweep also has `sweep` and `repeat`."""
         return self._read(self.path / "label.json") or {}
 
+    def save_launch(self, flags: list[str]) -> None:
+        self._write("launch.json", {"flags": flags})
+
+    def resume_command(self) -> str:
+        """The command that carries on from the last checkpoint, launched as this run was."""
+        flags = (self._read(self.path / "launch.json") or {}).get("flags", [])
+        return shlex.join(["megarecipes", self.recipe().family, "--resume", str(self.path), *flags])
+
     def save_error(self, rank: int, message: str) -> None:
         error = {"rank": rank, "message": message, "time": time.time()}
         self._write(f"logs/rank-{rank}.error.json", error)
@@ -163,14 +181,21 @@ class RunFolder:
         ordered = sorted(filter(None, errors), key=lambda e: (bool(LOST_PEER.search(e["message"])), e["time"]))
         return [{"rank": e["rank"], "message": e["message"], "log": str(self.log(e["rank"]))} for e in ordered]
 
-    def finish(self, state: str, **details: Any) -> None:
-        self._write("result.json", self._result(state, **details))
+    def finish(self, state: str, **details: Any) -> dict[str, Any]:
+        """Record how the run ended, and return its result. A failure is returned even if it cannot be written down."""
+        if state == "failed" and shutil.disk_usage(self.path).free < NO_ROOM:
+            message = f"No space left on device, in {self.path}; free some space, or give another --log-dir"
+            details["error"] = {"rank": None, "message": message, "log": str(self.log(0))}
+        result = self._result(state, **details)
+        with contextlib.suppress(*([] if state == "succeeded" else [OSError])):
+            self._write("result.json", result)
+        return {"run_dir": str(self.path), **result}
 
     def _result(self, state: str, effective: Any = None, error: Any = None) -> dict[str, Any]:
         steps, best = self.steps(), best_checkpoint(self.path)
         losses = [step["loss"] for step in steps if "loss" in step]
         validated = {
-            "validation": [{"step": step["step"], "loss": step["val_loss"]} for step in steps if "val_loss" in step],
+            "validation": validation_in(steps),
             "best_checkpoint": str(best.path) if best else None,
         }
         saved = last_checkpoint(self.path)
@@ -192,6 +217,12 @@ class RunFolder:
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
         write_json(self.path / name, {"version": VERSION, **content})
+
+
+def validation_in(steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each validation's `step` and `loss`. The metrics of step 1 also have the loss from before it."""
+    first = [{"step": 0, "loss": step["initial_val_loss"]} for step in steps[:1] if "initial_val_loss" in step]
+    return first + [{"step": step["step"], "loss": step["val_loss"]} for step in steps if "val_loss" in step]
 
 
 def _step(line: bytes) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """The nemo-run task of a run: one worker, given the run folder."""
 
 import os
+import signal
 import sys
 from typing import TYPE_CHECKING
 from urllib.parse import quote
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
 LAUNCHER_PID = "MEGARECIPES_LAUNCHER_PID"
 # A variable that names the Python of local workers, where that is not the launcher's.
 PYTHON = "MEGARECIPES_PYTHON"
-STOP_SECONDS = 10  # that a worker has after SIGTERM, to flush its metrics
+STOP_NOW = signal.SIGUSR2  # ends a worker without a save, which SIGTERM would make first
+STOP_SECONDS = 10  # that a worker then has, to flush its metrics
 
 
 def worker_task(folder: RunFolder) -> "run.Script":

@@ -12,8 +12,9 @@ from urllib.parse import quote
 from launchers.emulator.build import library_for
 from launchers.emulator.machine import Machine
 from launchers.environment import worker_variables
-from launchers.local import failure_of, stop_signals_interrupt
+from launchers.local import failure_of
 from launchers.run_folder import RunFolder
+from launchers.stopping import stop_signals_interrupt
 from launchers.task import LAUNCHER_PID, code_variables, worker_python
 from recipes.api.recipe import Recipe
 from recipes.checks.downloads import uncached

@@ -16,22 +16,25 @@ from launchers.machine import build_faults
 from launchers.nsys import nsys_command, nsys_faults
 from launchers.rank import log_to, run_as_rank
 from launchers.run_folder import CUT_SHORT, RunFolder
-from launchers.task import LAUNCHER_PID, STOP_SECONDS
+from launchers.task import LAUNCHER_PID, STOP_NOW, STOP_SECONDS
 from recipes.api.recipe import Recipe
 from recipes.backend.loading import import_training
 from recipes.checks.installed import stack_faults
 from recipes.datasets.index.store import use_run_folder
-from recipes.stored.checkpoints import stop_on_notice, stop_requested
+from recipes.spec.faults import RecipeError
+from recipes.stored.stopping import stop_on_notice, stop_requested
 from recipes.stored.weights import WeightsError
 
 TERMINATED = 128 + signal.SIGTERM
+ORPHAN_SECONDS = 600  # for a last step and a save, once the launcher is gone
 UNDER_NSYS = "MEGARECIPES_UNDER_NSYS"
 
 
 def main(folder: RunFolder, rank: int) -> int:
     log_to(folder.log(rank))
-    signal.signal(signal.SIGTERM, _terminate)
-    threading.Thread(target=_exit_when_orphaned, daemon=True).start()
+    for number in (signal.SIGTERM, STOP_NOW):
+        signal.signal(number, _terminate)
+    threading.Thread(target=_exit_when_orphaned, args=[folder], daemon=True).start()
     try:
         recipe = folder.recipe()
         if recipe.saving.save:
@@ -59,11 +62,12 @@ def main(folder: RunFolder, rank: int) -> int:
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else 1
     except Exception as error:
-        traceback.print_exc()
-        if stop_requested.is_set() and not isinstance(error, WeightsError):
-            # The signal also ends processes that are not ours to shield, such as the compiler's.
-            (folder.path / CUT_SHORT).touch()
-        folder.save_error(rank, "; ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])]))
+        with contextlib.suppress(OSError):  # the disk is full, which the launcher then finds
+            traceback.print_exc()
+            if stop_requested.is_set() and not isinstance(error, WeightsError):
+                # The signal also ends processes that are not ours to shield, such as the compiler's.
+                (folder.path / CUT_SHORT).touch()
+            folder.save_error(rank, "; ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])]))
         return 1
     return 0
 
@@ -79,18 +83,19 @@ def _work(folder: RunFolder, recipe: Recipe, record_step: Callable[[dict[str, An
 
 
 def _terminate(*args: Any) -> None:
-    """Handle SIGTERM by unwinding, which flushes the metrics.
+    """Handle a signal by unwinding, which flushes the metrics.
 
     Lightning would go on to a step that never ends if another rank has died.
     """
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in (signal.SIGTERM, STOP_NOW):
+        signal.signal(number, signal.SIG_IGN)
     threading.Timer(STOP_SECONDS, os._exit, [TERMINATED]).start()
     if sys.exception() is None:  # or it is unwinding already, from the loss of that rank
         raise SystemExit(TERMINATED)
 
 
-def _exit_when_orphaned() -> None:
-    """End this process once its launcher is gone.
+def _exit_when_orphaned(folder: RunFolder) -> None:
+    """End this process once its launcher is gone, after a save if it has steps to lose.
 
     A killed launcher cannot stop its workers, which would hold their GPUs.
     """
@@ -100,6 +105,10 @@ def _exit_when_orphaned() -> None:
         owners = [psutil.Process(int(pid)) for pid in (os.getppid(), os.getenv(LAUNCHER_PID)) if pid]
         while all(owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE for owner in owners):
             time.sleep(1)
+    with contextlib.suppress(RecipeError):  # the folder may have gone too
+        if folder.has_steps_to_save():
+            stop_requested.set()
+            time.sleep(ORPHAN_SECONDS)
     os._exit(1)
 
 

@@ -41,7 +41,7 @@ class Cluster:
     gpu_request: str = option(
         "gres", "how GPUs are asked for; none where Slurm does not know them", choices=("gres", "gpus-per-node", "none")
     )
-    cpus_per_task: int | None = option(None, "cores for each rank; 4 on GPUs and 1 on CPU ranks when unset", most=4096)
+    cpus_per_task: int | None = option(None, "cores for each rank; enough for its loaders when unset", most=4096)
     cpu_bind: str | None = option(None, "srun's --cpu-bind, such as cores or ldoms")
     mpi: str | None = option(None, "srun's --mpi, such as pmix; the workers need none")
     container_image: str | None = option(None, "the image to run in", path=True, aliases=("-i", "--container_image"))
@@ -89,6 +89,10 @@ class Cluster:
     def extra_directives(self) -> dict[str, str | bool]:
         items = (item.lstrip("-").partition("=") for item in self.sbatch)
         return {key.strip().replace("_", "-"): value.strip() if equals else True for key, equals, value in items}
+
+    @property
+    def sets_memory(self) -> bool:
+        return any(key in self.extra_directives for key in ("mem", "mem-per-cpu", "mem-per-gpu"))
 
     def faults(self, recipe: Recipe) -> Iterator[Fault]:
         yield from self._lacking(("container", "mounts"), "container_image")

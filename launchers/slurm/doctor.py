@@ -15,7 +15,7 @@ from launchers.slurm.cluster import Cluster, minutes
 from launchers.slurm.findings import Findings
 from launchers.slurm.job import Job, submit
 from launchers.slurm.mounts import hub_cache, input_paths
-from launchers.slurm.preflight import cluster_faults, nodes_of, partitions_for
+from launchers.slurm.preflight import cluster_faults, nodes_of, partitions_for, within_nodes
 from launchers.slurm.script import sbatch_script
 from recipes.api.recipe import Recipe
 from recipes.checks.installed import Stack
@@ -34,7 +34,7 @@ def submit_examination(recipe: Recipe, cluster: Cluster, launch: Launch) -> Job:
     hardware = replace(recipe.hardware, num_gpus=count * recipe.hardware.gpus_per_node)
     small = replace(recipe, hardware=hardware, saving=replace(recipe.saving, save=False))
     limit = min([MINUTES, *filter(None, (minutes(node.time_limit) for node in nodes))])
-    cluster = replace(cluster, time_limit=f"{limit:.0f}", job_name=cluster.job_name or "doctor")
+    cluster = replace(within_nodes(small, cluster), time_limit=f"{limit:.0f}", job_name=cluster.job_name or "doctor")
     if cache := hub_cache(recipe, cluster):
         with contextlib.suppress(OSError):  # a container does not start if a mount is missing
             os.makedirs(cache, exist_ok=True)

@@ -12,7 +12,7 @@ from launchers.settings import Launch
 from launchers.slurm.checks import job_faults
 from launchers.slurm.cluster import Cluster
 from launchers.slurm.login import Login, complaint
-from launchers.slurm.preflight import cluster_faults
+from launchers.slurm.preflight import cluster_faults, within_nodes
 from launchers.slurm.script import JOB_ID, LOG, sbatch_script
 from launchers.task import worker_task
 from recipes.checks.downloads import download_faults
@@ -54,6 +54,7 @@ def slurm_executor(folder: RunFolder, env: Mapping[str, str] | None = None, **se
     recipe, cluster = folder.recipe(), make_part(Cluster, given)
     if faults := [*faults, *launch.faults(), *job_faults(recipe, cluster, launch)]:
         raise RecipeError(faults)
+    cluster = within_nodes(recipe, cluster)
     script = sbatch_script(recipe, cluster, launch)
     faults = cluster_faults(recipe, cluster, launch, script)
     if faults := faults or ([] if cluster.host else download_faults(recipe, fetch=True)):
@@ -118,7 +119,7 @@ class Job:
             if state in WAITING and not (state == "UNREACHABLE" and known["state"] == "succeeded"):
                 return known | {"state": WAITING[state], "error": None, "job_id": self.id, "reason": reason}
             if known["state"] != "succeeded":
-                self._finish(state)
+                return self._finish(state) | {"job_id": self.id}
         return self.folder.result() | {"job_id": self.id}
 
     def follow(self, on_step: Callable[[dict[str, Any]], None], on_state: Callable[[str], None]) -> dict[str, Any]:
@@ -150,7 +151,7 @@ class Job:
         )
         return [*past.stdout.split(), "UNKNOWN"][0], ""
 
-    def _finish(self, state: str) -> None:
+    def _finish(self, state: str) -> dict[str, Any]:
         log = self.folder.path / LOG
         said = log.read_text(errors="replace").rpartition(START)[2] if log.exists() else ""
         for ending, pattern, message in ENDINGS:

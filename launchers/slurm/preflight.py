@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from shutil import which
 
 from launchers.code import OVERLAY_MANIFEST
@@ -15,7 +15,10 @@ from launchers.slurm.mounts import input_paths
 from launchers.slurm.script import cpus_per_task
 from recipes.api.recipe import Recipe
 from recipes.estimate.devices import device_in
+from recipes.estimate.host import LEAST_GPU_CORES, cores_per_rank, node_bytes
 from recipes.spec.faults import Fault, RecipeError, did_you_mean, either, plural, refusal, some
+
+MOST_MEMORY = 0.9  # of a node; sites keep some back from jobs
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Node:
     gres: str
     cpus: int
     time_limit: str
+    memory_mib: str = ""
 
     @property
     def gpus(self) -> int:
@@ -35,15 +39,34 @@ def nodes_of(cluster: Cluster) -> list[Node]:
     """Each node in each of its partitions, hidden ones too. Raises RecipeError if Slurm does not answer."""
     if cluster.host and (absent := [tool for tool in ("ssh", "rsync") if not which(tool)]):
         raise refusal("ssh", f"--host needs {' and '.join(absent)} on this machine", "install them")
-    listing = cluster.login.run("sinfo", "--all", "--noheader", "--Node", "--format=%P|%G|%c|%l")
+    listing = cluster.login.run("sinfo", "--all", "--noheader", "--Node", "--format=%P|%G|%c|%l|%m")
     if listing.returncode:
         raise RecipeError([_unreachable(cluster, listing.returncode, complaint(listing))])
-    rows = [row for line in listing.stdout.splitlines() if len(row := line.split("|")) == 4]
-    return [Node(name.rstrip("*"), "*" in name, gres, int(cpus.rstrip("+")), limit) for name, gres, cpus, limit in rows]
+    rows = [row for line in listing.stdout.splitlines() if len(row := line.split("|")) in (4, 5)]
+    return [Node(name.rstrip("*"), "*" in name, gres, int(cpus.rstrip("+")), *rest) for name, gres, cpus, *rest in rows]
 
 
 def partitions_for(cluster: Cluster, nodes: list[Node]) -> list[str]:
     return cluster.partition.split(",") if cluster.partition else sorted({n.partition for n in nodes if n.is_default})
+
+
+def within_nodes(recipe: Recipe, cluster: Cluster) -> Cluster:
+    """The settings, with no more cores and memory by default than the nodes have."""
+    try:
+        everywhere = nodes_of(cluster)
+    except RecipeError:
+        return cluster  # `cluster_faults` says why
+    if not (nodes := [node for node in everywhere if node.partition in partitions_for(cluster, everywhere)]):
+        return cluster
+    cores = max(node.cpus for node in nodes) // recipe.hardware.gpus_per_node
+    if not cluster.cpus_per_task and (1 if recipe.hardware.is_cpu else LEAST_GPU_CORES) <= cores < cores_per_rank(
+        recipe
+    ):
+        cluster = replace(cluster, cpus_per_task=cores)
+    sizes = [int(node.memory_mib) * 2**20 for node in nodes if node.memory_mib.isdigit()]
+    if sizes and not cluster.sets_memory and node_bytes(recipe) > MOST_MEMORY * max(sizes):
+        cluster = replace(cluster, sbatch=(*cluster.sbatch, "mem=0"))  # all that a node has
+    return cluster
 
 
 def cluster_faults(recipe: Recipe, cluster: Cluster, launch: Launch, script: str) -> list[Fault]:

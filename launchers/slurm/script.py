@@ -18,8 +18,9 @@ from launchers.slurm.cluster import Cluster
 from launchers.slurm.mounts import hub_cache, mounts
 from recipes.api.recipe import Recipe
 from recipes.estimate.devices import devices, vendor_of
+from recipes.estimate.host import cores_per_rank, node_bytes
 from recipes.spec.accelerators import AMD, NVIDIA
-from recipes.stored.checkpoints import SAVES_ON_SIGNAL
+from recipes.stored.stopping import SAVES_ON_SIGNAL
 
 LOG = "logs/slurm.log"
 CODE = "code"
@@ -27,6 +28,17 @@ WORKER, OWN_TASK = "launchers.worker", "launchers.own_task"
 JOB_ID = "job-id"
 APPTAINER_LIBRARIES = "/.singularity.d/libs"  # where --nv puts the driver. Triton asks ldconfig, which knows another.
 
+# Under plain sbatch, the variables of these options may be those of another job, and srun would obey them.
+INHERITED = (
+    "cpu-bind",
+    "mem-bind",
+    "mem-per",
+    "distribution",
+    "gpu-bind",
+    "tres-bind",
+    "tres-per-task",
+    "cpus-per-gpu",
+)
 RENDEZVOUS = r"""first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 address=$(scontrol --all show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 port=$((20000 + SLURM_JOB_ID % 10000))"""
@@ -51,7 +63,7 @@ scontrol requeue "$SLURM_JOB_ID"\
 
 
 def cpus_per_task(recipe: Recipe, cluster: Cluster) -> int:
-    return cluster.cpus_per_task or (1 if recipe.hardware.is_cpu else 4)
+    return cluster.cpus_per_task or cores_per_rank(recipe)
 
 
 def directives(recipe: Recipe, cluster: Cluster) -> dict[str, object]:
@@ -65,6 +77,7 @@ def directives(recipe: Recipe, cluster: Cluster) -> dict[str, object]:
         "nodes": hardware.nodes,
         "ntasks-per-node": per_node,
         "cpus-per-task": cpus_per_task(recipe, cluster),
+        "mem": None if cluster.sets_memory else f"{math.ceil(node_bytes(recipe) / 2**30)}G",
         "gres": f"gpu:{per_node}" if request == "gres" else None,
         "gpus-per-node": per_node if request == "gpus-per-node" else None,
         # Slurm's GPU count keeps other jobs off the GPUs. Without it, only a whole node does.
@@ -114,7 +127,7 @@ def sbatch_script(
     ]
     steps = [
         "\n".join(["#!/bin/bash", *header]),
-        "set -e\nrun_dir=$PWD",
+        f"set -e\nrun_dir=$PWD\n{_forgetting(cluster)}",
         recipe.saving.save and BEFORE_SAVING_RUN.format(starts=cluster.most_requeues + 1),
         cluster.setup and cluster.setup.strip(),
         RENDEZVOUS,
@@ -125,6 +138,11 @@ def sbatch_script(
         recipe.saving.save and AFTER_SAVING_RUN.format(starts=cluster.most_requeues + 1),
     ]
     return "\n\n".join(str(step) for step in steps if step) + "\n"
+
+
+def _forgetting(cluster: Cluster) -> str:
+    starts = (name.upper().replace("-", "_") for name in INHERITED if name not in cluster.extra_directives)
+    return "unset " + " ".join(f'"${{!SLURM_{start}@}}"' for start in starts)
 
 
 def standalone(script: str, run_dir: str) -> str:

@@ -20,6 +20,10 @@ def console(*command: str) -> None:
         # Any user of the machine can read a process's arguments, so start again without them.
         interpreter = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
         os.execve(sys.executable, interpreter + arguments, os.environ | secrets | {SECRETS_TAKEN: " ".join(secrets)})
+    # As Ctrl-C does, these unwind the command, which removes the drafts of its files.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     try:
         status = dispatch([*command, *arguments])
         sys.stdout.flush()

@@ -1,16 +1,18 @@
-"""write a run's last checkpoint as safetensors for transformers or diffusers"""
+"""write a run's last or best checkpoint as safetensors for transformers or diffusers"""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 from perf_scripts.planning.parser import Parser
+from perf_scripts.results.exports import export_folder, stamp
 from recipes.backend import stack
 from recipes.checks.installed import stack_faults
 from recipes.files.paths import absolute
 from recipes.spec.data import Captioned
 from recipes.spec.faults import RecipeError, refusal
 from recipes.spec.plan import Plan
-from recipes.stored.checkpoints import Checkpoint, required_checkpoint
+from recipes.stored.checkpoints import Checkpoint, best_checkpoint, required_checkpoint
 from recipes.stored.exports import Form
 from recipes.stored.weights import WeightsError
 
@@ -28,11 +30,11 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     checkpoint = exportable(parsed.run)
     form = Form(parsed.dtype, parsed.adapter_only or parsed.kohya, parsed.kohya, ema=not parsed.no_ema)
     _check(checkpoint.plan, form)
-    folder = absolute(parsed.output or form.folder_for(checkpoint))
+    folder = absolute(parsed.output or export_folder(checkpoint, form))
     if parsed.output and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise refusal("export", f"{folder} exists already", "give --output a new folder")
     if parsed.output or not folder.exists():
-        print(*write(checkpoint, folder, form), sep="", end="")
+        print(*write(checkpoint, folder, form, is_kept=not parsed.output), sep="", end="")
     report |= {"state": "exported", "step": checkpoint.step, "output": str(folder)}
     print(f"step {checkpoint.step} of {checkpoint.plan.model} is in {folder}")
     if checkpoint.plan.optimizer.ema and form.ema:
@@ -42,7 +44,14 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
 
 
 def exportable(run: str) -> Checkpoint:
-    checkpoint = required_checkpoint(absolute(run))
+    """The checkpoint that was named; of a run, the best one under --keep-best, and else the last."""
+    checkpoint = last = required_checkpoint(absolute(run))
+    if last.plan.saving.keep_best and last.path != absolute(run) and (best := best_checkpoint(absolute(run))):
+        checkpoint, other = best, f"; for the last step, name {last.path}" if best != last else ""
+        loss = best.manifest["val_loss"]
+        print(f"taking step {best.step}, whose validation loss of {loss:.4f} is the best{other}", file=sys.stderr)
+        if last.earlier_best and not last.earlier_best.is_complete:
+            print(f"the best step of the run before it was in {last.earlier_best.path}, which is gone", file=sys.stderr)
     if not checkpoint.plan.architecture.published():
         message = f"neither transformers nor diffusers has {checkpoint.plan.model}"
         raise refusal("export", message, "load the run into NeMo's model, with resume= and Recipe.build()")
@@ -61,14 +70,17 @@ def _check(plan: Plan, form: Form) -> None:
         raise refusal("export", "--no-ema has no effect on a run without --ema", "drop --no-ema")
 
 
-def write(checkpoint: Checkpoint, folder: Path, form: Form) -> list[str]:
-    """Export. Returns a line for each thing that had to be left out."""
+def write(checkpoint: Checkpoint, folder: Path, form: Form, is_kept: bool = True) -> list[str]:
+    """Export. One that `is_kept` can be used again. Returns a line for each thing that had to be left out."""
     stack.patch_imports()
     from recipes.backend.published.export import export
 
     try:
-        return [f"left out {what}\n" for what in export(checkpoint, folder, form)]
+        left_out = export(checkpoint, folder, form)
     except WeightsError as error:
         raise refusal(
             "export", str(error), "export to another --output, from an earlier checkpoint, or with --adapter-only"
         ) from None
+    if is_kept:
+        stamp(folder, checkpoint)
+    return [f"left out {what}\n" for what in left_out]

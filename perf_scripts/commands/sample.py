@@ -1,15 +1,17 @@
-"""make an image, a clip or an answer from a run's last checkpoint"""
+"""make an image, a clip or an answer from a run's last or best checkpoint"""
 
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from launchers.machine import local_gpus
 from perf_scripts.commands.export import exportable, write
 from perf_scripts.planning.parser import Parser
+from perf_scripts.results.exports import export_folder
 from recipes.backend import stack
 from recipes.datasets.images import is_readable
 from recipes.files.text import DataError
@@ -29,7 +31,7 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     parser.add_argument("--output", metavar="FILE", help="the .png or .mp4 to write (default: beside the export)")
     parsed = parser.parse_args(arguments)
     checkpoint = exportable(parsed.run)
-    plan, export = checkpoint.plan, Form().folder_for(checkpoint)
+    plan, export = checkpoint.plan, export_folder(checkpoint, Form())
     suffix = sample_suffix(plan) if isinstance(plan.data, Captioned) else None  # text is printed
     if faults := _faults(plan, parsed, suffix):
         raise RecipeError(faults)
@@ -47,8 +49,8 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
         if suffix is None:
             report["text"] = made
         else:
-            count = len(list(export.parent.glob(f"{export.name}-sample-*")))
-            path = Path(parsed.output or f"{export}-sample-{count + 1}{suffix}").absolute()
+            names = (f"{export}-sample-{number}{suffix}" for number in count(1))
+            path = Path(parsed.output or next(name for name in names if not os.path.exists(name))).absolute()
             save_frames(made, path, plan)
             report["output"] = made = str(path)
     except (DataError, OSError) as error:

@@ -20,6 +20,9 @@ from recipes.spec.yaml import plain_key, read_yaml, user_folder
 from recipes.stored.checkpoints import last_checkpoint
 from recipes.stored.plans import read_plan
 
+# Where a saved plan had these by default, it gets this release's: they bear on no loss, and the old ones lost work.
+RENEWED = ("keep_last", "gpu_memory_gb")
+
 
 @dataclass
 class Merged:
@@ -166,11 +169,11 @@ def _from_plan(family: Family, saved: Plan, path: Path) -> dict[str, Any]:
     preset, settings = family.preset(saved.model), saved.settings
     values = {name: value for name, value in settings.items() if saved.was_given(name) or name == "gpu"}
     values |= {"arch": saved.custom.arch} if saved.custom.arch else {}
+    renewed = [name for name in RENEWED if saved.origin(name) == "default"]
+    pinnable = {name for name, value in settings.items() if value is not None and name not in renewed}
     for _ in all_options(family):  # pinning one value can move another
         again = resolve(family, preset, values)
-        moved = [
-            name for name, value in again.settings.items() if value != settings[name] and settings[name] is not None
-        ]
+        moved = [name for name, value in again.settings.items() if value != settings[name] and name in pinnable]
         if not moved:
             break
         values[moved[0]] = settings[moved[0]]

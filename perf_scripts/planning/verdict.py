@@ -15,16 +15,17 @@ from launchers.slurm.checks import job_faults
 from launchers.slurm.cluster import Cluster
 from launchers.slurm.findings import Findings
 from launchers.slurm.mounts import input_paths
-from launchers.slurm.preflight import cluster_faults
+from launchers.slurm.preflight import cluster_faults, within_nodes
 from launchers.slurm.script import sbatch_script
 from perf_scripts.planning.config import Merged, merge
 from perf_scripts.planning.parser import SECRETS_TAKEN, Command, all_options
 from perf_scripts.sizing.settings import Sizing
 from recipes.api.recipe import Recipe
 from recipes.checks import faults_of, warnings_of
-from recipes.checks.downloads import download_faults, downloads, fetch_tokenizer
+from recipes.checks.downloads import download_faults, downloads, fetch_tokenizer, uncached
 from recipes.checks.hardware import MOST_CPU_PARAMETERS
 from recipes.checks.installed import stack_faults, version_of
+from recipes.checks.samples import has_samples
 from recipes.checks.toolchain import OF_A_PYTHON, TOOLS, toolchain_faults
 from recipes.datasets.summary import summary_of
 from recipes.estimate.devices import vendor_of
@@ -34,6 +35,7 @@ from recipes.resolving.defaults import resolve
 from recipes.resolving.presets import preset_for
 from recipes.resolving.rehearsal import not_exercised, rehearsal_of
 from recipes.spec.accelerators import NVIDIA
+from recipes.spec.data import Text
 from recipes.spec.family import Family
 from recipes.spec.faults import Fault, RecipeError, refusal, some
 from recipes.spec.fixes import any_of, drop
@@ -117,6 +119,8 @@ def judge(family: Family, command: Command, is_trial: bool = False) -> Verdict:
             _plan_for_slurm(verdict, cluster, is_trial)
         if command.rehearse:
             _rehearse(verdict, is_trial)
+        if command.show_samples is not None and (why := _why_no_samples(verdict)):
+            verdict.faults.append(Fault("usage", f"--show-samples has nothing to show: {why}", drop("show_samples")))
         if command.trace and not launch.overlay:  # whose Python finds its faults as the trace starts
             from launchers.trace import trace_faults  # only here, to keep a dry run quick
 
@@ -130,6 +134,15 @@ def judge(family: Family, command: Command, is_trial: bool = False) -> Verdict:
         else:
             _ask_the_machines(verdict, submits=not command.write_only, is_trial=is_trial)
     return verdict
+
+
+def _why_no_samples(verdict: Verdict) -> str | None:
+    data = verdict.recipe.data
+    if isinstance(data, Text) and data.path and not has_samples(data):
+        return "--data holds tokens, and no text"
+    if names := [each.name for each in uncached(verdict.recipe) if each.option == "tokenizer"]:
+        return f"the tokenizer {names[0]} is not in the cache"
+    return f"--data is on {verdict.cluster.host}" if verdict.cluster and verdict.cluster.host else None
 
 
 def _write_only_faults(verdict: Verdict, command: Command) -> Iterator[Fault]:
@@ -255,15 +268,15 @@ def _look_ahead(verdict: Verdict) -> None:
     (verdict.faults if runs_from_here else verdict.warnings).extend(disk_faults(recipe, verdict.launch.log_dir))
     if verdict.launch.overlay and not cluster:
         verdict.faults += _python_faults(verdict, OF_A_PYTHON)
-    uncached = (
+    absent = (
         download_faults(recipe, fetch=False)
         if (cluster or verdict.launch.skip_import_checkpoint) and not verdict.faults
         else []
     )
     if verdict.launch.skip_import_checkpoint or BOOLEAN_WORDS.get(os.getenv("HF_HUB_OFFLINE", "").lower()):
-        verdict.faults += uncached
+        verdict.faults += absent
     else:
-        verdict.warnings += [replace(each, fix="none; the launch fetches it before it submits") for each in uncached]
+        verdict.warnings += [replace(each, fix="none; the launch fetches it before it submits") for each in absent]
 
 
 def _ask_the_machines(verdict: Verdict, submits: bool, is_trial: bool) -> None:
@@ -279,6 +292,8 @@ def _ask_the_machines(verdict: Verdict, submits: bool, is_trial: bool) -> None:
     elif not (cluster.python or cluster.runtime or cluster.host or launch.overlay):  # the nodes run this Python
         verdict.faults += _python_faults(verdict, OF_A_PYTHON)
     if cluster and verdict.sbatch and (submits or is_remote or shutil.which("sinfo")):
+        verdict.cluster = cluster = within_nodes(recipe, cluster)
+        verdict.sbatch = sbatch_script(recipe, cluster, launch)
         verdict.faults += cluster_faults(recipe, cluster, launch, verdict.sbatch)
     if not (verdict.faults or is_remote or is_trial):
         verdict.faults += download_faults(recipe, fetch=not launch.skip_import_checkpoint)

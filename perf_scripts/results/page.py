@@ -1,8 +1,10 @@
 """A report as one HTML page that loads nothing."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import cycle
 
+from launchers.run_folder import validation_in
 from perf_scripts.results.figures import Figures
 from perf_scripts.results.gallery import gallery
 from perf_scripts.results.plots import Bars, Line, bar_plot, line_plot, text
@@ -32,6 +34,7 @@ tr > :nth-child(-n+{TEXT_COLUMNS}) {{ text-align: left }}
 .scroll svg {{ min-width: 50rem }}
 svg text {{ fill: currentColor; font-size: 12px }}
 polyline {{ fill: none; stroke-width: 1.6; stroke-linecap: round; stroke-linejoin: round; opacity: .85 }}
+.dashed {{ stroke-dasharray: 6 5; stroke-width: 2.4 }}
 polyline:hover {{ stroke-width: 3.5 }}
 .grid {{ stroke: #8884 }} .predicted {{ opacity: .4 }}
 """
@@ -81,10 +84,25 @@ def _plots(runs: Sequence[Run], figures: Sequence[Figures]) -> list[str]:
     legend = "".join(f'<li><i style="background: {colour}"></i>{text(name)}</li>' for name, colour in colours.items())
     devices = text(", ".join(dict.fromkeys(run.device for run in runs if run.device)))
 
-    def lines(key: str, steps: Callable[[Run], list]) -> list[Line]:
-        return [Line(run.name, colours[run.group], [(step["step"], step[key]) for step in steps(run)]) for run in runs]
+    def lines(key: str, steps: Callable[[Run], list] = lambda run: run.steps) -> list[Line]:
+        points = ([(step["step"], step[key]) for step in steps(run) if step.get(key) is not None] for run in runs)
+        return [Line(run.name, colours[run.group], each) for run, each in zip(runs, points, strict=True)]
 
-    validated = lines("val_loss", lambda run: [step for step in run.steps if "val_loss" in step])
+    validated = [
+        replace(line, name=f"{line.name}, validation", is_dashed=True)
+        for line in lines("loss", lambda run: validation_in(run.steps))
+        if line.points
+    ]
+    plots = {
+        "Loss" + (": training solid, validation dashed" if validated else ""): line_plot(
+            "loss", lines("loss") + validated
+        ),
+        "Learning rate": line_plot("learning rate", lines("lr"), from_zero=True),
+        "Gradient norm": line_plot("gradient norm", lines("grad_norm"), from_zero=True),
+        f"Step time past warm-up, in seconds ({devices})": line_plot(
+            "step time", lines("seconds", lambda run: run.timed), from_zero=True
+        ),
+    }
     fullest: dict[tuple[str, int], Bars] = {}  # of each group's repeats
     for run, found in sorted(zip(runs, figures, strict=True), key=lambda pair: pair[1].peak_bytes or 0):
         if predicted := found.predicted_peak_bytes:
@@ -92,14 +110,8 @@ def _plots(runs: Sequence[Run], figures: Sequence[Figures]) -> list[str]:
     bars = sorted(fullest.values(), key=lambda bar: list(colours).index(bar.name))
     return [
         f'<ul class="legend">{legend}</ul>\n<div class="plots">',
-        f"<section><h2>Loss</h2>{line_plot('loss', lines('loss', lambda run: run.steps))}</section>",
-        *(
-            [f"<section><h2>Validation loss</h2>{line_plot('validation loss', validated)}</section>"]
-            if any(line.points for line in validated)
-            else []
-        ),
-        f"<section><h2>Step time past warm-up, in seconds ({devices})</h2>",
-        f"{line_plot('step time', lines('seconds', lambda run: run.timed), from_zero=True)}</section>\n</div>",
+        *(f"<section><h2>{title}</h2>{plot}</section>" for title, plot in plots.items()),
+        "</div>",
         f"<h2>Peak memory of the fullest rank ({devices})</h2>",
         f'<div class="scroll">{bar_plot("peak memory", bars, size)}</div>',
     ]

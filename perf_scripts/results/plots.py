@@ -18,6 +18,7 @@ class Line:
     name: str
     colour: str
     points: Sequence[Point]
+    is_dashed: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ def line_plot(title: str, lines: Sequence[Line], from_zero: bool = False) -> str
     parts.append(f'<text x="{(LEFT + WIDTH) // 2}" y="{HEIGHT - 4}" text-anchor="middle">step</text>')
     for line, points in series:
         path = " ".join(f"{x(a)},{y(b)}" for a, b in [points[0], *points])  # twice, so that a lone point is a dot
-        parts.append(f'<polyline stroke="{line.colour}" points="{path}"><title>{text(line.name)}</title></polyline>')
+        style = f'stroke="{line.colour}"' + (' class="dashed"' if line.is_dashed else "")
+        parts.append(f'<polyline {style} points="{path}"><title>{text(line.name)}</title></polyline>')
     return _svg(title, WIDTH, HEIGHT, parts)
 
 

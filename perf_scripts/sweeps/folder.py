@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -17,11 +18,17 @@ import recipes
 from launchers.environment import describe
 from launchers.peaks import note_launch
 from launchers.run_folder import RunFolder
+from launchers.slurm.login import Login
+from launchers.slurm.mounts import input_paths
+from perf_scripts.planning.verdict import Verdict
 from perf_scripts.results.runs import Run, find_runs
 from perf_scripts.sweeps.cells import Cell, Checked
+from recipes.checks.downloads import downloads
 from recipes.files.atomic import write_json
 from recipes.files.paths import absolute
+from recipes.spec.data import Conversations
 from recipes.spec.faults import refusal
+from recipes.stored.hub import Repository
 from recipes.stored.plans import plan_as_json
 
 VERSION = 1
@@ -81,7 +88,7 @@ class SweepFolder:
 
 
 def _identity(cells: list[Cell]) -> str:
-    """A hash of the plans, code, packages and variables. Runs belong to one sweep only if all of those are the same."""
+    """A hash of the plans, inputs, code, packages and variables. A sweep goes on only while all are the same."""
     here, facts = describe(), []
     for cell in cells:
         cluster = asdict(cell.verdict.cluster) if cell.verdict.cluster else {}
@@ -91,9 +98,36 @@ def _identity(cells: list[Cell]) -> str:
             [cell.name, plan_as_json(cell.verdict.recipe) | {"origins": None}, cell.verdict.launch.variables, where]
         )
     digest = hashlib.sha256(json.dumps([VERSION, facts, here["packages"], here["variables"]]).encode())
+    for inputs in dict.fromkeys(_inputs(cell.verdict) for cell in cells):
+        digest.update(_state_of(*inputs).encode())
     for custom in (cell.verdict.recipe.custom for cell in cells):
         digest.update(custom.file.read_bytes() if custom.customize else b"")
     for package in (recipes, launchers):
         for source in sorted(Path(package.__path__[0]).rglob("*.py")):
             digest.update(source.read_bytes())
     return digest.hexdigest()[:10]
+
+
+def _inputs(verdict: Verdict) -> tuple[Login, tuple[str, ...], tuple[str, ...]]:
+    """Where a cell's data, weights and tokenizer are; and the folders that hold its chats' images among other files."""
+    recipe, login = verdict.recipe, verdict.cluster.login if verdict.cluster else Login()
+    paths = [each + suffix for each in input_paths(recipe) for suffix in ("", ".bin", ".idx")]  # of a Megatron prefix
+    paths += [str(Repository(each.name).cached_at / "refs") for each in downloads(recipe)]
+    data = recipe.data
+    has_images = isinstance(data, Conversations) and not data.image_folder and "vision" in recipe.architecture.towers
+    beside = [os.path.dirname(each.path) for each in data.sources if has_images and not os.path.isdir(each.path)]
+    return login, tuple(paths), tuple(beside)
+
+
+def _state_of(login: Login, paths: tuple[str, ...], beside: tuple[str, ...]) -> str:
+    """A hash of the files' names, sizes and times. It is taken where they are, which may be on the cluster."""
+    searches = [(paths, ".*"), (beside, r".*\.(png|jpe?g|webp|bmp|gif|tiff?|mp4|mov|mkv|webm|avi)")]
+    finds = [
+        f"find -L {shlex.join(places)} -regextype posix-extended -name '*-sweep-??????????' -prune -o "
+        f"-type f -iregex '{names}' -printf '%p %s %T@ %C@\\n';"
+        for places, names in searches
+        if places
+    ]
+    if not finds:
+        return ""
+    return login.run("sh", "-c", f"({' '.join(finds)}) | sort | sha256sum").stdout or os.urandom(8).hex()

@@ -11,13 +11,17 @@ from launchers.run_folder import RunFolder
 from launchers.slurm.job import Job, submit
 from launchers.slurm.staging import SCRIPT, stage_for_sbatch
 from perf_scripts.planning.verdict import Verdict, with_variables
-from perf_scripts.terminal import display, preparing
+from perf_scripts.terminal import outcome as summary
+from perf_scripts.terminal import preparing
+from perf_scripts.terminal.progress import progress
+from recipes.spec.options import as_words
 
 
 def launch(verdict: Verdict, folder: RunFolder, report: dict[str, Any], write_only: bool = False) -> None:
     """Run the folder's plan where the verdict says, and add its result to `report`."""
     report["run_dir"] = str(folder.path)
     note_launch(verdict.recipe, folder, verdict.cluster)
+    folder.save_launch([word for part in (verdict.launch, verdict.cluster) if part for word in as_words(part)])
     if verdict.cluster is None:
         print(f"starting the workers, which first import NeMo; logs are in {folder.log(0).parent}", flush=True)
         with with_variables(local_variables(verdict.launch)):
@@ -57,8 +61,8 @@ def follow(job: Job) -> dict[str, Any]:
 
 def outcome(result: dict[str, Any], folder: RunFolder) -> str:
     prepares = "out" in (folder.work() or {})
-    return preparing.outcome(result, folder) if prepares else display.outcome(result, folder.steps())
+    return preparing.outcome(result, folder) if prepares else summary.outcome(result, folder)
 
 
 def _progress(folder: RunFolder) -> Callable[[dict[str, Any]], None]:
-    return preparing.progress() if folder.work() else display.progress(folder.recipe(), sys.stdout)
+    return preparing.progress() if folder.work() else progress(folder.recipe(), sys.stdout)

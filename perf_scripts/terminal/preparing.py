@@ -6,7 +6,7 @@ from shlex import quote
 from typing import Any
 
 from launchers.run_folder import RunFolder
-from perf_scripts.terminal import display
+from perf_scripts.terminal import outcome as summary
 from recipes.spec.faults import plural
 
 BAR = 30
@@ -40,4 +40,4 @@ def outcome(result: dict[str, Any], folder: RunFolder) -> str:
         title += f"\n  {'to train':<15}--data {quote(out)}, with the same --model and data flags"
     elif result["state"] not in ("pending", "running", "unfinished"):
         title += f"\n  {'to go on':<15}run the same command again"
-    return title + "\n" + display.outcome(result, []).partition("\n")[2]
+    return title + "\n" + summary.outcome(result, folder).partition("\n")[2]

@@ -22,9 +22,7 @@ def first_samples(plan: Plan, count: object) -> list[Shown]:
     except DataError as error:  # under --no-data-check
         raise refusal("data", str(error), "correct or remove it") from None
     if not found:
-        message = (
-            "--show-samples needs --data with samples on this machine; for text, its tokenizer and --data-version 2"
-        )
+        message = "--show-samples has nothing to show: text needs a tokenizer.json, and --data-version 2"
         raise refusal("usage", message, "drop --show-samples")
     return found
 
@@ -62,7 +60,7 @@ def write_contact_sheet(samples: list[Shown], path: Path) -> Path | None:
     sheet.save(encoded := io.BytesIO(), "png")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_bytes(path, encoded.getvalue())
+        write_bytes(path, encoded.getvalue(), private=True)
     except OSError as error:
         raise refusal("disk", f"cannot write {path}: {error.strerror}", "give another --log-dir") from None
     return path

@@ -11,8 +11,10 @@ from recipes.backend.built import Build
 from recipes.backend.callbacks.checkpointer import Checkpointer
 from recipes.backend.callbacks.optional import make_callbacks, make_loggers
 from recipes.backend.callbacks.sampling import Sampler
+from recipes.backend.callbacks.start import Start
 from recipes.backend.callbacks.validation import Validator
 from recipes.backend.data.module import RecipeData
+from recipes.backend.kernels.compiling import use_a_private_cache
 from recipes.backend.models.base import make_model
 from recipes.backend.patches.lightning import keep_signal_handlers
 from recipes.backend.patches.torch import expand_segments
@@ -22,7 +24,7 @@ from recipes.estimate.reserve import has_expandable_segments
 from recipes.spec.custom import Custom
 from recipes.spec.faults import RecipeError, refusal
 from recipes.spec.plan import Plan
-from recipes.stored.checkpoints import stop_on_notice
+from recipes.stored.stopping import can_be_requeued, stop_on_notice
 
 MODULE = "megarecipes_customization"
 
@@ -33,13 +35,16 @@ def build(plan: Plan, folder: Path = Path()) -> Build:
     stack.prepare(plan)
     if faults := toolchain_faults(plan):
         raise RecipeError(faults)
+    use_a_private_cache()
     if has_expandable_segments(plan):
         expand_segments()
     model, optimizer = make_model(plan), make_optimizer(plan)
     optimizer.connect(model)
-    validator = Validator(plan, model) if plan.data.is_validated else None
-    checkpointer, loggers = Checkpointer(plan, folder, validator), make_loggers(plan, folder)
-    sampler = Sampler(plan, folder, loggers, checkpointer) if plan.records.sample_prompt else None
+    start = Start(plan, folder)
+    loggers = make_loggers(plan, folder, start.wandb_id)
+    checkpointer = Checkpointer(plan, folder, start) if plan.saving.save else None
+    validator = Validator(plan, model, checkpointer) if plan.data.is_validated else None
+    sampler = Sampler(start, loggers, checkpointer) if plan.records.sample_prompt else None
     trainer = nl.Trainer(
         accelerator="cpu" if hardware.is_cpu else "gpu",
         devices=hardware.gpus_per_node,
@@ -49,7 +54,7 @@ def build(plan: Plan, folder: Path = Path()) -> Build:
         max_steps=plan.training.max_steps,
         limit_val_batches=0,
         use_distributed_sampler=False,
-        callbacks=[*make_callbacks(plan, folder), *filter(None, [validator, checkpointer, sampler])],
+        callbacks=[*make_callbacks(plan, folder), *filter(None, [start, validator, checkpointer, sampler])],
         logger=loggers or False,
         log_every_n_steps=1,
         enable_checkpointing=False,
@@ -57,8 +62,10 @@ def build(plan: Plan, folder: Path = Path()) -> Build:
         enable_model_summary=False,
     )
     built = Build(model, RecipeData(plan, model.samples, model.noise, model.sequence_length), trainer, optimizer)
-    if plan.saving.save and stop_on_notice():
+    if plan.saving.save:
         keep_signal_handlers(trainer)
+        if can_be_requeued():
+            stop_on_notice()
     if plan.custom.customize:
         _customize(plan.custom, folder, built)
     return built

@@ -22,8 +22,10 @@ from recipes.datasets.features import SIZE
 from recipes.datasets.formats.example import example_of
 from recipes.datasets.formats.safetensors import CHECKSUMS, checksum
 from recipes.datasets.formats.tfrecord import framed
+from recipes.datasets.index.stamps import files_below
 from recipes.datasets.records import Tensor
 from recipes.datasets.views import Joined
+from recipes.files.access import are_public
 from recipes.files.atomic import write_once
 from recipes.files.text import DataError
 from recipes.models.denoiser import DenoiserPlan
@@ -43,9 +45,15 @@ def prepare(
     dist.init_process_group("gloo", timeout=timedelta(days=7))  # after a resume, some ranks have much less to do
     folder, model = Path(out), make_model(plan)
     samples: Any = model.samples()
-    digest = [source_digest(plan.data.location) if dist.get_rank() == 0 else ""]
-    dist.broadcast_object_list(digest)
-    layout: dict[str, Any] = {"source_digest": digest[0], "format": format, "shard_size": shard_size}
+    source_path, facts = plan.data.location, list[Any]([None, None])
+    if dist.get_rank() == 0:
+        files = files_below(source_path) if source_path.is_dir() else [source_path]
+        facts = [source_digest(source_path), are_public(files)]
+    dist.broadcast_object_list(facts)
+    digest, is_public = facts
+    if not is_public:
+        os.umask(0o077)  # a cache is no more readable than its source
+    layout: dict[str, Any] = {"source_digest": digest, "format": format, "shard_size": shard_size}
     counts = {"samples": len(samples), "skipped": samples.items.skipped}
     members = dict(sorted(samples.buckets.members.items())) if samples.buckets else {}
     order = Joined(list(members.values())) if members else range(len(samples))

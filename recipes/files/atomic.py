@@ -9,6 +9,8 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from recipes.files.access import open_privately
+
 
 @contextlib.contextmanager
 def drafted(path: Path) -> Iterator[Path]:
@@ -24,9 +26,9 @@ def drafted(path: Path) -> Iterator[Path]:
             draft.unlink()
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    with drafted(path) as draft:
-        draft.write_bytes(content)
+def write_bytes(path: Path, content: bytes, private: bool = False) -> None:
+    with drafted(path) as draft, open(draft, "wb", opener=open_privately if private else None) as file:
+        file.write(content)
 
 
 def write_json(path: Path, content: object) -> None:

@@ -20,7 +20,7 @@ from recipes.spec.options import as_typed, flag, make_part
 from recipes.spec.parts import AUTO, CPU, PRESET_GPU, REPLICA_AXES
 from recipes.spec.plan import DETECTED, GIVEN, IMPLIED, A, D, P, Plan
 from recipes.spec.recording import PROFILED_STEPS
-from recipes.spec.saving import IMPLY_SAVE
+from recipes.spec.saving import IMPLY_SAVE, SAVE_MINUTES
 
 if TYPE_CHECKING:
     from fractions import Fraction
@@ -192,6 +192,8 @@ def _imply_recompute(settings: Settings) -> None:
 def _imply_saving(settings: Settings) -> None:
     for name in filter(settings.given.get, IMPLY_SAVE):
         settings.imply("save", True, flag(name))
+    if settings["save"] and not settings["save_every"]:
+        settings.imply("save_minutes", SAVE_MINUTES, "--save")
     # Published weights come with the tokenizer or the encoders that they were trained with.
     for name, part in (("tokenizer", "tokenizer_config.json"), ("encoders", "vae")):
         source = settings["init_from"]

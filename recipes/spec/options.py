@@ -166,6 +166,16 @@ def make_part(part: Any, values: Mapping[str, Any]) -> Any:
     return part(**{option.field: values[option.name] for option in options_of(part) if option.name in values})
 
 
+def as_words(part: Any) -> list[str]:
+    """The words of a command line that give a part the values that are not its defaults."""
+    words = []
+    for each in options_of(part.__class__):
+        if (value := getattr(part, each.field)) != each.default:
+            values = value if isinstance(value, tuple) else [value]
+            words += [as_typed(each.name, value)] if each.kind is bool else [f"{each.flag}={item}" for item in values]
+    return words
+
+
 @cache
 def options_of(part: Any) -> tuple[Option, ...]:
     return tuple(

@@ -7,6 +7,9 @@ from recipes.spec.options import option
 SAVE_OPTIONS = ("save_every", "save_minutes", "keep_last", "keep_best", "stop_after")
 # What makes a run worth keeping. One with none of these is a measurement, and writes no checkpoint.
 IMPLY_SAVE = (*SAVE_OPTIONS, "resume", "init_from", "data", "ema")
+SAVE_MINUTES = 10.0  # between saves, where no flag says when to save
+MOST_PAUSE = 0.02  # the share of a run that those saves may take; the interval grows to keep within it
+ROTATED = 2  # of the checkpoints that --save-every did not ask for, so many of the newest stay
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,11 @@ class Saving:
         "save a checkpoint at the end; on with --data, or with any other flag of this group",
         aliases=("-cps", "--checkpoint_save"),
     )
-    save_every: int | None = option(None, "also save every N steps")
-    save_minutes: float | None = option(None, "also save when the last save is this old", least=0.001, most=100_000)
-    keep_last: int = option(2, "checkpoints to keep; an old one goes only once a new one is complete")
+    save_every: int | None = option(None, "also save every N steps; those checkpoints stay")
+    save_minutes: float | None = option(
+        None, "also save when the last save is this old; 10 without --save-every", least=0.001, most=100_000
+    )
+    keep_last: int | None = option(None, "keep only the newest N checkpoints, and the best")
     keep_best: bool = option(False, "also save, and keep, the step with the lowest validation loss")
     stop_after: int | None = option(
         None, "save and stop after this step, on the schedule of --max-steps", full_size=True

@@ -7,8 +7,6 @@ import contextlib
 import os
 import re
 import shutil
-import signal
-import threading
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +16,7 @@ from recipes.files.atomic import write_json
 from recipes.spec.accelerators import is_emulated
 from recipes.spec.faults import RecipeError, refusal
 from recipes.spec.plan import Plan
+from recipes.spec.saving import ROTATED, Saving
 from recipes.stored.objects import Kinds, read_object
 from recipes.stored.plans import plan_as_json, plan_from_json
 from recipes.stored.weights import tensors_in
@@ -26,12 +25,6 @@ VERSION = 1
 FOLDER, MANIFEST, INDEX = "checkpoints", "checkpoint.json", "index.json"
 KINDS: Kinds = {"step": int, "position": int, "sizes": list, "plan": dict, "published": dict | None}
 EARLIER = "copy it again, or name an earlier checkpoint's folder"
-
-# A variable that a batch script sets if it can requeue a job that has saved and stopped.
-SAVES_ON_SIGNAL = "MEGARECIPES_SAVES_ON_SIGNAL"
-NOTICES = (signal.SIGUSR1, signal.SIGTERM)  # Slurm sends the first near the time limit, and the second on preemption
-# Set on any rank, this makes all of them save and stop after the step that is under way.
-stop_requested = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -46,7 +39,8 @@ class Checkpoint:
     def manifest(self) -> dict[str, Any]:
         """The checked content of checkpoint.json.
 
-        Beside KINDS it may have a `val_loss`, and the fingerprints of the `data` and of a `base` that it leaves out.
+        Beside KINDS it may have a `val_loss`, the fingerprints of the `data` and of a `base` that it leaves out, the id
+        of a `wandb` run, and the `earlier_best` checkpoint of the run that was resumed, as a path from this one.
         """
         manifest = read_object(self.path / MANIFEST, KINDS, "checkpoint", EARLIER, VERSION)
         if manifest.get("emulated") and not is_emulated():
@@ -67,6 +61,16 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return self.manifest["step"]
+
+    @property
+    def number(self) -> int:
+        """The step by its folder's name, which a damaged manifest does not hide."""
+        return int(self.path.name.removeprefix("step-"))
+
+    @property
+    def earlier_best(self) -> "Checkpoint | None":
+        path = self.manifest.get("earlier_best")
+        return Checkpoint(Path(os.path.normpath(self.path / path))) if isinstance(path, str) else None
 
     @cached_property
     def plan(self) -> Plan:
@@ -107,7 +111,7 @@ class Checkpoint:
 def checkpoints_of(run: Path) -> list[Checkpoint]:
     """The run's checkpoints, complete or not, oldest first."""
     numbered = [path for path in run.glob(f"{FOLDER}/step-*") if re.fullmatch(r"step-\d+", path.name, re.ASCII)]
-    return [Checkpoint(path) for path in sorted(numbered, key=lambda path: int(path.name.removeprefix("step-")))]
+    return sorted(map(Checkpoint, numbered), key=lambda each: each.number)
 
 
 def last_checkpoint(path: str | Path) -> Checkpoint | None:
@@ -117,12 +121,28 @@ def last_checkpoint(path: str | Path) -> Checkpoint | None:
 
 
 def best_checkpoint(run: Path) -> Checkpoint | None:
-    """The complete checkpoint with the lowest validation loss, if any has one."""
+    """The complete checkpoint with the lowest validation loss, if any has one. It may be of a run that was resumed."""
+    last = last_checkpoint(run)
+    with contextlib.suppress(RecipeError):
+        return best_of([*checkpoints_of(run), *filter(None, [last and last.earlier_best])])
+    return None
+
+
+def best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:
     validated = []
-    for each in checkpoints_of(run):
+    for each in checkpoints:
         with contextlib.suppress(RecipeError):
             validated += [each] if each.is_complete and each.manifest.get("val_loss") is not None else []
     return min(validated, key=lambda each: each.manifest["val_loss"], default=None)
+
+
+def outdated(run: Path, saving: Saving) -> list[Checkpoint]:
+    """The complete checkpoints that a run no longer keeps."""
+    complete = [each for each in checkpoints_of(run) if each.is_complete]
+    best = best_checkpoint(run) if saving.keep_best else None
+    every = None if saving.keep_last else saving.save_every
+    older = complete[: -(saving.keep_last or ROTATED)]
+    return [each for each in older if each != best and not (every and each.number % every == 0)]
 
 
 def required_checkpoint(path: str | Path) -> Checkpoint:
@@ -130,13 +150,5 @@ def required_checkpoint(path: str | Path) -> Checkpoint:
         raise refusal("checkpoint", f"{path} is not a folder", "name the run folder that the launch printed")
     if checkpoint := last_checkpoint(path):
         return checkpoint
-    raise refusal("checkpoint", f"{path} has no complete checkpoint", "train with --save or --save-every N")
-
-
-def stop_on_notice() -> bool:
-    """Set `stop_requested` when Slurm gives notice, in a job that can requeue itself. Returns whether this is one."""
-    if not os.getenv(SAVES_ON_SIGNAL):
-        return False
-    for number in NOTICES:
-        signal.signal(number, lambda *_: stop_requested.set())
-    return True
+    fix = "start the run again, with --save if it has no --data; or wait for its first save, if it is still running"
+    raise refusal("checkpoint", f"{path} has no complete checkpoint", fix)

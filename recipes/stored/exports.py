@@ -13,7 +13,7 @@ class Form(NamedTuple):
     ema: bool = True  # whether to take the moving average, where the run kept one
 
     def folder_for(self, checkpoint: Checkpoint) -> Path:
-        """The default: in the run folder, or beside a checkpoint that has been moved out of it."""
+        """Its usual place: in the run folder, or beside a checkpoint that has been moved out of it."""
         parent = checkpoint.path.parent
         marks = [self.dtype, "kohya" if self.kohya else self.adapter_only and "adapter", not self.ema and "no-ema"]
         name = "-".join(str(each) for each in (checkpoint.path.name, *marks) if each)

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from perf_scripts.terminal.display import progress
+from perf_scripts.terminal.progress import progress
 from recipes.datasets.held_out import chosen
 from recipes.datasets.media import Media
 from tests.helpers import call, dry_run, faults, recipe_of

@@ -88,7 +88,7 @@ def test_a_name_stays_text_in_a_page_that_loads_nothing(runs):
     reported(runs, "-o", runs / "page.html")
     Reader().feed((runs / "page.html").read_text())
     assert AWKWARD in texts and not {"b", "memory", "script", "link"} & set(tags) and not {"src", "href"} & attributes
-    assert (tags.count("svg"), tags.count("polyline")) == (3, 4) and "1.0 GB measured" in texts
+    assert (tags.count("svg"), tags.count("polyline")) == (5, 8) and "1.0 GB measured" in texts
 
 
 def test_the_latex_compiles(runs, tmp_path):

@@ -149,3 +149,9 @@ def test_a_sample_that_cannot_be_made_is_refused(tmp_path, family, flags, said):
 def test_an_export_overwrites_nothing(tmp_path):
     outcome = call("export", stopped_run(tmp_path), "--output", tmp_path)
     assert outcome.status == 2 and "exists already" in outcome.stderr
+
+
+def test_the_plan_says_when_it_saves_and_which_checkpoints_stay():
+    unasked, asked = (dry_run(f"llm --save {flags}").stderr for flags in ("", "--save-every 5"))
+    assert "every 10 minutes" in unasked and "these stay: the newest 2\n" in unasked
+    assert "minutes" not in asked and "all those of --save-every" in asked

@@ -1,6 +1,7 @@
 """Batch scripts, against golden files. To accept a change, set MEGARECIPES_UPDATE_GOLDEN=1 and read the diff."""
 
 import os
+import re
 
 import pytest
 
@@ -118,3 +119,17 @@ def test_an_option_of_ssh_is_refused_without_a_host(name, value):
 def test_how_a_job_is_followed_is_no_part_of_its_script(name, value):
     given = dry_run("flux --launcher slurm", *as_typed(name, value).split())
     assert (given.rules, given.json["sbatch"]) == ([], dry_run("flux --launcher slurm").json["sbatch"])
+
+
+def requested(line, *more):
+    return dict(re.findall(r"#SBATCH --(mem\S*|cpus-per-task)=(\d+)", dry_run(line, *more, "-p", "P").json["sbatch"]))
+
+
+def test_a_job_asks_for_the_memory_of_its_saves_and_the_cores_of_its_loaders(photos):
+    plain, saving = (requested(f"llm --model llama3-8b {flag}") for flag in ("", "--save"))
+    # Two copies of 12 bytes for each of 8.03 billion parameters are 179.5 GiB.
+    assert int(saving["mem"]) - int(plain["mem"]) in (179, 180)
+    assert requested("flux --loader-processes 7 --sbatch mem-per-cpu=9 --data", photos) == {
+        "cpus-per-task": "9",
+        "mem-per-cpu": "9",
+    }

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from launchers import network
+from launchers import RunFolder, network
 from launchers.overlay.folder import Overlay
 from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster
 from launchers.slurm.findings import Findings
-from perf_scripts.terminal import display
+from perf_scripts.terminal import outcome as summary
 from recipes.datasets.text.vocabulary import tokenizer_of_bytes
 from recipes.stored.hub import cache_folder
 from tests.helpers import OVERLAY, call, dry_run, put_in_cache, run
@@ -196,4 +196,4 @@ def test_a_run_over_tcp_says_so(tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_DEBUG_FILE", f"{tmp_path}/own.%p")
     result = call("status", OVERLAY.parent / "run-v1", "--json").json
     result["effective"]["network"] = network.chosen_network(tmp_path / "out")
-    assert "NCCL fell back on TCP" in display.outcome(result, [{"step": 1, "loss": 1, "seconds": 1}])
+    assert "NCCL fell back on TCP" in summary.outcome(result, RunFolder(OVERLAY.parent / "run-v1"))

@@ -6,9 +6,12 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
+from launchers.forks import Forks
 from perf_scripts.sweeps.running import turns
-from tests.helpers import ROOT, dry_run, run
+from tests.helpers import ROOT, call, dry_run, run
+from tests.inputs import write_lines, write_pair
 
 FILE = ROOT / "tests" / "fixtures" / "sweep-v1.yaml"
 
@@ -122,3 +125,21 @@ def test_no_command_loads_torch_or_a_vendors_library():
     code = f"from perf_scripts.cli.main import *; assert not any(map(main, {commands})); print(*sys.modules)"
     outcome = run(sys.executable, "-c", code, cwd=ROOT)
     assert outcome.status == 0 and not {"torch", "pynvml", "nemo_run"} & set(outcome.stdout.splitlines()[-1].split())
+
+
+def test_a_sweep_goes_on_only_while_its_inputs_are_unchanged(tmp_path, monkeypatch):
+    monkeypatch.setattr(Forks, "run", lambda self, folder: folder.finish("succeeded"))
+    write_pair(tmp_path / "pictures" / "a.png", None)
+    turns_of = [{"from": "human", "value": "<image>?"}, {"from": "gpt", "value": "A flag."}]
+    chats = write_lines(tmp_path / "chats.jsonl", [{"image": "pictures/a.png", "conversations": turns_of}])
+
+    def runs_so_far():
+        flags = ["--gpu", "cpu", "--data", chats, "--repeats", 1, "--log-dir", tmp_path / "runs"]
+        assert call("sweep", "neva", *flags).status == 0
+        return len(list(tmp_path.glob("runs/*/*/*/plan.json")))
+
+    assert [runs_so_far(), runs_so_far()] == [1, 1]
+    chats.write_text(chats.read_text().replace("A flag", "A frog"))
+    assert runs_so_far() == 2
+    write_pair(tmp_path / "pictures" / "a.png", None, Image.new("RGB", (64, 64)))
+    assert runs_so_far() == 3

@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -8,7 +10,9 @@ import psutil
 import pytest
 from PIL import Image
 
-from tests.helpers import recipe_of, run, script
+from launchers import RunFolder
+from recipes.stored.checkpoints import last_checkpoint
+from tests.helpers import call, recipe_of, run, script
 from tests.ranks import trained
 
 
@@ -25,34 +29,53 @@ def alive(processes):
 
 @pytest.fixture(scope="module")
 def endless(tmp_path_factory):
-    """Three runs that start at once in one log folder, and are all training. Each test ends one of them."""
+    """Four runs that start at once in one log folder, and are all training. Each test ends one of them."""
     log_dir = tmp_path_factory.mktemp("runs")
-    command = script("llm", "--gpu", "cpu", "--max-steps", 1_000_000, "--json", "--log-dir", log_dir)
+    command = script("llm", "--gpu", "cpu", "--max-steps", 1_000_000, "--save", "--json", "--log-dir", log_dir)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    ranks = {"interrupted": 2, "rank killed": 2, "launcher killed": 1}
-    runs = {name: psutil.Popen([*command, "--num-gpus", str(count)], **pipes) for name, count in ranks.items()}
+    ranks = {"interrupted": 2, "interrupted twice": 1, "rank killed": 2, "launcher killed": 1}
+    runs = {name: psutil.Popen([*command, "--num-gpus", str(n), "--label", name], **pipes) for name, n in ranks.items()}
     started = list(runs.values())
     try:
         wait_until(lambda: len(list(log_dir.glob("*/metrics.jsonl"))) == len(runs) or len(alive(started)) < len(runs))
+        folders = {RunFolder(path).label()["name"]: path for path in log_dir.iterdir()}
         families = {name: launcher.children(recursive=True) for name, launcher in runs.items()}
         started += [process for family in families.values() for process in family]
         assert [len(families[name]) for name in ranks] == [count + 1 for count in ranks.values()]  # with torchrun
-        yield {name: (runs[name], families[name]) for name in runs}
+        yield {name: (runs[name], families[name], folders[name]) for name in runs}
     finally:
         for process in alive(started):
             process.kill()
 
 
-def test_ctrl_c_leaves_no_process_behind(endless):
-    launcher, family = endless["interrupted"]
+def test_ctrl_c_saves_and_leaves_no_process_behind(endless):
+    launcher, family, folder = endless["interrupted"]
+    launcher.send_signal(signal.SIGINT)
+    stdout, stderr = launcher.communicate(timeout=60)
+    report = json.loads(stdout)
+    assert (launcher.returncode, report["state"], alive(family)) == (130, "interrupted", [])
+    assert last_checkpoint(folder).step == len(report["losses"]) and "Traceback" not in stderr
+    assert re.search(r"step +1/1000000  loss \S+  lr 1.00e-03  grad norm \S+  \S+ s  \S+ tokens/s \(CPU\)", stderr)
+    command = shlex.split(re.search("to resume +megarecipes (.*)", stderr)[1])
+    resumed = call(*command, "--dry-run", "--json")
+    assert (resumed.status, resumed.json["plan"]["saving"]["resume"]) == (0, str(folder))
+    assert f"--log-dir={folder.parent}" in command
+
+
+def test_a_second_ctrl_c_does_not_wait_for_a_step_that_hangs(endless):
+    launcher, family, _ = endless["interrupted twice"]
+    next(process for process in family if process.environ().get("RANK") == "0").suspend()
+    launcher.send_signal(signal.SIGTERM)
+    while "Ctrl-C again stops at once" not in (line := launcher.stderr.readline()):
+        assert line
     launcher.send_signal(signal.SIGINT)
     stdout, stderr = launcher.communicate(timeout=30)
-    assert (launcher.returncode, json.loads(stdout)["state"], alive(family)) == (130, "interrupted", [])
-    assert json.loads(stdout)["losses"] and "Traceback" not in stderr
+    assert (launcher.returncode, json.loads(stdout)["checkpoint"], alive(family)) == (130, None, [])
+    assert "nothing was saved" in stderr
 
 
 def test_a_killed_rank_is_named(endless):
-    launcher, family = endless["rank killed"]
+    launcher, family, _ = endless["rank killed"]
     next(process for process in family if process.environ().get("RANK") == "1").kill()
     stdout, stderr = launcher.communicate(timeout=90)
     report = json.loads(stdout)
@@ -60,10 +83,11 @@ def test_a_killed_rank_is_named(endless):
     assert "killed by SIGKILL" in stderr and "rank-1.log" in stderr
 
 
-def test_workers_stop_when_their_launcher_is_killed(endless):
-    launcher, family = endless["launcher killed"]
+def test_workers_save_and_stop_when_their_launcher_is_killed(endless):
+    launcher, family, folder = endless["launcher killed"]
     launcher.kill()
     wait_until(lambda: not alive(family), seconds=30)
+    assert last_checkpoint(folder).step == len(RunFolder(folder).steps())
 
 
 def test_a_ranks_error_is_shown_with_its_log(tmp_path, photos):

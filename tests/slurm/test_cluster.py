@@ -225,3 +225,32 @@ def test_the_scripts_pass_shellcheck(cluster):
 def test_doctor_sees_the_cluster(cluster):
     outcome = cluster.megarecipes("doctor")
     assert (outcome.status, outcome.json["partitions"]) == (0, ["batch", "closed", "retired", "urgent"])
+
+
+def test_a_job_inherits_nothing_of_the_job_that_submits_it_and_asks_for_no_more_than_a_node_has(cluster):
+    (worker := cluster.home / "show-variables").write_text("#!/bin/sh\nenv\n")
+    worker.chmod(0o755)
+    theirs = {
+        "SLURM_JOB_ID": "5",
+        "SLURM_CPU_BIND": "quiet,mask_cpu:0x3",
+        "SLURM_MEM_PER_CPU": "99",
+        "TMPDIR": "/tmp/5",
+    }
+    theirs |= {"SLURM_RESTART_COUNT": "11", "SLURM_HINT": "nomultithread", "MINE": "kept"}
+    flags = [
+        "--model",
+        "flux-dev",
+        "--arch",
+        "joint_blocks=1",
+        "--arch",
+        "single_blocks=1",
+        "--save",
+        "--loader-processes",
+        20,
+        "--python",
+        worker,
+    ]
+    job = cluster.megarecipes("flux", *flags, "--launcher", "slurm", **theirs).json
+    seen = dict(line.partition("=")[::2] for line in Path(job["run_dir"], "logs/slurm.log").read_text().splitlines())
+    assert [name for name, value in theirs.items() if seen.get(name) == value] == ["MINE"]
+    assert "#SBATCH --mem=0" in Path(job["run_dir"], "job.sh").read_text()

@@ -1,11 +1,12 @@
 """A disk that fills up. It is here because, like the cluster, it takes root."""
 
+import shlex
 import shutil
 
 import pytest
 
 from recipes.stored.checkpoints import checkpoints_of
-from tests.helpers import recipe_of
+from tests.helpers import recipe_of, run, script
 from tests.ranks import on_ranks, trained, trained_in
 
 
@@ -36,3 +37,19 @@ def test_a_full_disk_is_named_and_leaves_the_earlier_checkpoint_whole(tmp_path):
     assert [each.step for each in checkpoints_of(tmp_path / "copy")] == [1]
     resumed = trained_in(tmp_path / "next", recipe_of("llm", **options, resume=tmp_path / "copy"))
     assert resumed.losses == trained(recipe_of("llm", **options)).losses[1:]
+
+
+def test_the_launcher_ends_with_the_error(tmp_path):
+    flags = ["--gpu", "cpu", "--num-gpus", 1, "--max-steps", 10**6, "--save-minutes", 0.03, "--json"]
+    line = f"""
+        mkdir runs && mount -t tmpfs -o size=20M tmpfs runs
+        (
+            until compgen -G 'runs/*/checkpoints/*/checkpoint.json'; do sleep 0.1; done
+            while :; do cat /dev/zero >>runs/filler; sleep 0.05; done
+        ) >/dev/null 2>&1 &
+        trap "kill $!" EXIT
+        {shlex.join(script("llm", *flags))}
+    """
+    outcome = run("unshare", "--mount", "bash", "-c", line, cwd=tmp_path)
+    assert (outcome.status, outcome.json["state"]) == (1, "failed"), outcome.stderr
+    assert "No space left on device" in outcome.json["error"]["message"] and "to resume" in outcome.stderr

@@ -5,8 +5,10 @@ import os
 import random
 import shutil
 import signal
+import tempfile
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -145,3 +147,14 @@ def test_a_corrupt_record_stops_every_rank_with_its_file(tmp_path, unbroken):
         file.write(b"rot!")
     with pytest.raises(AssertionError, match=r"wrong checksum: \S+shard-00004.safetensors at byte \d+"):
         trained(recipe_of("flux", data=out, data_check=False, max_steps=5))
+
+
+def test_a_cache_is_as_private_as_its_source(photos):
+    with tempfile.TemporaryDirectory() as name:
+        (home := Path(name)).chmod(0o755)
+        source = shutil.copytree(photos, home / "photos")
+        source.chmod(0o755)
+        for kind, mode in {"public": 0o644, "private": 0o600}.items():
+            next(source.glob("*.txt")).chmod(mode)
+            cache = prepared(recipe_of("flux", data=source, num_gpus=1), home / kind)
+            assert {path.stat().st_mode & 0o777 for path in cache.iterdir()} == {mode}

@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 
+from recipes.stored.checkpoints import last_checkpoint
 from tests.helpers import recipe_of
 from tests.ranks import on_ranks, trained
 from tests.training.test_layouts import DIT, FLUX, LANGUAGE, WAN, assert_same_training, cases
@@ -82,18 +83,50 @@ def test_images_of_other_sizes_take_no_new_graph(conversations):
     assert graphs[-1] == KINDS["vlm", "tiny"] + 1  # the decoder's lengths vary too, so its first block has its own
 
 
-def test_generated_kernels_train_as_eager_ones_and_a_resumed_job_finds_them(tmp_path):
+def test_generated_kernels_train_as_eager_ones_and_a_requeued_job_finds_them(tmp_path):
     """With more blocks than slots, and an even number, so that backward finds each block in the other slot."""
     shared = {"max_steps": 4, "global_batch_size": 2, "lr": 0.01}
-    tuned = shared | POOLED | {"compile": True}
-    recipe = recipe_of("llm", **tuned, stop_after=2)
-    first, graphs, cold = on_ranks(2, compiled_run, recipe, "inductor", tmp_path / "first", tmp_path / "one")[0]
-    recipe = recipe_of("llm", **tuned, resume=tmp_path / "first")
-    second, _, warm = on_ranks(2, compiled_run, recipe, "inductor", tmp_path / "second", tmp_path / "another")[0]
-    first.steps += second.steps
+    recipe = recipe_of("llm", **shared, **POOLED, compile=True, save_every=2)
+    first, graphs, cold = on_ranks(2, compiled_run, recipe, "inductor", tmp_path, tmp_path / "one")[0]
     assert_same_training(first, trained(recipe_of("llm", **shared, num_gpus=1)))
-    assert graphs == [1, 1] and second.effective["compiled_fraction"] == 1
+    last_checkpoint(tmp_path).remove()
+    second, _, warm = on_ranks(2, compiled_run, recipe, "inductor", tmp_path, tmp_path / "another")[0]
+    assert second.losses == first.losses[2:]
+    assert graphs == [1] * 4 and second.effective["compiled_fraction"] == 1
     assert warm == {"hit": cold["hit"] + cold["miss"], "miss": 0} and warm["hit"] >= 2
+
+
+def kernels_loaded(folder):
+    """What is loaded from a run's folder under each mode of its files; and where torch's own cache then is."""
+    from recipes.backend.kernels import compiling
+
+    file, loaded = folder / "compiled" / "stage-0.bin", {}
+    file.parent.mkdir()
+    file.write_bytes(b"code")
+    for modes in [(0o700, 0o600), (0o700, 0o660), (0o777, 0o600)]:
+        file.parent.chmod(modes[0])
+        file.chmod(modes[1])
+        for name, own in {"own": folder, "resumed": folder / "new"}.items():
+            recipe = recipe_of("llm", resume=folder)
+            with (
+                mock.patch("torch.compiler.load_cache_artifacts") as load,
+                mock.patch.object(compiling.parallel_state, "get_pipeline_model_parallel_rank", lambda: 0),
+            ):
+                compiling.CompileCache(recipe, own).on_train_start()
+            loaded[name, modes] = load.called
+    os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)
+    (taken := folder / "cache-private").mkdir()
+    taken.chmod(0o777)
+    with mock.patch.object(compiling, "default_cache_dir", lambda: str(folder / "cache")):
+        compiling.use_a_private_cache()
+    return [key for key, was in loaded.items() if was], Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+
+
+def test_kernels_that_someone_else_could_have_written_are_not_loaded(tmp_path):
+    ((loaded, cache),) = on_ranks(1, kernels_loaded, tmp_path)
+    assert loaded == [("own", (0o700, 0o600))]
+    assert cache.parent != tmp_path and cache.stat().st_mode & 0o077 == 0
+    cache.rmdir()
 
 
 def with_the_compiler_off(recipe):

@@ -68,19 +68,21 @@ def prefetching():
             yield {"number": number}
         end()
 
-    failing = prefetch.prefetched(batches(lambda: open("/no/such/shard.tar")), 2, "")  # noqa: SIM115
+    failing = prefetch.Prefetcher(batches(lambda: open("/no/such/shard.tar")), 2, 1, "")  # noqa: SIM115
     assert next(failing) == {"number": 0}
     deadline = time.monotonic() + 30
     while len(loaded) < 3:  # with no further call
         assert time.monotonic() < deadline
         time.sleep(0.01)
     assert threading.current_thread() not in loaded
+    assert failing.fault_within(2) is None and isinstance(failing.fault_within(3), FileNotFoundError)
     assert [next(failing), next(failing)] == [{"number": 1}, {"number": 2}]
     with pytest.raises(FileNotFoundError, match=r"shard\.tar"):
         next(failing)
     prefetch.PATIENCE = 0.5
+    stalling = prefetch.Prefetcher(batches(stuck.wait), 2, 0, "--data here")
     with pytest.raises(Exception, match="--data here gave no batch"):
-        list(prefetch.prefetched(batches(stuck.wait), 2, "--data here"))
+        [next(stalling) for _ in range(4)]
     stuck.set()
 
 

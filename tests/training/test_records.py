@@ -51,6 +51,15 @@ def test_metrics_reach_tensorboard_and_wandb_off_the_training_thread_even_on_fai
     assert b"named-run" in record.read_bytes() and json.dumps(steps[-1]["loss"]).encode()[:8] in record.read_bytes()
 
 
+def test_a_resumed_run_logs_to_the_same_wandb_run(tmp_path):
+    options = {"num_gpus": 1, "max_steps": 2, "tensorboard": True, "wandb": True}
+    for name, more in {"first": {"stop_after": 1}, "second": {"resume": tmp_path / "first"}}.items():
+        (tmp_path / name).mkdir()
+        on_ranks(1, train_with_loggers, recipe_of("llm", **options, **more), tmp_path / name)
+    first, second = (record.name for record in tmp_path.glob("*/wandb/offline-run-*/*.wandb"))
+    assert first == second
+
+
 def train_on_a_device_that_lags(recipe, folder):
     """CPU ranks are never behind, so the events here pass only once they are waited for."""
     from recipes.backend.callbacks import steps as module

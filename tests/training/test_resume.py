@@ -16,7 +16,8 @@ from recipes.api.recipe import Recipe
 from recipes.stored.checkpoints import checkpoints_of, last_checkpoint
 from tests import ranks
 from tests.helpers import ROOT, TWINS, dry_run, recipe_of
-from tests.ranks import trained, trained_in
+from tests.inputs import write_lines
+from tests.ranks import on_ranks, trained, trained_in
 from tests.training.test_layouts import DIT, FLUX, LANGUAGE, assert_same_training
 
 LLM, NEVA, LLAMA4, QWEN = LANGUAGE
@@ -102,11 +103,104 @@ def test_the_random_state_carries_on(tmp_path):
     assert unbroken != trained(recipe_of("llm", max_steps=4, **ONE_RANK)).losses
 
 
-def test_saves_by_steps_or_by_time_and_keeps_the_last(tmp_path):
-    trained_in(tmp_path / "steps", recipe_of("llm", max_steps=8, save_every=3, keep_last=2))
-    trained_in(tmp_path / "time", recipe_of("flux", max_steps=3, save_minutes=0.001, keep_last=9, **ONE_RANK))
-    assert [each.step for each in checkpoints_of(tmp_path / "steps")] == [6, 8]
-    assert [each.step for each in checkpoints_of(tmp_path / "time")] == [1, 2, 3]
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ({"save_every": 3, "keep_last": 2}, [6, 8]),
+        ({"save_every": 2}, [2, 4, 6, 8]),
+        ({"save_every": 3, "save_minutes": 1}, [3, 6, 7, 8]),
+        ({"save_minutes": 1, "keep_last": 3}, [6, 7, 8]),
+    ],
+    ids=str,
+)
+def test_checkpoints_that_were_asked_for_stay_and_the_others_rotate(tmp_path, options, kept):
+    recipe = recipe_of("llm", max_steps=8, global_batch_size=1, **options, **ONE_RANK)
+    on_ranks(1, saves_on_a_clock, recipe, tmp_path, 60, 0)
+    assert [each.step for each in checkpoints_of(tmp_path)] == kept
+
+
+def saves_on_a_clock(recipe, folder, step_seconds, save_seconds):
+    """The steps that are saved, by a clock that only steps and saves move."""
+    from types import SimpleNamespace
+
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    from recipes.backend.callbacks import checkpointer
+    from recipes.backend.train import train
+
+    now, saved, start = [0], [], checkpointer.CheckpointWriter.start
+
+    def slowly(self, step, *args, **details):
+        start(self, step, *args, **details)
+        self.wait()
+        saved.append(step)
+        now[0] += save_seconds
+
+    checkpointer.time, checkpointer.CheckpointWriter.start = SimpleNamespace(monotonic=lambda: now[0]), slowly
+    tick = LambdaCallback(on_train_batch_start=lambda *_: now.__setitem__(0, now[0] + step_seconds))
+    train(recipe, folder, lambda metrics: None, [tick])
+    return saved
+
+
+@pytest.mark.parametrize(("save_seconds", "saved"), [(5, [2, 4, 6, 8, 10, 12]), (25, [2, 7, 12])])
+def test_a_run_saves_every_ten_minutes_unless_that_would_take_over_a_fiftieth(tmp_path, text, save_seconds, saved):
+    """Steps take 5 minutes. 25 seconds are 2% of 1,250, which is passed after five steps."""
+    recipe = recipe_of("llm", data=text, max_steps=12, global_batch_size=1, **ONE_RANK)
+    assert on_ranks(1, saves_on_a_clock, recipe, tmp_path, 300, save_seconds) == [saved]
+
+
+class FailsFrom:
+    def __init__(self, samples, draws):
+        self.samples, self.draws = samples, draws
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        self.draws -= 1
+        if self.draws < 0:
+            raise OSError("the disk has gone")
+        return self.samples[index]
+
+
+def with_data_that_fails(recipe, folder, held_out, draws):
+    """On the second rank alone, while the first is in the middle of its step."""
+    model, data, trainer, _ = recipe.build(folder)
+    if os.environ["RANK"] == "1" and held_out:
+        validator = next(each for each in trainer.callbacks if type(each).__name__ == "Validator")
+        validator.samples = FailsFrom(model.samples(held_out=True), draws)
+    elif os.environ["RANK"] == "1":
+        data.use_samples(lambda samples: FailsFrom(samples, draws))
+    with pytest.raises(Exception) as raised:
+        trainer.fit(model, data)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(("held_out", "draws"), [(False, 7), (True, 2)])
+def test_a_fault_in_the_data_saves_the_steps_before_it(tmp_path, text, held_out, draws):
+    """A rank draws two samples a step; or one of the held-out pair, twice before step 1 and again after step 3."""
+    pair = write_lines(tmp_path / "pair.jsonl", [{"text": "a" * 200}])
+    options = {"data": text, "max_steps": 6, "val_data": pair, "val_every": 3, "fsdp": True}
+    errors = on_ranks(2, with_data_that_fails, recipe_of("llm", **options), tmp_path / "first", held_out, draws)
+    assert errors == ["rank 1 cannot load its data: OSError: the disk has gone", "the disk has gone"]
+    resumed = trained_in(tmp_path / "second", recipe_of("llm", **options, resume=tmp_path / "first"))
+    assert resumed.losses == trained(recipe_of("llm", **options)).losses[3:]
+
+
+def interrupted_in_a_script(recipe, folder):
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    model, data, trainer, _ = recipe.build(folder)
+    ctrl_c = lambda trainer, *_: trainer.global_step == 2 and signal.raise_signal(signal.SIGINT)  # noqa: E731
+    trainer.callbacks.append(LambdaCallback(on_train_batch_start=ctrl_c))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises((KeyboardInterrupt, SystemExit)):  # Lightning turns the one into the other
+        trainer.fit(model, data)
+
+
+def test_ctrl_c_in_a_users_own_script_saves_and_then_interrupts_it(tmp_path):
+    on_ranks(1, interrupted_in_a_script, recipe_of("llm", save=True, **ONE_RANK), tmp_path)
+    assert [each.step for each in checkpoints_of(tmp_path)] == [3]
 
 
 def test_a_folder_with_another_plans_checkpoint_is_not_resumed(tmp_path):

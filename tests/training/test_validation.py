@@ -1,10 +1,13 @@
 """Validation: the same loss in any layout, and training as it is without."""
 
+import json
 import math
+import re
 
 import pytest
 
 from launchers import RunFolder
+from launchers.run_folder import validation_in
 from recipes.stored.checkpoints import checkpoints_of
 from tests.helpers import call, recipe_of
 from tests.inputs import chat, write_lines
@@ -25,7 +28,7 @@ LAYOUTS = [
 
 
 def validation_of(run):
-    return {step["step"]: step["val_loss"] for step in run.steps if "val_loss" in step}
+    return {each["step"]: each["loss"] for each in validation_in(run.steps)}
 
 
 @pytest.mark.parametrize(("family", "model", "layout"), cases(LAYOUTS))
@@ -37,7 +40,7 @@ def test_a_layout_validates_as_one_rank_does_and_trains_as_without(real_data, fa
         trained(recipe_of(family, model, data=data, **SHORT, **held_out, val_every=2, **each))
         for each in (layout, {"num_gpus": 1})
     )
-    assert list(validation_of(run)) == [2, 3] and validation_of(run) == pytest.approx(validation_of(alone), rel=1e-4)
+    assert list(validation_of(run)) == [0, 2, 3] and validation_of(run) == pytest.approx(validation_of(alone), rel=1e-4)
     at_the_end = trained(recipe_of(family, model, data=data, **SHORT, **held_out, val_every=3, **layout))
     assert (run.losses, run.grad_norms) == (at_the_end.losses, at_the_end.grad_norms)
 
@@ -69,7 +72,7 @@ def test_the_loss_is_transformers_mean_over_the_held_out_answers(tmp_path, pack)
         "val_data": write_lines(tmp_path / "b.jsonl", [chat("q", each) for each in answers]),
     }
     run = trained(recipe_of("llm", "tiny-tied", **files, init_from=tmp_path / "model", pack=pack, lr=0, max_steps=1))
-    assert validation_of(run) == {1: pytest.approx(expected, rel=1e-5)}
+    assert validation_of(run) == pytest.approx({0: expected, 1: expected}, rel=1e-5)
 
 
 def test_a_denoiser_is_validated_on_fixed_noise_and_whole_captions(clips):
@@ -100,11 +103,24 @@ def test_the_best_checkpoint_is_kept_and_reported(tmp_path):
         folder.add_step(step)
     result = folder.result()
     best = min(result["validation"], key=lambda each: each["loss"])["step"]
-    assert [each["step"] for each in result["validation"]] == list(range(3, 31, 3)) and 3 < best < 27
+    assert [each["step"] for each in result["validation"]] == list(range(0, 31, 3)) and 3 < best < 27
     assert [each.step for each in checkpoints_of(folder.path)] == [best, 30]
     assert (
         result["best_checkpoint"].endswith(f"step-{best:06}")
         and f"lowest at step {best}," in call("status", folder.path).stdout
     )
-    assert "<h2>Validation loss</h2>" in call("report", folder.path, "--format", "html").stdout
+    page = call("report", folder.path, "--format", "html").stdout
+    assert re.search('aria-label="loss"((?!</svg>).)*<polyline((?!</svg>).)*class="dashed"', page)
+    assert 'aria-label="learning rate"' in page and 'aria-label="gradient norm"' in page
     assert f"{result['validation'][-1]['loss']:.4f}" in call("report", folder.path).stdout
+
+    # A resumed run only gets worse, so its export is the earlier run's best step.
+    resumed = call("llm", "--resume", folder.path, "--max-steps", 33, "--dry-run", "--json").json["plan"]
+    (later := tmp_path / "runs" / "later").mkdir()
+    (later / "plan.json").write_text(json.dumps(resumed))
+    trained_in(later, RunFolder(later).recipe())
+    moved = (tmp_path / "runs").rename(tmp_path / "moved")
+    (exported,) = on_ranks(1, call, "export", moved / "later", "--json")
+    assert exported.json["step"] == best and f"taking step {best}, whose validation loss" in exported.stderr
+    (named,) = on_ranks(1, call, "export", moved / "later/checkpoints/step-000033", "--json")
+    assert named.json["step"] == 33

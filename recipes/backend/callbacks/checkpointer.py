@@ -1,177 +1,133 @@
-"""The callback that loads a run's first weights, and saves its checkpoints."""
+"""The callback that saves checkpoints: when they are due, when a signal comes, and before a fault in the data."""
 
 import contextlib
 import math
+import os
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from megatron.core.tensor_parallel import get_cuda_rng_tracker
-from torch import Tensor, distributed
+from torch import distributed
 
-from recipes.backend.callbacks.validation import Validator
-from recipes.backend.patches.lightning import continue_after
-from recipes.backend.published.adapters import fill_from_adapter
-from recipes.backend.published.base import published_model
-from recipes.backend.published.importing import PublishedTiles
-from recipes.backend.weights.files import StoredTiles, key_of
-from recipes.backend.weights.live import averages, held_state, start_adam_at
-from recipes.backend.weights.tiles import SPARE, WEIGHT, Tile
+from recipes.backend.callbacks.start import Start
+from recipes.backend.weights.files import key_of
+from recipes.backend.weights.live import held_state
+from recipes.backend.weights.random_state import random_tiles
+from recipes.backend.weights.tiles import RANDOM, SPARE, Tile
 from recipes.backend.weights.writer import CheckpointWriter
-from recipes.reading.fingerprint import fingerprint
+from recipes.files.text import DataError
 from recipes.spec.plan import Plan
-from recipes.stored.checkpoints import Checkpoint, best_checkpoint, checkpoints_of, last_checkpoint, stop_requested
-from recipes.stored.weights import WeightsError
+from recipes.spec.saving import MOST_PAUSE
+from recipes.stored.checkpoints import Checkpoint, best_checkpoint, best_of, checkpoints_of
+from recipes.stored.stopping import DeferredSignals, stop_requested
 
-RANDOM = "random"
 LAST_WRITE_SECONDS = 60  # that a failing run waits for the save that is under way
 
 
 class Checkpointer(pl.Callback):
-    """Loads a run's first weights, and saves its checkpoints.
-
-    If the folder already has a checkpoint of the same plan, the run was requeued, and carries on from it.
-    """
-
-    def __init__(self, plan: Plan, folder: Path, validator: Validator | None = None) -> None:
-        self.plan, self.folder, self.validator = plan, folder, validator
-        self.base: str | None = None  # the fingerprint of --init-from, where checkpoints leave its weights out
-        self.published: dict[str, Any] | None = None  # the config of the model that the run started from
-        self.spare: dict[str, Tensor] = {}  # and those of its tensors that training does not use
+    def __init__(self, plan: Plan, folder: Path, start: Start) -> None:
+        self.plan, self.folder, self.start = plan, folder, start
+        self.val_loss: float | None = None  # of the step that has just ended, if that was validated
+        self.has_notice = False  # of a signal; all ranks learn of it in the same step
+        self.signals: DeferredSignals | None = None
         self.writer: CheckpointWriter | None = None
-        self.has_notice = False  # from Slurm; all ranks learn of it in the same step
 
     def on_fit_start(self, trainer: pl.Trainer, *args: Any) -> None:
-        saving = self.plan.saving
-        own = self._own_checkpoint()
-        if own and (not _is_same_run(own.plan, self.plan) or own.is_final):
-            raise WeightsError(f"{own.path} is of another plan, or of a run that has ended; use a new folder")
-        self.data = fingerprint(self.plan, afresh=bool(own)) if saving.save and trainer.is_global_zero else None
-        if own and self.data and own.manifest.get("data") not in (None, self.data):
-            raise WeightsError(f"--data has changed since {own.path}; restore it, or --resume with --allow-changes")
-        if checkpoint := own or self._resumed_checkpoint():
-            self._restore(trainer, checkpoint)
-        elif saving.init_from:
-            self._import(trainer)
-        if self.published:
-            published = published_model(self.plan, self.published)
-            for chunk in trainer.strategy.megatron_parallel:
-                published.adopt(chunk.towers[-1].root)
-        if saving.save:
-            self.writer = CheckpointWriter(self.plan, self.folder, trainer.global_rank)
-            self.hosts = distributed.new_group(backend="gloo")  # agreeing over NCCL would wait for the device
-            for checkpoint in checkpoints_of(self.folder) if trainer.is_global_zero else ():
-                if not checkpoint.is_complete:
-                    checkpoint.remove()
-            best = best_checkpoint(self.folder)
-            self.saved_at, self.best_loss = time.monotonic(), best.manifest["val_loss"] if best else math.inf
+        self.writer = CheckpointWriter(self.plan, self.folder, trainer.global_rank)
+        self.hosts = distributed.new_group(backend="gloo")  # agreeing over NCCL would wait for the device
+        for checkpoint in checkpoints_of(self.folder) if trainer.is_global_zero else ():
+            if not checkpoint.is_complete:
+                checkpoint.remove()
+        self.earlier_best = self.start.earlier_best()
+        best = best_of([*filter(None, [best_checkpoint(self.folder), self.earlier_best])])
+        self.best_loss = best.manifest["val_loss"] if best else math.inf
+        self.saved_step, self.saved_at, self.pause = trainer.global_step, time.monotonic(), 0.0
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *args: Any) -> None:
+        if self.plan.data.path or self.plan.custom.customize:
+            self.stop_for(trainer, trainer.datamodule.next_fault())
+        self.val_loss = None
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
-        if not self.writer:
-            return
+        assert self.writer
         self.writer.wait(0)
+        self.signals = self.signals or DeferredSignals()  # until now, there was nothing to lose
         saving, step = self.plan.saving, trainer.global_step
-        is_old = saving.save_minutes is not None and time.monotonic() - self.saved_at >= 60 * saving.save_minutes
-        wishes = torch.tensor([is_old, stop_requested.is_set()], dtype=torch.uint8)
-        distributed.all_reduce(wishes, distributed.ReduceOp.MAX, self.hosts)
-        is_old, stops = wishes.tolist()
+        is_early, stops = self._on_any_rank(not self._is_time(), stop_requested.is_set())
         if stops:
             self.has_notice = True
             stop_requested.set()  # on the ranks that no signal has reached too
         if stops or step in (saving.stop_after, trainer.max_steps):
             trainer.should_stop = True
-        val_loss = self.validator.loss if self.validator else None
-        is_best = saving.keep_best and val_loss is not None and val_loss < self.best_loss
+        is_best = saving.keep_best and self.val_loss is not None and self.val_loss < self.best_loss
         if is_best:
-            self.best_loss = val_loss
-        if trainer.should_stop or is_old or is_best or (saving.save_every and step % saving.save_every == 0):
-            self._save(trainer, self.writer, val_loss)
+            self.best_loss = self.val_loss
+        if trainer.should_stop or not is_early or is_best or (saving.save_every and step % saving.save_every == 0):
+            self._save(trainer)
 
     def on_train_end(self, *args: Any) -> None:
-        if self.writer:
-            self.writer.wait()
+        self._finish_writing()
+        if signals := self.signals:
+            self.signals = None
+            signals.release()
 
     def on_exception(self, trainer: pl.Trainer, model: pl.LightningModule, error: BaseException) -> None:
-        if self.writer:
+        if self.signals:
+            self.signals.release(deliver=False)
+        if self.writer and isinstance(error, Exception):  # a second Ctrl-C waits for nothing
             with contextlib.suppress(Exception):
                 self.writer.wait(LAST_WRITE_SECONDS)
-        checkpoint = self._own_checkpoint() or self._resumed_checkpoint()
+        checkpoint = self.start.checkpoint()
         error.add_note(f"the last good checkpoint is {checkpoint.path}" if checkpoint else "there is no checkpoint")
 
-    def _own_checkpoint(self) -> Checkpoint | None:
-        return last_checkpoint(self.folder) if self.plan.saving.save else None
+    def stop_for(self, trainer: pl.Trainer, fault: BaseException | None) -> None:
+        """If any rank has a `fault`, all of them save the steps so far, and raise. Call it on every rank."""
+        if not self._on_any_rank(fault is not None)[0]:
+            return
+        faults: list[Any] = [None] * trainer.world_size
+        distributed.all_gather_object(faults, fault and f"{type(fault).__name__}: {fault}", self.hosts)
+        if trainer.global_step > self.saved_step:
+            self._save(trainer)
+        self._finish_writing()
+        rank, cause = next((rank, cause) for rank, cause in enumerate(faults) if cause)
+        raise fault or DataError(f"rank {rank} cannot load its data: {cause}")
 
-    def _resumed_checkpoint(self) -> Checkpoint | None:
-        return last_checkpoint(self.plan.saving.resume) if self.plan.saving.resume else None
+    def _on_any_rank(self, *conditions: bool) -> list[int]:
+        held = torch.tensor(conditions, dtype=torch.uint8)
+        distributed.all_reduce(held, distributed.ReduceOp.MAX, self.hosts)
+        return held.tolist()
 
-    def _save(self, trainer: pl.Trainer, writer: CheckpointWriter, val_loss: float | None) -> None:
+    def _is_time(self) -> bool:
+        """Whether --save-minutes have passed. Unless it was given, saves also keep within their share of the run."""
+        minutes, passed = self.plan.saving.save_minutes, time.monotonic() - self.saved_at
+        if minutes is None or passed < 60 * minutes:
+            return False
+        assert self.writer
+        return self.plan.was_given("save_minutes") or (self.pause < MOST_PAUSE * passed and not self.writer.is_busy)
+
+    def _finish_writing(self) -> None:
+        """Wait for rank 0 too. It completes the checkpoint, and a launcher kills it if another rank fails first."""
+        assert self.writer
+        self.writer.wait()
+        distributed.barrier(self.hosts)
+
+    def _save(self, trainer: pl.Trainer) -> None:
+        assert self.writer
         for callback in trainer.callbacks:
             if hasattr(callback, "flush"):
                 callback.flush()  # a step whose loss is not finite must not be saved
-        writer.wait()  # so that the host holds one copy at a time
-        tiles = [
-            (held.kind, held.tile) for held in held_state(trainer) if held.saved and (held.is_trained or not self.base)
-        ]
-        tiles += [(RANDOM, Tile.whole(f"{trainer.global_rank}.{name}", s)) for name, s in _random_states().items()]
-        tiles += [(SPARE, Tile.whole(name, tensor)) for name, tensor in self.spare.items() if trainer.is_global_zero]
+        began, start, step = time.monotonic(), self.start, trainer.global_step
+        self.writer.wait()  # so that the host holds one copy at a time
+        held = (each for each in held_state(trainer) if each.saved and (each.is_trained or not start.base))
+        tiles = [(each.kind, each.tile) for each in held]
+        tiles += [(RANDOM, tile) for tile in random_tiles(trainer.global_rank)]
+        tiles += [(SPARE, Tile.whole(name, tensor)) for name, tensor in start.spare.items() if trainer.is_global_zero]
         copies = {key_of(kind, tile): tile.values.to("cpu", copy=True) for kind, tile in tiles}
-        details = {"published": self.published, "base": self.base, "val_loss": val_loss, "data": self.data}
-        writer.start(trainer.global_step, copies, position=trainer.datamodule.position, **details)
-        self.saved_at = time.monotonic()
-
-    def _import(self, trainer: pl.Trainer) -> None:
-        weights, tiles = PublishedTiles(self.plan), [held.tile for held in held_state(trainer) if held.kind == WEIGHT]
-        weights.fill(tiles)
-        if self.plan.saving.init_adapter:
-            fill_from_adapter(weights.model, tiles)
-        self.published = weights.source.config
-        if self.plan.tuning.finetune == "lora":
-            self.base = weights.source.fingerprint()
-        else:
-            self.spare = weights.spare()
-
-    def _restore(self, trainer: pl.Trainer, checkpoint: Checkpoint) -> None:
-        stored, step = StoredTiles(checkpoint), checkpoint.step
-        start_adam_at(trainer, step)
-        if self.plan.optimizer.ema:
-            averages(trainer)  # which makes them
-        state, self.base = list(held_state(trainer)), checkpoint.manifest.get("base")
-        if self.base:
-            PublishedTiles(self.plan, self.base).fill([held.tile for held in state if not held.is_trained])
-        for held in state:
-            if held.is_trained or not self.base:
-                stored.fill(held.kind, held.tile)
-        self.published = checkpoint.manifest["published"]
-        self.spare = {name: stored.whole(SPARE, name) for name in stored.names(SPARE)}
-        before = checkpoint.plan
-        # Noise and order follow from the position. A generator's own state suits only the layout that it had.
-        if (before.hardware, before.parallelism) == (self.plan.hardware, self.plan.parallelism):
-            _set_random_states(
-                {name: stored.whole(RANDOM, f"{trainer.global_rank}.{name}") for name in _random_states()}
-            )
-        trainer.datamodule.position = checkpoint.manifest["position"]
-        continue_after(trainer, step)
-        for config in trainer.lr_scheduler_configs:
-            config.scheduler.last_epoch = step - 1
-            config.scheduler.step()
-
-
-def _is_same_run(stored: Plan, plan: Plan) -> bool:
-    """Whether the plans are equal but for their kernels, whose defaults are not those of every release."""
-    kernels = replace(stored.kernels, library=plan.kernels.library, compile=plan.kernels.compile)
-    return replace(stored, kernels=kernels).values == plan.values
-
-
-def _random_states() -> dict[str, Tensor]:
-    """This rank's generator states, by name. Generators that the tracker holds for CUDA graphs are left out."""
-    tracked = {name: state for name, state in get_cuda_rng_tracker().get_states().items() if torch.is_tensor(state)}
-    return {"device": torch.cuda.get_rng_state(), **tracked}
-
-
-def _set_random_states(states: dict[str, Tensor]) -> None:
-    (torch.cuda.set_rng_state if torch.cuda.is_available() else torch.set_rng_state)(states.pop("device"))
-    tracker = get_cuda_rng_tracker()
-    tracker.set_states(tracker.get_states() | states)
+        details = {"published": start.published, "base": start.base, "data": start.data, "wandb": start.wandb_id}
+        if best := self.earlier_best:
+            details["earlier_best"] = os.path.relpath(best.path, Checkpoint.at(self.folder, step).path)
+        self.writer.start(step, copies, position=trainer.datamodule.position, val_loss=self.val_loss, **details)
+        self.saved_step, self.saved_at = step, time.monotonic()
+        self.pause = self.saved_at - began

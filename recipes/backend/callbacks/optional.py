@@ -26,12 +26,13 @@ def make_callbacks(plan: Plan, folder: Path) -> list[Callback]:
     return callbacks
 
 
-def make_loggers(plan: Plan, folder: Path) -> list[Logger]:
+def make_loggers(plan: Plan, folder: Path, wandb_id: str | None) -> list[Logger]:
     records, loggers = plan.records, list[Logger]()
     if is_emulated():  # its losses and times would pass for measured ones
         return loggers
     if records.tensorboard:
         loggers.append(TensorBoardLogger(folder, name="tensorboard", version="", flush_secs=1))
     if records.wandb:
-        loggers.append(WandbLogger(records.wandb_name, folder, project=records.wandb_project or "megarecipes"))
+        project = records.wandb_project or "megarecipes"
+        loggers.append(WandbLogger(records.wandb_name, folder, id=wandb_id, project=project))
     return loggers

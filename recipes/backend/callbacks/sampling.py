@@ -12,13 +12,13 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from PIL.Image import Image
 
 from recipes.backend.callbacks.checkpointer import Checkpointer
+from recipes.backend.callbacks.start import Start
 from recipes.backend.forward_only import evaluating
 from recipes.backend.published.base import Request, published_model
 from recipes.backend.published.sample import save_frames
 from recipes.backend.replies import reply
 from recipes.files.atomic import write_bytes
 from recipes.spec.data import Captioned
-from recipes.spec.plan import Plan
 from recipes.stored.samples import sample_file, sample_suffix
 
 SHOWN_FRAMES = 8  # of a clip in TensorBoard, whose videos would need moviepy
@@ -27,8 +27,9 @@ SHOWN_FRAMES = 8  # of a clip in TensorBoard, whose videos would need moviepy
 class Sampler(pl.Callback):
     """All ranks take part in each sample, and the first writes it. A prompt has the same noise at every step."""
 
-    def __init__(self, plan: Plan, folder: Path, loggers: Sequence[Logger], weights: Checkpointer) -> None:
-        self.plan, self.folder, self.loggers, self.weights = plan, folder, loggers, weights
+    def __init__(self, start: Start, loggers: Sequence[Logger], checkpointer: Checkpointer | None) -> None:
+        self.plan, self.folder, self.start = start.plan, start.folder, start
+        self.loggers, self.checkpointer = loggers, checkpointer
 
     def on_train_start(self, trainer: pl.Trainer, *args: Any) -> None:
         if trainer.global_step == 0:
@@ -37,7 +38,7 @@ class Sampler(pl.Callback):
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
         step, every = trainer.global_step, self.plan.records.sample_every
         is_due = trainer.should_stop or step == trainer.max_steps or (every and step % every == 0)
-        if is_due and not self.weights.has_notice:
+        if is_due and not (self.checkpointer and self.checkpointer.has_notice):
             self._sample(trainer)
 
     def _sample(self, trainer: pl.Trainer) -> None:
@@ -53,7 +54,7 @@ class Sampler(pl.Callback):
     def _make(self, chunks: list[Any], request: Request) -> str | list[Image]:
         if not isinstance(self.plan.data, Captioned):
             return reply(chunks, request)
-        frames = published_model(self.plan, self.weights.published).sample_live(chunks[0], request)
+        frames = published_model(self.plan, self.start.published).sample_live(chunks[0], request)
         gc.collect()  # the encoders, if they were loaded for this alone
         return frames
 

@@ -83,6 +83,10 @@ class StepRecorder(pl.Callback):
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
         values = {name: _to_host(self.logged.get(key)) for name, key in LOGGED.items()}
+        if size := trainer.datamodule.epoch_size:
+            values["epoch"] = trainer.datamodule.position / size
+        if "initial_val_loss" in self.logged:
+            values["initial_val_loss"] = self.logged.pop("initial_val_loss")
         if taken := trainer.datamodule.taken - self.taken:  # where sequences are not one whole sample each
             counts = sent(torch.tensor([taken[name] for name in COUNTED]))
             torch.distributed.all_reduce(counts, group=parallel_state.get_data_parallel_group())

@@ -6,9 +6,11 @@ from typing import Any
 import lightning.pytorch as pl
 from megatron.core import parallel_state
 
+from recipes.backend.callbacks.checkpointer import Checkpointer
 from recipes.backend.data.module import Sample, Samples, collate
 from recipes.backend.forward_only import evaluating, masked_mean, round_of
 from recipes.datasets.text.sequences import padded_length, pads_by_step
+from recipes.files.text import DataError
 from recipes.spec.data import Text
 from recipes.spec.plan import Plan
 from recipes.spec.seeds import seed_for
@@ -17,25 +19,38 @@ TIMES = 10  # in a run, without --val-every
 
 
 class Validator(pl.Callback):
-    """Logs `val_loss`. It draws from no generator and leaves the place in the data, so training goes on unchanged."""
+    """Logs `initial_val_loss` before the first step, and `val_loss` after later ones.
 
-    def __init__(self, plan: Plan[Any, Any], model: Any) -> None:
-        self.plan, self.model = plan, model
-        self.loss: float | None = None  # of the step that has just ended, if that was validated
+    It draws from no generator and leaves the place in the data, so training goes on unchanged.
+    """
+
+    def __init__(self, plan: Plan[Any, Any], model: Any, checkpointer: Checkpointer | None) -> None:
+        self.plan, self.model, self.checkpointer = plan, model, checkpointer
+        self.loss: float | None = None  # the latest
+        self.fault: Exception | None = None
 
     @cached_property
     def samples(self) -> Samples:
         return self.model.samples(held_out=True)
 
-    def on_train_start(self, *args: Any) -> None:
-        len(self.samples)  # so that bad data ends the run before its first step
+    def on_train_start(self, trainer: pl.Trainer, model: pl.LightningModule) -> None:
+        self.stand_in = self._load(0)  # for a sample that goes bad, since the other ranks wait for this one's pass
+        if trainer.global_step == 0:
+            self._validate(trainer, model, "initial_val_loss")
 
     def on_train_batch_end(self, trainer: pl.Trainer, model: pl.LightningModule, *args: Any) -> None:
         step, last = trainer.global_step, self.plan.training.max_steps
-        self.loss = None
         if step == last or step % (self.plan.training.val_every or -(-last // TIMES)) == 0:
-            self.loss = self.measure(list(trainer.strategy.megatron_parallel))
-            model.log("val_loss", self.loss, batch_size=1)
+            self._validate(trainer, model, "val_loss")
+
+    def _validate(self, trainer: pl.Trainer, model: pl.LightningModule, name: str) -> None:
+        self.loss = self.measure(list(trainer.strategy.megatron_parallel))
+        if self.checkpointer:
+            self.checkpointer.stop_for(trainer, self.fault)
+            self.checkpointer.val_loss = self.loss
+        elif self.fault:
+            raise self.fault
+        model.log(name, self.loss, batch_size=1)
 
     def measure(self, chunks: list[Any]) -> float:
         """The mean over all trained tokens, or over all images. One sample is a micro batch, so shapes may differ."""
@@ -54,9 +69,14 @@ class Validator(pl.Callback):
 
     def _batch(self, index: int) -> tuple[Sample, bool]:
         """A micro batch, and whether it counts. All ranks need as many, so the last may be there to fill up."""
+        try:
+            return self._load(index), index < len(self.samples)
+        except (DataError, OSError) as fault:
+            self.fault = self.fault or fault
+            return self.stand_in, False
+
+    def _load(self, index: int) -> Sample:
         sample = self.samples[index % len(self.samples)]
         uncaptioned = {name: value for name, value in sample.items() if name != "caption"}  # so that none is dropped
         sample |= self.model.noise(seed_for("validation", index), uncaptioned)
-        return collate([sample], lambda own: self._shared_length or padded_length(self.plan, own)), index < len(
-            self.samples
-        )
+        return collate([sample], lambda own: self._shared_length or padded_length(self.plan, own))

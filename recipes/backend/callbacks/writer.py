@@ -69,7 +69,10 @@ class MetricsWriter:
         self.record(metrics)
         scalars = {name: value for name, value in metrics.items() if value is not None and name != "step"}
         scalars["reduced_train_loss"] = scalars.pop("loss")  # NeMo's name, which its users' dashboards have
+        initial = scalars.pop("initial_val_loss", None)
         for logger in self.loggers:
+            if initial is not None:
+                logger.log_metrics({"val_loss": initial}, 0)
             logger.log_metrics(scalars, metrics["step"])
 
     def _readings(self) -> Metrics:

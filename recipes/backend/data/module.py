@@ -15,11 +15,13 @@ from nemo.lightning.pytorch.plugins import MegatronDataSampler
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from recipes.backend.data.padding import StepLengths, padded
-from recipes.backend.data.prefetch import prefetched
+from recipes.backend.data.prefetch import Prefetcher
 from recipes.backend.data.signals import heed_only_the_parent, sigterm_blocked
 from recipes.datasets.mixture import Mixture
 from recipes.datasets.order import BucketOrder, index_at
 from recipes.datasets.text.sequences import padded_length, pads_by_step
+from recipes.estimate.host import loader_processes
+from recipes.estimate.passes import microbatches
 from recipes.files.text import DataError
 from recipes.spec.data import Text
 from recipes.spec.plan import Plan
@@ -105,11 +107,12 @@ class RecipeData(pl.LightningDataModule):
         batch = plan.batch
         self.data_sampler = Sampler(sequence_length, batch.micro_batch_size, batch.global_batch_size)
         self.position = 0
+        self.epoch_size: int | None = None  # in samples, where they are not synthetic
         self.waited_seconds = 0.0  # by the training thread, so far
         self.taken: Counter[str] = Counter()  # this rank's samples and tokens so far, where samples have `lengths`
-        self.batches_ahead = 2
-        usual = 0 if plan.hardware.is_cpu else 4  # CPU ranks have no core to spare
-        self.processes = usual if plan.data.loader_processes is None else plan.data.loader_processes
+        self.batches_ahead = 2  # on the device
+        self.prefetcher: Prefetcher | None = None
+        self.processes = loader_processes(plan)
 
     def use_samples(self, choose: Callable[[Samples], Samples]) -> None:
         """Train on what `choose` returns when it is given the recipe's own samples."""
@@ -122,9 +125,16 @@ class RecipeData(pl.LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, int]) -> None:
         self.position = state_dict["position"]
 
+    def next_fault(self) -> BaseException | None:
+        """Wait for this rank's batches of the next step. Returns the error of one that cannot be loaded."""
+        started = time.perf_counter()
+        fault = self.prefetcher.fault_within(microbatches(self.plan)) if self.prefetcher else None
+        self.waited_seconds += time.perf_counter() - started
+        return fault
+
     def train_dataloader(self) -> Iterator[Sample]:
         samples, seed, batch = self.make_samples(), self.plan.training.seed, self.plan.batch.global_batch_size
-        order = None
+        order, self.epoch_size = None, len(samples) if self.plan.data.path else None
         if getattr(self.plan.data, "buckets", False):
             if not hasattr(samples, "buckets"):
                 raise DataError("under --buckets, samples of your own need `buckets`: a number for each, by its shape")
@@ -161,7 +171,10 @@ class RecipeData(pl.LightningDataModule):
         )
         with sigterm_blocked():
             loaded = iter(loader)
-        with closing(prefetched(loaded, self.batches_ahead, f"--data {self.plan.data.path}")) as batches:
+        # A run that saves loads a whole step ahead, so that it can still save if that step's data has a fault.
+        on_host = microbatches(plan) if plan.saving.save else 0
+        self.prefetcher = Prefetcher(loaded, self.batches_ahead, on_host, f"--data {plan.data.path}")
+        with closing(self.prefetcher) as batches:
             while True:
                 started = time.perf_counter()
                 batch = next(batches)

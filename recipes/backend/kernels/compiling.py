@@ -1,10 +1,12 @@
-"""Compiles the repeated blocks, and keeps what was compiled for a job that resumes.
+"""Compiles the repeated blocks, and keeps what was compiled for a job that is requeued.
 
 A block's `forward` is compiled, so that FSDP's hooks stay outside. Blocks of one kind share one graph.
 """
 
+import os
+import tempfile
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +14,17 @@ import lightning.pytorch as pl
 import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from recipes.backend.patches.torch import allow_graphs, independent_sizes
 from recipes.backend.towers import Tower
+from recipes.files.access import PRIVATE_FOLDER, is_ours_alone
 from recipes.files.atomic import write_bytes
 from recipes.spec.accelerators import is_emulated
 from recipes.spec.plan import Plan
-from recipes.stored.checkpoints import last_checkpoint
 
 STREAMS = ("hidden_states", "encoder_hidden_states")  # what passes from block to block, if not as the first argument
+CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 MOST_GRAPHS = 64  # a UNet has about twenty kinds of block, and torch gives up at eight
 
 
@@ -64,15 +68,16 @@ def compile_blocks(tower: Tower, dynamic: bool) -> None:
 
 
 class CompileCache(pl.Callback):
-    """Keeps the compiled kernels in the run folder, since a job may resume on other nodes or in a new container."""
+    """Keeps the compiled kernels in the run folder, since a job may be requeued on other nodes or in a new container.
+
+    Loading them runs their code. So they are compiled again if anyone else could have written them.
+    """
 
     def __init__(self, plan: Plan, folder: Path) -> None:
         self.plan, self.folder, self.is_written = plan, folder, False
 
     def on_train_start(self, *args: Any) -> None:
-        resumed = last_checkpoint(self.plan.saving.resume) if self.plan.saving.resume else None
-        folders = [self.folder, resumed.path.parents[1]] if resumed else [self.folder]
-        if file := next(filter(Path.is_file, map(_file_in, folders)), None):
+        if is_ours_alone(file := _file_in(self.folder)) and is_ours_alone(file.parent):
             torch.compiler.load_cache_artifacts(file.read_bytes())  # torch passes over what no longer fits
 
     def on_train_batch_end(self, *args: Any) -> None:
@@ -80,8 +85,17 @@ class CompileCache(pl.Callback):
             self.is_written = True
             is_first = parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
             if is_first and (saved := torch.compiler.save_cache_artifacts()):
-                _file_in(self.folder).parent.mkdir(parents=True, exist_ok=True)
-                write_bytes(_file_in(self.folder), saved[0])
+                with suppress(PermissionError):  # the folder is someone else's
+                    _file_in(self.folder).parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+                    write_bytes(_file_in(self.folder), saved[0], private=True)
+
+
+def use_a_private_cache() -> None:
+    """torch's own cache is in /tmp by default, under a name that any user of the node could have taken first."""
+    usual = default_cache_dir()
+    if os.getenv(CACHE_VARIABLE, usual) == usual:
+        (own := Path(f"{usual}-private")).mkdir(PRIVATE_FOLDER, exist_ok=True)
+        os.environ[CACHE_VARIABLE] = str(own) if is_ours_alone(own) else tempfile.mkdtemp(prefix="torchinductor-")
 
 
 def _file_in(folder: Path) -> Path:

@@ -7,7 +7,7 @@ from math import prod
 from torch import Tensor
 
 # The kinds of tensor. A spare one belongs to a published model, and takes no part in training.
-WEIGHT, MOMENTS, AVERAGE, SPARE = "weight", ("exp_avg", "exp_avg_sq"), "average", "spare"
+WEIGHT, MOMENTS, AVERAGE, SPARE, RANDOM = "weight", ("exp_avg", "exp_avg_sq"), "average", "spare", "random"
 
 
 @dataclass(frozen=True)

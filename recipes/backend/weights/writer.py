@@ -10,7 +10,7 @@ from torch import Tensor
 
 from recipes.backend.weights.files import write_tensors
 from recipes.spec.plan import Plan
-from recipes.stored.checkpoints import Checkpoint, best_checkpoint, checkpoints_of
+from recipes.stored.checkpoints import Checkpoint, outdated
 from recipes.stored.weights import WeightsError
 
 PATIENCE_SECONDS = 1800  # for another rank's file, after which it is taken to be on another file system
@@ -25,6 +25,10 @@ class CheckpointWriter:
     def start(self, step: int, tensors: Mapping[str, Tensor], **details: Any) -> None:
         self._thread = threading.Thread(target=self._write, args=(step, tensors, details), daemon=True)
         self._thread.start()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._thread and self._thread.is_alive())
 
     def wait(self, seconds: float | None = None) -> None:
         """Wait for the save that is under way, and raise its error if it has failed."""
@@ -41,15 +45,12 @@ class CheckpointWriter:
             if self.rank == 0:
                 self._await_ranks(checkpoint)
                 checkpoint.complete(self.plan, step=step, **details)
-                saving, complete = self.plan.saving, [each for each in checkpoints_of(self.run) if each.is_complete]
-                best = best_checkpoint(self.run) if saving.keep_best else None
-                for old in complete[: -saving.keep_last]:
-                    if old != best:
-                        old.remove()
+                for old in outdated(self.run, self.plan.saving):
+                    old.remove()
         except OSError as error:
             if not checkpoint.is_complete:
                 checkpoint.remove()  # which leaves room for the log and the result
-            fix = "free some space, lower --keep-last or give another --log-dir"
+            fix = "free some space, keep fewer with --keep-last, or give another --log-dir"
             self._error = WeightsError(f"cannot save step {step} in {checkpoint.path}: {error.strerror}; {fix}")
         except Exception as error:
             self._error = error

@@ -1,4 +1,7 @@
-"""Where indexes are kept: in the user's cache, and in the folder of each run that reads them."""
+"""Where indexes are kept: in the user's cache, and in the folder of each run that reads them.
+
+An index can hold a copy of the data's text, so only its owner can read it.
+"""
 
 import contextlib
 import fcntl
@@ -18,6 +21,7 @@ from typing import Any
 from recipes.datasets.index.file import VERSION, DamagedIndex, Index, Writer
 from recipes.datasets.index.progress import say
 from recipes.datasets.index.stamps import Stamp, digest_of, take_stamp
+from recipes.files.access import PRIVATE_FOLDER, open_privately
 from recipes.files.atomic import write_json
 from recipes.files.paths import cache_home
 from recipes.spec.faults import refusal
@@ -102,7 +106,7 @@ def copied_to(run: Path) -> Iterator[None]:
     finally:
         _used = None
     if used.indexes or used.stamps:
-        (run / IN_A_RUN).mkdir(exist_ok=True)
+        (run / IN_A_RUN).mkdir(PRIVATE_FOLDER, exist_ok=True)
         write_json(run / IN_A_RUN / STAMPS, {"version": VERSION, "stamps": used.stamps})
     for path in used.indexes:
         with contextlib.suppress(FileNotFoundError):  # another command has replaced it, and the ranks will do so too
@@ -145,7 +149,7 @@ def _built(path: Path, build: Build, needs: int) -> Index:
     if needs > shutil.disk_usage(path.parent).free / 2:
         raise NoRoom(f"a copy of {needs / 1e9:,.1f} GB would take over half of the room in {path.parent}")
     try:
-        with _drafted(path) as draft, open(draft, "w+b") as file:
+        with _drafted(path) as draft, open(draft, "w+b", opener=open_privately) as file:
             with contextlib.closing(Writer(file, path.parent)) as writer:
                 writer.finish(build(writer))
             index = Index(draft)
@@ -155,7 +159,7 @@ def _built(path: Path, build: Build, needs: int) -> Index:
     index.path = path
     if path.parent == _run:
         with contextlib.suppress(OSError):  # for the next run on data that only the cluster has
-            cache_folder().mkdir(parents=True, exist_ok=True)
+            cache_folder().mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
             os.link(path, cache_folder() / path.name)
     return index
 
@@ -177,7 +181,8 @@ def _copy(source: Path, target: Path) -> None:
         for found in (iter([source]), earlier):
             with contextlib.suppress(OSError, StopIteration):
                 return os.link(next(found), draft)
-        shutil.copyfile(source, draft)
+        with open(source, "rb") as original, open(draft, "wb", opener=open_privately) as copy:
+            shutil.copyfileobj(original, copy)
 
 
 def _is_copy(path: Path, source: Path) -> bool:
@@ -216,6 +221,7 @@ def _writable(*folders: Path) -> Path:
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
+                folder.chmod(PRIVATE_FOLDER)
                 return folder
     return Path(_temporary(folders[-1]).name)
 
