@@ -13,6 +13,7 @@ from typing import Any
 
 from recipes.api.recipe import Recipe
 from recipes.checks.hardware import other_vendor
+from recipes.datasets.summary import summary_of
 from recipes.estimate import checkpoint_bytes
 from recipes.estimate.devices import GB, describes, device_in, size, vendor_of
 from recipes.files.paths import absolute
@@ -149,15 +150,19 @@ def build_faults(recipe: Recipe) -> list[Fault]:
 
 
 def disk_faults(recipe: Recipe, log_dir: str, free: int | None = None) -> list[Fault]:
-    """A fault if the checkpoints exceed the bytes that are `free`, by default in this machine's `log_dir`."""
-    saving = recipe.saving
-    if not saving.save:
+    """A fault if what the run writes exceeds the bytes that are `free`, by default in this machine's `log_dir`."""
+    saving, samples = recipe.saving, summary_of(recipe.data).samples or 0
+    features = samples * recipe.architecture.sample_bytes(recipe.data) if recipe.settings.get("encode_once") else 0
+    if not (saving.save or features):
         return []
-    count, each = _most_checkpoints(recipe), checkpoint_bytes(recipe)
+    count, each = _most_checkpoints(recipe) if saving.save else 0, checkpoint_bytes(recipe)
     if free is None:
         folder = absolute(log_dir)
         free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if os.path.exists(path))).free
-    if count * each <= free:
+    if features > free:
+        message = f"the features of --encode-once take up to {size(features)}, and {log_dir} has {size(free)} free"
+        return [Fault("disk", message, "another --log-dir, with more room")]
+    if count * each <= (free := free - features):
         return []
     message = (
         f"{plural(count, 'checkpoint')} of {size(each)} take {size(count * each)}, and {log_dir} has {size(free)} free"

@@ -34,7 +34,7 @@ from recipes.spec.saving import Saving
 MOST_SECONDS = 1800
 WORK = "recipes.backend.tracing.step:traced"
 SYNTHETIC: dict[str, Any] = {"path": None, "val_data": None, "val_fraction": None, "buckets": False, "pack": None}
-SYNTHETIC |= {"tokenizer": None, "hf_tokenizer": False, "encoders": None}
+SYNTHETIC |= {"tokenizer": None, "hf_tokenizer": False, "encoders": None, "encode_once": False}
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ FAMILY = Family[Flux, Captioned](
             Flux(),
             {"global_batch_size": 64, "text_length": 512, "encoders": "black-forest-labs/FLUX.1-dev"},
             twin="tiny",
+            published="black-forest-labs/FLUX.1-dev",
+            scheduler={"use_dynamic_shifting": True},
         ),
         Preset(
             "flux-schnell",
@@ -40,6 +42,8 @@ FAMILY = Family[Flux, Captioned](
             Flux(guidance=False),
             {"global_batch_size": 64, "text_length": 256, "encoders": "black-forest-labs/FLUX.1-schnell"},
             twin="tiny",
+            published="black-forest-labs/FLUX.1-schnell",
+            scheduler={"shift": 1.0},
         ),
         twin_preset(
             "tiny",

@@ -48,13 +48,21 @@ FAMILY = Family[Llama4, TextOrConversations](
     summary="Llama 4 mixtures of experts, with images or text only",
     data=TextOrConversations,
     presets=(
-        Preset("llama4-scout", "16 experts in every block", SCOUT, SHARED | {"num_gpus": 256, "ep": 16}, twin="tiny"),
+        Preset(
+            "llama4-scout",
+            "16 experts in every block",
+            SCOUT,
+            SHARED | {"num_gpus": 256, "ep": 16},
+            twin="tiny",
+            published="meta-llama/Llama-4-Scout-17B-16E-Instruct",
+        ),
         Preset(
             "llama4-maverick",
             "128 experts in every other block",
             replace(SCOUT, experts=128, dense_every_other=True, long_context=False),
             SHARED | {"num_gpus": 512, "ep": 128},
             twin="tiny",
+            published="meta-llama/Llama-4-Maverick-17B-128E-Instruct",
         ),
         twin_preset(
             "tiny",

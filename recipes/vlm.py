@@ -39,6 +39,7 @@ FAMILY = Family[Qwen25VL, SizedImages](
             Qwen25VL(decoder(28, 3584, 18944, 28, 4), 152_064, vit(32, 1280, 3420, 16)),
             SHARED,
             twin="tiny",
+            published="Qwen/Qwen2.5-VL-7B-Instruct",
         ),
         Preset(
             "qwen25vl-32b",
@@ -46,6 +47,7 @@ FAMILY = Family[Qwen25VL, SizedImages](
             Qwen25VL(decoder(64, 5120, 27648, 40, 8), 152_064, vit(32, 1280, 3456, 16)),
             SHARED | {"num_gpus": 32, "tp": 4},
             twin="tiny",
+            published="Qwen/Qwen2.5-VL-32B-Instruct",
         ),
         twin_preset(
             "tiny",

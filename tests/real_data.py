@@ -8,6 +8,8 @@ import numpy
 import skimage.data
 from PIL import Image
 
+from recipes.datasets.text.vocabulary import tokenizer_of_bytes
+
 CAPTIONS = {
     "astronaut": "an astronaut in an orange suit",
     "chelsea": "a tabby cat with green eyes",
@@ -61,6 +63,14 @@ def write_text(folder):
     lines = [f"This is {caption}, and that is {other}." for caption in CAPTIONS.values() for other in CAPTIONS.values()]
     path.write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
     return path
+
+
+def write_tokenizer(folder):
+    """One token for each byte, which stands in for a gated model's."""
+    folder.mkdir(exist_ok=True)
+    tokenizer_of_bytes().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<|end|>"}')
+    return folder
 
 
 def chooser(photos, clips, conversations, text):

@@ -99,10 +99,7 @@ class Cluster:
         yield from self._lacking(("port", "identity", "remote_dir"), "host")
         if self.time_limit and minutes(self.time_limit) is None:
             yield Fault("slurm", f"--time-limit {shown(self.time_limit)} is not a time", "give one such as 04:00:00")
-        if self.host and not re.fullmatch(r"(\w[\w.-]*@)?\w[\w.-]*", self.host):
-            yield Fault("slurm", f"--host {shown(self.host)} is not [USER@]HOST", "give the port with --port")
-        if self.identity and not re.fullmatch(r"[\w./@+-]+", self.identity):
-            yield Fault("slurm", "nemo-run would split --identity at its special characters", "link it to a plain path")
+        yield from self.login_faults()
         if recipe.hardware.is_cpu and (self.vboost or self.gpu_request == "gpus-per-node"):
             yield Fault("slurm", "--vboost and --gpu-request have no effect on CPU ranks", "drop them, or give --gpu")
         for name in ("requeues", "save_seconds"):
@@ -122,8 +119,13 @@ class Cluster:
                 message = f"{flag(name)} has a quote, a backslash or a line break, which sbatch would not read as typed"
                 yield Fault("slurm", message, "remove it")
 
-    def _lacking(self, names: tuple[str, ...], needed: str) -> Iterator[Fault]:
+    def login_faults(self) -> Iterator[Fault]:
+        if self.host and not re.fullmatch(r"(\w[\w.-]*@)?\w[\w.-]*", self.host):
+            yield Fault("slurm", f"--host {shown(self.host)} is not [USER@]HOST", "give the port with --port")
+        if self.identity and not re.fullmatch(r"[\w./@+-]+", self.identity):
+            yield Fault("slurm", "nemo-run would split --identity at its special characters", "link it to a plain path")
 
+    def _lacking(self, names: tuple[str, ...], needed: str) -> Iterator[Fault]:
         for name in names:
             if getattr(self, name) and not getattr(self, needed):
                 yield Fault("slurm", f"{flag(name)} has no effect without {flag(needed)}", f"drop {flag(name)}")

@@ -22,8 +22,8 @@ class Login:
             command + (["-p", str(self.port)] if self.port else []) + (["-i", self.identity] if self.identity else [])
         )
 
-    def run(self, *command: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
-        return _run([*self.ssh, self.host, shlex.join(command)] if self.host else list(command), stdin)
+    def run(self, *command: str, stdin: str = "", seconds: int = SECONDS) -> subprocess.CompletedProcess[str]:
+        return _run([*self.ssh, self.host, shlex.join(command)] if self.host else list(command), stdin, seconds)
 
     def push(self, local: Path, remote: str) -> subprocess.CompletedProcess[str]:
         made = self.run("mkdir", "-p", "--", remote)
@@ -35,18 +35,19 @@ class Login:
     def _rsync(self, source: str, target: str) -> subprocess.CompletedProcess[str]:
         options = ["--recursive", "--times", "--protect-args", "--rsh", shlex.join(self.ssh)]
         options += [f"--exclude={name}" for name in ("__pycache__", "/checkpoints", "/compiled", "/exports", "/index")]
+        options.append("--exclude=/encoded")
         return _run(["rsync", *options, source, target], "")
 
 
-def _run(command: list[str], stdin: str) -> subprocess.CompletedProcess[str]:
+def _run(command: list[str], stdin: str, seconds: int = SECONDS) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
-            command, input=stdin, capture_output=True, text=True, errors="surrogateescape", timeout=SECONDS
+            command, input=stdin, capture_output=True, text=True, errors="surrogateescape", timeout=seconds
         )
     except FileNotFoundError:
         return subprocess.CompletedProcess(command, NOT_FOUND, "", f"{command[0]} is not installed")
     except subprocess.TimeoutExpired:
-        return subprocess.CompletedProcess(command, UNREACHABLE, "", f"{command[0]} gave no answer in {SECONDS} s")
+        return subprocess.CompletedProcess(command, UNREACHABLE, "", f"{command[0]} gave no answer in {seconds} s")
 
 
 def complaint(done: subprocess.CompletedProcess[str]) -> str:

@@ -32,7 +32,7 @@ def dispatch(typed: list[str]) -> int:
     if arguments[0] == "--version":
         print(recipes.__version__)
         return 0
-    as_json = "--json" in arguments and not {"-h", "--help"} & set(arguments)
+    as_json = "--json" in arguments and not {"-h", "--help", "--help-all"} & set(arguments)
     report: dict[str, Any] = {"state": "checked", "faults": [], "warnings": [], "plan": None, "estimate": None}
     secrets |= {SECRETS_TAKEN: " ".join(secrets)} if secrets else {}
     try:

@@ -36,6 +36,7 @@ FOR_TRAINING = (
     "save_seconds",
     "loader_processes",
     "caption_dropout",
+    "encode_once",
     "val_data",
     "val_fraction",
     *OF_THE_NOISE,
@@ -139,7 +140,11 @@ def _parse(family: Family, arguments: list[str]) -> tuple[Command, Output]:
     if "data_version" not in kept and cache.is_cache(out := absolute(own["out"])):  # finish it as it was started
         kept["data_version"] = cache.read_manifest(out).data_version
     flags = replace(
-        command, values=kept | {"memory_check": False, "save": False}, config=None, cluster=None, faults=merged.faults
+        command,
+        values=kept | {"memory_check": False, "save": False, "max_steps": 1},
+        config=None,
+        cluster=None,
+        faults=merged.faults,
     )
     return flags, make_part(Output, own)
 

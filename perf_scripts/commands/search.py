@@ -7,9 +7,9 @@ from typing import Any
 
 from perf_scripts.planning.parser import Parser, parse
 from perf_scripts.planning.verdict import judge, recipe_for_any_machine
-from perf_scripts.sizing.search import Found, search
 from recipes.api.recipe import Recipe
 from recipes.checks import faults_of
+from recipes.checks.search import Found, search
 from recipes.estimate.devices import devices, size
 from recipes.spec.family import Family, family_names, find_family
 from recipes.spec.faults import RecipeError, did_you_mean, either, refusal, shown
@@ -26,12 +26,13 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
         raise refusal("value", f"--top takes 1 to 10,000, not {parsed.top}", "--top 10")
     family, flags = _family_of(parsed.model), ["--model", parsed.model, *flags]
     base = recipe_for_any_machine(family, parse(family, flags))
-    if (device := devices().get(base.hardware.gpu)) is None:
+    if base.hardware.gpu not in devices():
         fix = did_you_mean(base.hardware.gpu, devices(), f"--gpu {either(devices())}")
         raise refusal(
             "gpu", f"the speed of {shown(base.hardware.gpu)} is not known", f"{fix} (or list it in devices.yaml)"
         )
-    if not (found := list(islice(search(base, device), parsed.top))):
+    sound = (each for each in search(base) if not faults_of(each.plan, read_files=False))
+    if not (found := list(islice(sound, parsed.top))):
         raise RecipeError([fault for fault in faults_of(base) if fault.rule != "state-fits"] or _none(base).faults)
     layouts = [_describe(each, base, flags) for each in found]
     # The flags that a search only passes on, such as the data's and Slurm's, are checked once.
@@ -61,7 +62,7 @@ def _none(base: Recipe) -> RecipeError:
 
 
 def _describe(found: Found, base: Recipe, flags: list[str]) -> dict[str, Any]:
-    recipe = found.recipe
+    recipe = Recipe.of(found.plan)
     device = {"gpu": recipe.hardware.gpu, "num_gpus": recipe.hardware.num_gpus}
     chosen = [as_typed(name, value) for name, value in {**device, **found.settings}.items() if not base.was_given(name)]
     return {

@@ -9,8 +9,9 @@ from typing import Any
 
 from launchers.run_folder import RunFolder
 from perf_scripts.planning.parser import Command, all_options, sections
+from recipes.checks.fitting import fitted
 from recipes.files.paths import absolute
-from recipes.resolving.defaults import resolve
+from recipes.resolving.defaults import LENGTHS, resolve
 from recipes.spec.family import Family
 from recipes.spec.faults import Fault, RecipeError, did_you_mean, refusal, shown
 from recipes.spec.options import Option, assignments, options_of
@@ -72,10 +73,12 @@ def _resume(family: Family, merged: Merged, run: Path) -> None:
     }
     if "num_gpus" in merged.values:
         values["gpus_per_node"] = None
-    if "max_steps" in merged.values or "epochs" in merged.values:
-        values |= {"max_steps": None, "epochs": None}
+    if merged.values.keys() & LENGTHS:
+        values |= dict.fromkeys(LENGTHS)
     elif values.get("max_steps"):  # the data has changed, and the schedule stays
-        values["epochs"] = None
+        values |= dict.fromkeys(LENGTHS[1:])
+    if merged.values.keys() & {"warmup_steps", "warmup_ratio"}:
+        values |= {"warmup_steps": None, "warmup_ratio": None}
     if saved.custom.customize and (copy := saved.custom.copy_in(run)).exists():
         values["customize"] = f"{copy}:{saved.custom.function}"
     for name, value in values.items():
@@ -150,7 +153,9 @@ def _settings(
         elif name != "family":
             meant = meant_by(name, [*keys, "model"])
             fix = (
-                f"did you mean {meant}?" if meant else "drop it; the keys are the flags of --help, with their sections"
+                f"did you mean {meant}?"
+                if meant
+                else "drop it; the keys are the flags of --help-all, with their sections"
             )
             faults.append(Fault("unknown-option", f"{source} has the unknown key {shown(key)}", fix))
     return {name: value for name, value in values.items() if value is not None}
@@ -172,7 +177,7 @@ def _from_plan(family: Family, saved: Plan, path: Path) -> dict[str, Any]:
     renewed = [name for name in RENEWED if saved.origin(name) == "default"]
     pinnable = {name for name, value in settings.items() if value is not None and name not in renewed}
     for _ in all_options(family):  # pinning one value can move another
-        again = resolve(family, preset, values)
+        again = fitted(resolve(family, preset, values))
         moved = [name for name, value in again.settings.items() if value != settings[name] and name in pinnable]
         if not moved:
             break

@@ -21,6 +21,7 @@ SECRET_FLAGS = {
     "HF_TOKEN": ("--hf-token", "-hf", "--hf_token"),
     "WANDB_API_KEY": ("--wandb-key", "-wdk", "--wandb_key"),
 }
+HELP_ALL = "--help-all"
 SECRETS_TAKEN = "MEGARECIPES_SECRETS"  # names the variables that those flags set
 
 
@@ -93,6 +94,8 @@ class Command:
 class Parser(argparse.ArgumentParser):
     """Parses the options of `groups`, and --json. Other arguments are added as to any argparse parser."""
 
+    full_help = "--help"  # the flag that lists all others
+
     def __init__(self, command: str, summary: str | None, groups: Mapping[str, Iterable[Option]] | None = None) -> None:
         super().__init__(prog=f"megarecipes {command}", description=summary, allow_abbrev=False)
         self.groups = {title: tuple(options) for title, options in (groups or {}).items()}
@@ -117,7 +120,7 @@ class Parser(argparse.ArgumentParser):
 
     def respelled(self, arguments: Sequence[str]) -> list[str]:
         """The arguments with our flags in place of those of other tools."""
-        return respelled(arguments, {JSON.flag, "--help", *self.by_flag}, self.options)
+        return respelled(arguments, {JSON.flag, "--help", HELP_ALL, *self.by_flag}, self.options)
 
     def command(self, arguments: list[str]) -> Command:
         """Read the options. Unknown and contradictory flags become faults, so that one refusal can list them all."""
@@ -169,13 +172,44 @@ class Parser(argparse.ArgumentParser):
         return rewritten
 
     def _unknown_flags(self, words: list[str]) -> list[Fault]:
-        known = ["--help", JSON.flag, *self.by_flag]
+        known = ["--help", HELP_ALL, JSON.flag, *self.by_flag]
         flags = [word.partition("=")[0] for word in words if word.startswith("-")]
         # Beside an unknown flag, a bare word is most likely its value.
         return [
-            Fault("usage", f"unknown argument {shown(word)}", fix_for_unknown(word, known, f"see {self.prog} --help"))
+            Fault(
+                "usage",
+                f"unknown argument {shown(word)}",
+                fix_for_unknown(word, known, f"see {self.prog} {self.full_help}"),
+            )
             for word in flags or words
         ]
+
+
+class FamilyParser(Parser):
+    """Its --help has examples and the usual flags. --help-all has every flag, with its default."""
+
+    full_help = HELP_ALL
+
+    def __init__(self, command: str, summary: str, groups: Mapping[str, Iterable[Option]]) -> None:
+        super().__init__(command, summary, groups)
+        self.family = command
+        self.add_argument(HELP_ALL, action="help", help="list every flag, with its default")
+        self.shows_all = False
+
+    def command(self, arguments: list[str]) -> Command:
+        self.shows_all = HELP_ALL in arguments
+        return super().command(arguments)
+
+    def format_help(self) -> str:
+        from perf_scripts.planning.help import short_help, with_default
+
+        family = find_family(self.family)
+        if not self.shows_all:
+            return short_help(family, self.options, placeholder_of)
+        groups = {title: [with_default(each, family) for each in options] for title, options in self.groups.items()}
+        whole = Parser(self.family, f"{self.description} Defaults are those of {family.presets[0].name}.", groups)
+        whole.usage, whole.epilog = self.usage, self.epilog
+        return whole.format_help()
 
 
 def sections(family: Family) -> dict[str, type]:
@@ -199,7 +233,7 @@ def family_parser(family: Family) -> Parser:
     ]
     groups = {"run": (model_option(f"{presets}; when unset, the largest that fits"), *COMMAND_OPTIONS, *secrets)}
     summary = f"{family.summary}. Unset flags follow the preset and each other; --dry-run shows how."
-    parser = Parser(
+    parser = FamilyParser(
         family.name, summary, groups | {title: options_of(part) for title, part in sections(family).items()}
     )
     parser.usage = "%(prog)s [flags]"

@@ -5,6 +5,8 @@ import os
 import shutil
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from math import ceil
 from typing import Any
 
 from launchers.machine import build_faults, detected_options, disk_faults, idle_gpus, launch_faults, machine_faults
@@ -14,7 +16,6 @@ from launchers.settings import Launch
 from launchers.slurm.checks import job_faults
 from launchers.slurm.cluster import Cluster
 from launchers.slurm.findings import Findings
-from launchers.slurm.mounts import input_paths
 from launchers.slurm.preflight import cluster_faults, within_nodes
 from launchers.slurm.script import sbatch_script
 from perf_scripts.planning.config import Merged, merge
@@ -22,27 +23,33 @@ from perf_scripts.planning.parser import SECRETS_TAKEN, Command, all_options
 from perf_scripts.sizing.settings import Sizing
 from recipes.api.recipe import Recipe
 from recipes.checks import faults_of, warnings_of
-from recipes.checks.downloads import download_faults, downloads, fetch_tokenizer, uncached
+from recipes.checks.downloads import download_faults, downloads, uncached
+from recipes.checks.fitting import fitted
 from recipes.checks.hardware import MOST_CPU_PARAMETERS
 from recipes.checks.installed import stack_faults, version_of
 from recipes.checks.samples import has_samples
+from recipes.checks.saving import first_step
 from recipes.checks.toolchain import OF_A_PYTHON, TOOLS, toolchain_faults
 from recipes.datasets.summary import summary_of
 from recipes.estimate.devices import vendor_of
 from recipes.estimate.peak import fits
-from recipes.files.memo import remembered
+from recipes.estimate.step_time import as_duration, run_seconds
+from recipes.files.memo import from_memory, remembered
 from recipes.resolving.defaults import resolve
 from recipes.resolving.presets import preset_for
 from recipes.resolving.rehearsal import not_exercised, rehearsal_of
 from recipes.spec.accelerators import NVIDIA
 from recipes.spec.data import Text
-from recipes.spec.family import Family
-from recipes.spec.faults import Fault, RecipeError, refusal, some
+from recipes.spec.family import Family, find_family
+from recipes.spec.faults import Fault, RecipeError, plural, refusal, some
 from recipes.spec.fixes import any_of, drop
 from recipes.spec.options import BOOLEAN_WORDS, accept, flag, make_part, options_of
 from recipes.spec.parts import AUTO, CPU
 from recipes.spec.plan import GIVEN, Plan
+from recipes.stored.hub import fetching
 from recipes.stored.plans import plan_as_json
+
+READ_THERE = {"data", "init_from", "init_adapter", "resume"}  # the paths from whose files other options follow
 
 
 @dataclass
@@ -100,19 +107,29 @@ def judge(family: Family, command: Command, is_trial: bool = False) -> Verdict:
         paths = ["overlay", *(name for name, option in family.options.items() if option.path)]
         given |= {name: values[name] for name in paths if name in given}
         launch = replace(launch, overlay=given.get("overlay"))
-    recipe, reason = _recipe(family, merged, given, cluster, faults)
-    recipe, doubts = _size_batch(recipe, given, launch, faults)
-    with _as_for_the_workers(launch):  # for the rules about them
-        is_remote = cluster and cluster.host
-        if not (is_remote or is_trial or launch.skip_import_checkpoint):
+    with _as_for_the_workers(launch), fetching(not launch.skip_import_checkpoint):  # for the rules about them
+        is_remote = bool(cluster and cluster.host)
+        unread = (
+            _read_on_the_cluster(family, merged, given, cluster, launch, faults) if is_remote and not is_trial else []
+        )
+        with from_memory() if is_remote else contextlib.nullcontext():
+            given |= _as_found_there(family, given) if is_remote else {}
+            recipe, reason = _recipe(family, merged, given, cluster, faults)
+        recipe, doubts = _size_batch(recipe, given, launch, faults)
+        if recipe.data.path and not (is_remote or is_trial):
+            from recipes.resolving.data import fetch_tokenizer  # only when there is data, to keep a dry run quick
+
             fetch_tokenizer(recipe)
         found = faults_of(recipe, read_files=not is_remote, read_samples=not is_trial)
+    (doubts if command.dry_run else faults).extend(unread)  # a dry run may be made away from the cluster's network
     # Defaults stand in for the values that were refused, and faults of theirs would only mislead.
     refused = values.keys() - given.keys()
     faults += [fault for fault in found if refused.isdisjoint(fault.options)]
     if command.show_samples is not None and not recipe.data.path and "data" not in refused:
         faults.append(Fault("usage", "--show-samples needs --data", drop("show_samples")))
     warnings = [] if is_trial else warnings_of(recipe) + doubts + idle_gpus(recipe)
+    if not (faults or is_trial or unread):
+        (warnings if command.dry_run or command.rehearse else faults).extend(_unknown_length(recipe))
     verdict = Verdict(recipe, launch, cluster, faults + list(launch.faults()), warnings, reason)
     with _as_for_the_workers(launch):  # which may move the Hugging Face cache
         if cluster:
@@ -134,6 +151,38 @@ def judge(family: Family, command: Command, is_trial: bool = False) -> Verdict:
         else:
             _ask_the_machines(verdict, submits=not command.write_only, is_trial=is_trial)
     return verdict
+
+
+def _read_on_the_cluster(
+    family: Family, merged: Merged, given: dict[str, Any], cluster: Cluster | None, launch: Launch, faults: list[Fault]
+) -> list[Fault]:
+    """Add the faults of the plan's files there to `faults`. Returns why they could not be read, if so."""
+    options = {name: value for name, value in given.items() if name in family.options and name != "customize"}
+    if not (cluster and options.keys() & READ_THERE) or faults or list(cluster.login_faults()):
+        return []
+    from launchers.slurm.reading import NotRead, read_there  # only here, to keep a dry run quick
+
+    usual = "tiny" if given.get("gpu") == CPU and "init_from" not in given else None
+    model = family.preset(merged.values["model"]).name if "model" in merged.values else usual
+    try:
+        faults += read_there(cluster, family.name, model, options, launch.overlay)
+    except NotRead as error:
+        return [error.fault]
+    return []
+
+
+def _as_found_there(family: Family, given: dict[str, Any]) -> dict[str, Any]:
+    paths = {name: given[name] for name, option in family.options.items() if option.path and name in given}
+    return {name: remembered(("path", path), partial(str, path)) for name, path in paths.items()}
+
+
+def _unknown_length(recipe: Recipe) -> Iterator[Fault]:
+    """A full preset on real data is not run for a number of steps that nothing chose."""
+    is_full = not find_family(recipe.family).preset(recipe.model).is_twin
+    if is_full and recipe.data.path and recipe.origin("max_steps") == "default":
+        message = "the length of the run follows the size of --data, which could not be counted"
+        fix = "give --max-steps; or, where the data is, install '.[data]' and the tokenizer, and drop --no-data-check"
+        yield Fault("length", message, fix)
 
 
 def _why_no_samples(verdict: Verdict) -> str | None:
@@ -204,7 +253,7 @@ def _recipe(
             plan, reason = resolve(family, family.preset(merged.values["model"]), given, detected), None
         except RecipeError as error:
             raise RecipeError([*error.faults, *faults]) from None
-    elif published := preset_for(family, given) if not (cluster and cluster.host) else None:
+    elif published := preset_for(family, given):
         preset, dimensions = published
         plan, reason = resolve(family, preset, given, detected | dimensions), "--init-from has its architecture"
         if not (cluster or detected or "gpu" in given) and plan.architecture.parameters <= MOST_CPU_PARAMETERS:
@@ -215,17 +264,21 @@ def _recipe(
     else:
         plan, reason = _largest_that_fits(family, given, detected)
     origins = tuple((name, merged.origins[name] if name in given else origin) for name, origin in plan.origins)
-    return Recipe.of(replace(plan, origins=origins)), reason
+    return Recipe.of(fitted(replace(plan, origins=origins))), reason
 
 
 def _largest_that_fits(family: Family, given: dict[str, Any], detected: dict[str, Any]) -> tuple[Plan, str]:
-    twin = resolve(family, family.preset("tiny"), given, detected)
-    if twin.hardware.is_cpu:
-        return twin, "CPU ranks were asked for" if "gpu" in given else "no GPU was found"
-    full = [resolve(family, preset, given, detected) for preset in family.presets if not preset.is_twin]
-    if fitting := [plan for plan in full if fits(plan)]:
-        return max(fitting, key=lambda plan: plan.architecture.parameters), "it is the largest preset that fits"
-    return twin, "no larger preset fits"
+    preset, reason = family.preset("tiny"), "no larger preset fits"
+    if resolve(family, preset, given, detected, reads_samples=False).hardware.is_cpu:
+        reason = "CPU ranks were asked for" if "gpu" in given else "no GPU was found"
+    elif given.get("data") and given.get("finetune", "none") != "none":  # whose weights it is must not follow the GPU
+        preset, reason = family.presets[0], "it is the family's first"
+    else:
+        full = (each for each in family.presets if not each.is_twin)
+        if fitting := [each for each in full if fits(resolve(family, each, given, detected, reads_samples=False))]:
+            preset = max(fitting, key=lambda each: each.architecture.parameters)
+            reason = "it is the largest preset that fits"
+    return resolve(family, preset, given, detected), reason
 
 
 def _plan_for_slurm(verdict: Verdict, cluster: Cluster, is_trial: bool) -> None:
@@ -238,15 +291,25 @@ def _plan_for_slurm(verdict: Verdict, cluster: Cluster, is_trial: bool) -> None:
         verdict.sbatch = sbatch_script(recipe, cluster, launch)
         findings = Findings.remembered(cluster, launch)
         verdict.warnings += findings.warnings(recipe, cluster) if findings else []
+        verdict.warnings += _time_warnings(recipe, cluster)
     if cluster.host and (secrets := os.getenv(SECRETS_TAKEN, "").split()):
         message = f"{' and '.join(secrets)} would have to be written to a file to reach {cluster.host}"
         verdict.faults.append(Fault("secret", message, "log in to the service there, and drop the flag"))
-    if cluster.host and input_paths(recipe):
-        message = f"{some(input_paths(recipe))} will be checked to exist on {cluster.host}, but not read"
-        verdict.warnings.append(Fault("remote-files", message, "run this with --dry-run there, to check each file"))
+    if cluster.host and recipe.data.path:
+        message = f"the samples of --data are counted on {cluster.host}, but a bad one is not named before the job"
+        verdict.warnings.append(Fault("remote-files", message, "run this with --dry-run there, to check each sample"))
     if cluster.host and (names := [each.name for each in downloads(recipe)]):
         message = f"the job downloads {some(names)}, unless the cluster's cache has it"
         verdict.warnings.append(Fault("download", message, "where nodes have no network, launch from the login node"))
+
+
+def _time_warnings(recipe: Recipe, cluster: Cluster) -> Iterator[Fault]:
+    starts = 1 + cluster.most_requeues if recipe.saving.save else 1
+    if (seconds := run_seconds(recipe, first_step(recipe))) and seconds > starts * cluster.limit_seconds:
+        covered = f"{plural(starts, 'start')} of --time-limit {cluster.time_limit} cannot cover that"
+        needed = f"; or --requeues {ceil(1.5 * seconds / cluster.limit_seconds)}" if recipe.saving.save else ""
+        message = f"the run is modelled to take {as_duration(seconds)}, and {covered}"
+        yield Fault("duration", message, f"a longer --time-limit{needed}")
 
 
 def _rehearse(verdict: Verdict, is_trial: bool) -> None:
@@ -270,10 +333,12 @@ def _look_ahead(verdict: Verdict) -> None:
         verdict.faults += _python_faults(verdict, OF_A_PYTHON)
     absent = (
         download_faults(recipe, fetch=False)
-        if (cluster or verdict.launch.skip_import_checkpoint) and not verdict.faults
+        if (cluster or verdict.launch.skip_import_checkpoint or recipe.saving.init_from) and not verdict.faults
         else []
     )
-    if verdict.launch.skip_import_checkpoint or BOOLEAN_WORDS.get(os.getenv("HF_HUB_OFFLINE", "").lower()):
+    if verdict.launch.skip_import_checkpoint or (
+        cluster and BOOLEAN_WORDS.get(os.getenv("HF_HUB_OFFLINE", "").lower())
+    ):
         verdict.faults += absent
     else:
         verdict.warnings += [replace(each, fix="none; the launch fetches it before it submits") for each in absent]

@@ -9,7 +9,6 @@ from perf_scripts.planning.config import merge, option_keys, parsed_value
 from perf_scripts.planning.parser import Command
 from perf_scripts.planning.verdict import Verdict, judge
 from perf_scripts.sweeps.matrix import name_of
-from recipes.estimate.devices import GB
 from recipes.spec.family import Family, family_names, find_family
 from recipes.spec.faults import Fault, RecipeError, did_you_mean, either, refusal, shown
 from recipes.spec.options import flag
@@ -18,7 +17,6 @@ from recipes.spec.saving import SAVE_OPTIONS
 
 # These belong to the sweep as a whole.
 SHARED = ("log_dir", "launcher", "detach")
-DOUBT = 0.1  # how far an estimate may exceed the device before its cell is given up
 
 
 @dataclass(eq=False)
@@ -98,7 +96,7 @@ class Checker:
             verdict.faults.append(
                 Fault("sweep", "each run would overwrite the last one's snapshots", "drop --memory-profile-dir")
             )
-        if faults := verdict.faults or _too_large(verdict):
+        if faults := verdict.faults:
             raise RecipeError(faults)
         return verdict
 
@@ -121,7 +119,7 @@ def _values(family: Family, command: Command, settings: dict[str, Any]) -> dict[
         if key == "family":
             continue
         if key not in (*keys, "model"):
-            fix = did_you_mean(key, [*keys, "model"], "drop it; --help lists the options")
+            fix = did_you_mean(key, [*keys, "model"], "drop it; --help-all lists the options")
             raise refusal("unknown-option", f"{family.name} has no option {shown(key)}", fix)
         name = keys[key].name if key in keys else key
         if name in SHARED:
@@ -130,16 +128,3 @@ def _values(family: Family, command: Command, settings: dict[str, Any]) -> dict[
             raise refusal("repeated", f"{flag(name)} is both varied and given", "keep one")
         values[name] = parsed_value(keys[key], value) if key in keys else value
     return values
-
-
-def _too_large(verdict: Verdict) -> list[Fault]:
-    """A fault for a cell whose estimate is well over the device's memory.
-
-    One run only warns of that, but a sweep would spend an allocation on each repeat.
-    """
-    recipe = verdict.rehearsed or verdict.recipe
-    memory_gb = recipe.hardware.gpu_memory_gb
-    if not (memory_gb and recipe.memory.memory_check and recipe.estimate().peak_bytes > (1 + DOUBT) * memory_gb * GB):
-        return []
-    found = (warning for warning in verdict.warnings if warning.rule == "little-room")
-    return [Fault("cannot-fit", each.message, f"{each.fix}; or --no-memory-check") for each in found]

@@ -5,10 +5,12 @@ from typing import Any
 from perf_scripts.planning.verdict import Verdict
 from recipes.api.factories import make_recipe
 from recipes.api.recipe import Recipe
+from recipes.checks.saving import first_step
 from recipes.datasets.summary import summary_of
 from recipes.estimate import checkpoint_bytes
 from recipes.estimate.devices import GB, size
 from recipes.estimate.state import pooled_fraction
+from recipes.estimate.step_time import as_duration, run_seconds
 from recipes.resolving.dimensions import changes
 from recipes.resolving.rehearsal import not_exercised
 from recipes.spec.family import Family, find_family
@@ -69,14 +71,25 @@ def _samples(recipe: Recipe) -> list[tuple[str, str]]:
     return [("", "; ".join(counts)), ("", "; ".join(found.shapes))]
 
 
-def _learning(recipe: Recipe) -> str:
-    tuning, text = recipe.tuning, f"at a rate of {recipe.optimizer.lr:g}"
-    if tuning.finetune != "lora":
-        return text
-    factor, reason = recipe.architecture.exported_rank(tuning.lora_targets)
-    exported = f"; exported as rank {factor * tuning.lora_rank}, since {reason}" if factor > 1 else ""
-    separate = ", with joined layers adapted separately" if tuning.lora_separate else ""
-    return f"{text}; LoRA of rank {tuning.lora_rank}, alpha {tuning.lora_alpha:g}{separate}{exported}"
+def _learning(recipe: Recipe) -> list[tuple[str, str]]:
+    tuning, optimizer = recipe.tuning, recipe.optimizer
+    warmup = f"{plural(optimizer.warmup_steps, 'step')} of warm-up" if optimizer.warmup_steps else "no warm-up"
+    decay = "" if optimizer.lr_schedule == "constant" else f" decay to {optimizer.min_lr:g}"
+    adam = f"betas {optimizer.adam_beta1:g} and {optimizer.adam_beta2:g}, weight decay {optimizer.weight_decay:g}"
+    lines = [f"at a rate of {optimizer.lr:g}; {warmup}, then {optimizer.lr_schedule}{decay}; {adam}"]
+    if tuning.finetune == "lora":
+        factor, reason = recipe.architecture.exported_rank(tuning.lora_targets)
+        exported = f"; exported as rank {factor * tuning.lora_rank}, since {reason}" if factor > 1 else ""
+        separate = ", with joined layers adapted separately" if tuning.lora_separate else ""
+        lines.append(f"LoRA of rank {tuning.lora_rank}, alpha {tuning.lora_alpha:g}{separate}{exported}")
+    if getattr(recipe.architecture, "guidance", False):
+        lines.append(f"guidance {recipe.settings['guidance']:g}")
+    return [("" if place else "learning", line) for place, line in enumerate(lines)]
+
+
+def _duration(recipe: Recipe) -> list[tuple[str, str]]:
+    seconds = run_seconds(recipe, first_step(recipe))
+    return [("duration", f"about {as_duration(seconds)}, modelled, without start-up and saves")] if seconds else []
 
 
 def _checkpoints(recipe: Recipe) -> list[tuple[str, str]]:
@@ -110,10 +123,11 @@ def plan(verdict: Verdict) -> str:
         ),
         ("data", recipe.data.path or "synthetic batches; give --data to train on real ones"),
         *_samples(recipe),
-        ("learning", _learning(recipe)),
+        *_learning(recipe),
         ("weights", f"from {source}" if (source := saving.resume or saving.init_from) else "randomly initialized"),
         *_checkpoints(recipe),
         ("work", f"{estimate.flops_per_step:.3g} FLOPs a step"),
+        *_duration(recipe),
         *_memory(recipe),
     ]
     asked = verdict.rehearsed or recipe
@@ -121,9 +135,11 @@ def plan(verdict: Verdict) -> str:
         rows.insert(1, ("architecture", f"that of {asked.model}, with {' '.join(changed)}"))
     if recipe.custom.customize:
         rows.append(("customized", f"by {recipe.custom.customize}; the checks and the estimate do not know its effect"))
+    implied: dict[str, list[str]] = {}
     for name, value in recipe.settings.items():
         if reason := recipe.implied_by(name):
-            rows.append(("implied", f"{as_typed(name, value)}, by {reason}"))
+            implied.setdefault(reason, []).append(as_typed(name, value))
+    rows += [("implied", f"{' '.join(flags)}, by {reason}") for reason, flags in implied.items()]
     if recipe.hardware.is_cpu:
         rows += [("not exercised", what) for what in not_exercised(verdict.rehearsed or recipe)]
     warnings = f"\n\n{plural(len(verdict.warnings), 'warning')}\n{table(verdict.warnings)}" if verdict.warnings else ""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from recipes.api.recipe import Recipe
-from recipes.resolving.requests import plan_for
+from recipes.api.requests import plan_for
 from recipes.spec.family import Family
 from recipes.spec.faults import refusal
 from recipes.spec.plan import A, D

@@ -32,6 +32,7 @@ class DataKeywords(TypedDict, total=False):
     per_device_batch_size: float | None
     max_steps: int | None
     epochs: float | None
+    max_tokens: int | None
     val_every: int | None
     seed: int | None
     precision: str | None
@@ -40,6 +41,7 @@ class DataKeywords(TypedDict, total=False):
     lr_schedule: str | None
     min_lr: float | None
     warmup_steps: int | None
+    warmup_ratio: float | None
     weight_decay: float | None
     adam_beta1: float | None
     adam_beta2: float | None
@@ -113,6 +115,7 @@ class CaptionedKeywords(DataKeywords, total=False):
     text_length: int | None
     encoders: str | PathLike[str] | None
     encoded: bool | None
+    encode_once: bool | None
     buckets: bool | None
     trigger: str | None
     caption_dropout: float | None

@@ -11,10 +11,10 @@ from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
+from recipes.api.requests import replanned
 from recipes.checks import faults_of
 from recipes.files.paths import absolute
 from recipes.resolving.dimensions import dimensions
-from recipes.resolving.requests import replanned
 from recipes.spec.faults import RecipeError, refusal
 from recipes.spec.plan import Plan
 from recipes.stored.plans import plan_as_json, plan_from_json

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
 
 from recipes.api.keywords import AllKeywords
+from recipes.api.requests import replanned
 from recipes.backend.built import Build
 from recipes.checks import faults_of
 from recipes.estimate import Estimate, estimate
 from recipes.resolving.earlier import kept_by
-from recipes.resolving.requests import replanned
 from recipes.spec.faults import RecipeError
 from recipes.spec.plan import A, D, Plan
 
@@ -32,7 +32,7 @@ class Recipe(Plan[A, D]):
         if faults := faults_of(self):
             from recipes.checks.mending import with_tried_fixes  # an accepted plan has no need of it
 
-            raise RecipeError(with_tried_fixes(self, faults))
+            raise RecipeError(with_tried_fixes(self, faults, replanned))
 
     def estimate(self) -> Estimate:
         """Parameters, FLOPs a step, and bytes on the fullest device."""

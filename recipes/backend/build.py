@@ -13,6 +13,7 @@ from recipes.backend.callbacks.optional import make_callbacks, make_loggers
 from recipes.backend.callbacks.sampling import Sampler
 from recipes.backend.callbacks.start import Start
 from recipes.backend.callbacks.validation import Validator
+from recipes.backend.data.encoded import EncodeOnce
 from recipes.backend.data.module import RecipeData
 from recipes.backend.kernels.compiling import use_a_private_cache
 from recipes.backend.models.base import make_model
@@ -40,6 +41,7 @@ def build(plan: Plan, folder: Path = Path()) -> Build:
         expand_segments()
     model, optimizer = make_model(plan), make_optimizer(plan)
     optimizer.connect(model)
+    encoding = EncodeOnce(model, folder) if plan.settings.get("encode_once") else None
     start = Start(plan, folder)
     loggers = make_loggers(plan, folder, start.wandb_id)
     checkpointer = Checkpointer(plan, folder, start) if plan.saving.save else None
@@ -54,7 +56,7 @@ def build(plan: Plan, folder: Path = Path()) -> Build:
         max_steps=plan.training.max_steps,
         limit_val_batches=0,
         use_distributed_sampler=False,
-        callbacks=[*make_callbacks(plan, folder), *filter(None, [start, validator, checkpointer, sampler])],
+        callbacks=[*make_callbacks(plan, folder), *filter(None, [encoding, start, validator, checkpointer, sampler])],
         logger=loggers or False,
         log_every_n_steps=1,
         enable_checkpointing=False,

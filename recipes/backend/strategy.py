@@ -1,5 +1,6 @@
 """From a recipe to NeMo's strategy, precision plugin and optimizer."""
 
+from math import ceil
 from typing import Any
 
 import torch
@@ -7,9 +8,11 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from nemo import lightning as nl
 from nemo.lightning.pytorch.optim import CosineAnnealingScheduler, WarmupAnnealingScheduler
+from nemo.lightning.pytorch.optim.lr_scheduler import WarmupHoldAnnealScheduler
 
 from recipes.backend.kernels.adam import FusedAdam
 from recipes.backend.patches.nccl import can_register_symmetrically
+from recipes.spec.parts import WSD_DECAY
 from recipes.spec.plan import Plan
 
 FP8_RECIPES = {"ds": "delayed", "cs": "tensorwise", "mxfp8": "mxfp8", "ss": "blockwise"}
@@ -94,10 +97,17 @@ def make_optimizer(plan: Plan) -> FusedAdam:
         clip_grad=settings.clip_grad,
         use_distributed_optimizer=plan.sharding.distributed_optimizer,
     )
-    floor = settings.min_lr or 0.0
-    if settings.lr_schedule in (None, "constant") and settings.min_lr is None:
-        floor = settings.lr
-    course = {"max_steps": plan.training.max_steps, "warmup_steps": settings.warmup_steps, "min_lr": floor}
+    return FusedAdam(config=config, lr_scheduler=_scheduler(plan))
+
+
+def _scheduler(plan: Plan) -> Any:
+    settings, steps = plan.optimizer, plan.training.max_steps
+    floor = settings.lr if settings.lr_schedule == "constant" else settings.min_lr
+    if settings.lr_schedule == "wsd":
+        held = max(steps - ceil(WSD_DECAY * steps) - settings.warmup_steps, 0)
+        # NeMo takes these as shares of the run, and rounds them down to steps.
+        warmup, hold = ((count + 0.5) / steps for count in (settings.warmup_steps, held))
+        return WarmupHoldAnnealScheduler(warmup, hold, steps, min_lr=floor)
+    course = {"max_steps": steps, "warmup_steps": settings.warmup_steps, "min_lr": floor}
     is_linear = settings.lr_schedule == "linear"
-    schedule = WarmupAnnealingScheduler(**course) if is_linear else CosineAnnealingScheduler(**course, constant_steps=0)
-    return FusedAdam(config=config, lr_scheduler=schedule)
+    return WarmupAnnealingScheduler(**course) if is_linear else CosineAnnealingScheduler(**course, constant_steps=0)

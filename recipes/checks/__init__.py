@@ -47,8 +47,8 @@ def _with_tried_fix(plan: Plan, warning: Fault) -> Fault:
     if not isinstance(fix := warning.fix, Fix) or not fix.changes:
         return warning
     with from_memory():
-        known = broken_rules(plan)
-        sound = [change for change in fix.changes if broken_rules(revised(plan, change)) <= known]
+        known = broken_rules(plan, "state-fits")
+        sound = [change for change in fix.changes if broken_rules(revised(plan, change), "state-fits") <= known]
     if len(sound) == len(fix.changes):
         return warning
     return replace(warning, fix=any_of(sound, plan.settings) | fix.advice or "none was found that passes the checks")

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from math import lcm
 
-from recipes.checks.memory import state_fits
 from recipes.checks.registry import broken_rules, multiples_beside, rule
 from recipes.estimate.sizer import valid_micro_batches
 from recipes.resolving.defaults import as_fraction, revised
@@ -88,7 +87,7 @@ def _adds_up(plan: Plan) -> bool:
 
 def _broken_rules(plan: Plan) -> set[str]:
     # These two try out other recipes, and would call each other without end.
-    return broken_rules(plan, per_device_batch, state_fits)
+    return broken_rules(plan, "per-device-batch", "state-fits")
 
 
 def _obstacle(plan: Plan) -> str:

@@ -1,8 +1,11 @@
 """Rules for the data of diffusion models. The readers are imported only when there is data."""
 
+import contextlib
 import json
 import os
+import re
 from pathlib import Path
+from typing import Any
 
 from recipes.checks.registry import nearest_multiples, rule_for
 from recipes.checks.samples import findings_in_data
@@ -11,7 +14,9 @@ from recipes.models.denoiser import DenoiserPlan
 from recipes.resolving.scheduler import scheduler_of
 from recipes.spec.data import Captioned
 from recipes.spec.faults import Findings, either, shown
+from recipes.spec.fixes import drop
 from recipes.spec.options import flag
+from recipes.stored.hub import Repository, json_object
 from recipes.stored.weights import WeightsError
 
 
@@ -25,6 +30,36 @@ def image_size(plan: DenoiserPlan) -> Findings:
                 f"{flag(name)} {pixels} is not a multiple of {multiple}, the pixels that one patch covers",
                 f"{flag(name)} {nearest_multiples(pixels, multiple)}",
             )
+
+
+@rule_for(Captioned)
+def encode_once(plan: DenoiserPlan) -> Findings:
+    """Encoding once needs images or clips to encode."""
+    if plan.data.encode_once and (plan.data.encoded or not plan.data.path):
+        yield "--encode-once has no effect without images or clips in --data", drop("encode_once"), "data"
+
+
+@rule_for(Captioned, reads_files=True)
+def other_model(plan: DenoiserPlan) -> Findings:
+    """--init-from is not a model that has the preset's shapes and is trained in another way."""
+    if not (name := plan.saving.init_from) or plan.saving.resume:
+        return
+    path, model, index = Path(name), plan.architecture, dict[str, Any]()
+    is_part = re.fullmatch(r"transformer(_\d)?|unet", path.name) is not None  # of a pipeline
+    with contextlib.suppress(WeightsError):  # the rule of --init-from says so
+        file = Repository(str(path.parent) if is_part else name, fetches=False).file("", "model_index.json")
+        index = json_object(file) if file else {}
+    kind, parts = (
+        str(index.get("_class_name", "")),
+        [key for key, value in index.items() if value and value != [None] * 2],
+    )
+    clues = " ".join([*path.parts[-1 - is_part :], kind, *parts])
+    known = [what for pattern, what in model.relatives.items() if re.search(pattern, clues, re.IGNORECASE)]
+    if known or (kind and model.pipeline and not re.fullmatch(model.pipeline, kind)):
+        yield (
+            f"--init-from {name} is {[*known, f'a {kind}'][0]}, and it would be trained as {plan.model} is",
+            "name another model, since this one cannot be trained yet" + ("" if index else "; or correct its name"),
+        )
 
 
 @rule_for(Captioned, reads_files=True)

@@ -1,6 +1,5 @@
 """What a plan's workers read from the Hugging Face Hub. Nodes may have no network, so it is fetched before launch."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -38,13 +37,6 @@ def uncached(plan: Plan) -> Iterator[Download]:
             each.find(Repository(each.name, fetches=False))
         except WeightsError:
             yield each
-
-
-def fetch_tokenizer(plan: Plan) -> None:
-    """Fetch the tokenizer if that can be done, so that the rules can try the data on it. A failure is named later."""
-    if isinstance(data := plan.data, Text) and has_samples(data) and data.tokenizer:
-        with contextlib.suppress(WeightsError):
-            Repository(data.tokenizer).tokenizer()
 
 
 def download_faults(plan: Plan, fetch: bool) -> list[Fault]:

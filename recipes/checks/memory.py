@@ -1,25 +1,17 @@
 """Rules for recompute, offload, and fitting the device."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import combinations, product
-from math import gcd
 
+from recipes.checks.fitting import ways_to_fit
 from recipes.checks.registry import broken_rules, rule, warning
-from recipes.estimate.devices import GB, size
-from recipes.estimate.peak import USABLE, fits, peak
-from recipes.estimate.sizer import valid_micro_batches
-from recipes.estimate.state import fullest_stage, on_stage, state_bytes, state_within
-from recipes.files.memo import from_memory
-from recipes.resolving.defaults import FSDP_NEEDS, revised
-from recipes.spec.faults import Change, Findings, Fix
-from recipes.spec.fixes import advice, any_of, drop, use
+from recipes.estimate.devices import size
+from recipes.estimate.peak import fits, peak
+from recipes.estimate.state import on_stage
+from recipes.spec.faults import Findings
+from recipes.spec.fixes import advice, drop, use
 from recipes.spec.options import flag
-from recipes.spec.parts import REPLICA_AXES, Sharding
+from recipes.spec.parts import REPLICA_AXES
 from recipes.spec.plan import Plan
-
-PARTLY_SAVED = ("recompute_layers", "recompute_modules", "offload_layers")  # these stand in the way of full recompute
 
 
 @rule
@@ -65,89 +57,31 @@ def offload(plan: Plan) -> Findings:
 
 @rule
 def state_fits(plan: Plan) -> Findings:
-    """Weights, gradients and optimizer state fit the GPU."""
-    hardware = plan.hardware
-    if not plan.memory.memory_check or hardware.gpu_memory_gb is None:
+    """The estimated peak fits the GPU, once the options that were left unset have been chosen to make it fit."""
+    if not plan.memory.memory_check or any(plan.architecture.flaws()) or fits(plan, share=1):
         return
-    device = f"{hardware.gpu} has {size(hardware.gpu_memory_gb * GB)}"
-    if not state_within(plan, share=1):
-        state = state_bytes(plan, fullest_stage(plan))
-        terms = " + ".join(f"{size(n)} ({name.replace('_', ' ')})" for name, n in vars(state).items() if n)
-        yield (
-            f"each GPU needs {terms} = {size(state.total)}, and {device}",
-            _ways_to_fit(plan) | "--no-memory-check to try anyway",
-            "memory_check",
-            "gpu",
-            "gpu_memory_gb",
-            "num_gpus",
-            "fsdp",
-            *REPLICA_AXES,
-        )
+    held, hardware = peak(plan), plan.hardware
+    terms = " + ".join(f"{size(n)} ({name.replace('_', ' ')})" for name, n in vars(held).items() if n)
+    ways = advice("mend the other faults first") if broken_rules(plan, "state-fits") else ways_to_fit(plan)
+    yield (
+        f"each GPU needs {terms} = {size(held.total)}, and {hardware.gpu} has {hardware.gpu_memory_gb:g} GB; "
+        "no other choice of the unset options fits either",
+        (ways or advice("a smaller --model")) | "--no-memory-check to try anyway",
+        "memory_check",
+        "gpu",
+        "gpu_memory_gb",
+        "num_gpus",
+        "fsdp",
+        *REPLICA_AXES,
+    )
 
 
 @warning
 def little_room(plan: Plan) -> Findings:
-    """The estimated peak, with activations, takes more than 90% of the GPU."""
-    if state_within(plan, share=1) and not fits(plan):
+    """The estimated peak takes more than 90% of the GPU."""
+    if not fits(plan) and (fits(plan, share=1) or not plan.memory.memory_check):
+        hardware = plan.hardware
         yield (
-            f"the estimated peak is {size(peak(plan).total)}, and {plan.hardware.gpu} has "
-            f"{plan.hardware.gpu_memory_gb:g} GB",
-            _ways_to_fit(plan),
+            f"the estimated peak is {size(peak(plan).total)}, and {hardware.gpu} has {hardware.gpu_memory_gb:g} GB",
+            ways_to_fit(plan) or advice("none that fits better was found; --trace shows the allocator's own peak"),
         )
-
-
-def _ways_to_fit(plan: Plan) -> Fix:
-    """The mildest change that fits these GPUs. Failing that, the fewest more that do; and LoRA for a fine-tuning."""
-    with from_memory():
-        if broken_rules(plan, state_fits):
-            return advice("mend the other faults first")
-        if here := _fitting(plan, {}):
-            return any_of(here)
-        doubled = (_fitting(plan, {"num_gpus": plan.hardware.num_gpus << times}) for times in range(1, 8))
-        adapted = _fitting(plan, {"finetune": "lora"}) if plan.tuning.finetune == "full" else []
-        ways = any_of(next(filter(None, doubled), []) + adapted)
-    return ways or advice("megarecipes search, for a layout that fits")
-
-
-def _fitting(plan: Plan, base: Change) -> list[Change]:
-    """The first change that adds to `base`, fits, and breaks no rule; or none."""
-    start = revised(plan, base) if base else plan
-    if not state_within(replace(start, sharding=Sharding(fsdp=True)), USABLE):
-        return []  # not even with all of it sharded
-    for change in ({**base, **each} for each in _savings(start)):
-        changed = revised(plan, change)
-        is_here = changed.hardware.num_gpus == start.hardware.num_gpus
-        if change and is_here and fits(changed) and not broken_rules(changed, state_fits):
-            return [change]
-    return []
-
-
-def _savings(plan: Plan) -> Iterator[Change]:
-    """Changes that save memory and leave the losses as they are: one at a time, then two, and so on."""
-    layout = plan.parallelism
-    smaller = [count for count in valid_micro_batches(plan) if count < plan.batch.micro_batch_size]
-    settings = plan.settings
-    sharded = {name: None for name in FSDP_NEEDS if plan.was_given(name) and not settings[name]} | {"fsdp": True}
-    recomputed = {name: None for name in PARTLY_SAVED if plan.was_given(name)} | {"recompute": "full"}
-    kinds: list[Sequence[Change]] = [
-        [{"micro_batch_size": count} for count in dict.fromkeys(smaller[-1:] + smaller[:1])],
-        [] if plan.sharding.fsdp or layout.pp * layout.ep > 1 else [sharded],
-        [] if plan.sharding.distributed_optimizer else [{"distributed_optimizer": True}],
-        list(_splits(plan)),
-        [] if {**settings, **recomputed} == settings else [recomputed],
-    ]
-    for count in range(len(kinds) + 1):
-        for chosen in combinations(kinds, count):
-            yield from ({name: value for each in parts for name, value in each.items()} for parts in product(*chosen))
-
-
-def _splits(plan: Plan) -> Iterator[Change]:
-    """The parallel sizes of up to eight times the plan's that divide both the model and the devices."""
-    layout, model = plan.parallelism, plan.architecture
-    experts, _ = model.expert_dimensions() or (1, 0)
-    wholes = {"cp": 0, "tp": gcd(*model.split_dimensions().values()), "pp": model.pipeline_layers, "ep": experts}
-    for factor, (name, whole) in product((2, 4, 8), wholes.items()):
-        replica = factor * (layout.expert_replica_size if name == "ep" else layout.replica_size)
-        larger = factor * getattr(layout, name)
-        if name not in model.ruled_out and whole % larger == 0 and plan.hardware.num_gpus % replica == 0:
-            yield {name: larger}

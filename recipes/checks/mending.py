@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from recipes.checks import faults_of
 from recipes.checks.costs import COSTS, OTHER_DEVICES, cost_of_change, cost_of_result
 from recipes.files.memo import from_memory
-from recipes.resolving.requests import replanned
 from recipes.spec.family import find_family
 from recipes.spec.faults import Change, Fault, Fix, RecipeError
 from recipes.spec.fixes import any_of, as_fix
@@ -50,7 +49,7 @@ def mend(faults: Sequence[Fault], check: Callable[[Change], Trial], options: Map
         return Mended(tried, found, search.root.plan)
 
 
-def with_tried_fixes(plan: Plan, faults: Sequence[Fault]) -> list[Fault]:
+def with_tried_fixes(plan: Plan, faults: Sequence[Fault], replanned: Callable[[Plan, Change], Plan]) -> list[Fault]:
     """The faults of a plan that was made in Python, each with a fix that holds."""
 
     def check(change: Change) -> Trial:

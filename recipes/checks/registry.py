@@ -60,9 +60,9 @@ def warning(check: Check) -> Check:
     return check
 
 
-def broken_rules(plan: Plan, *skipped: Check) -> set[str]:
+def broken_rules(plan: Plan, *skipped: str) -> set[str]:
     """The names of the rules that refuse a plan, of those that read no file."""
-    rules = (each for each in RULES if each.refuses and not each.reads_files and each.check not in skipped)
+    rules = (each for each in RULES if each.refuses and not each.reads_files and each.name not in skipped)
     return {each.name for each in rules if each.apply(plan)}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from recipes.checks.registry import findings_of, rule, rule_for, warning
 from recipes.files.memo import remembered
+from recipes.spec.family import find_family
 from recipes.spec.faults import Findings, RecipeError, some
 from recipes.spec.options import as_typed, flag, options_of
 from recipes.spec.plan import DETECTED, SHARED_PARTS, Plan
@@ -49,6 +50,9 @@ NEUTRAL_OPTIONS = {
     "micro_batch_size",
     "per_device_batch_size",
     "epochs",
+    "max_tokens",
+    "warmup_ratio",
+    "encode_once",
     "val_every",
     "val_data",
     "data_check",
@@ -74,7 +78,9 @@ def init_from(plan: Plan) -> Findings:
     name = plan.saving.init_from
     if not name or plan.saving.resume:
         return
-    if not (source := source_of(plan)):
+    preset = find_family(plan.family).preset(plan.model)
+    is_usual = name == preset.published and plan.architecture == preset.architecture.for_data(plan.data)
+    if not (source := source_of(plan, fetches=not is_usual)):
         yield (
             f"neither transformers nor diffusers has {plan.model}" + (" with this --arch" if plan.custom.arch else ""),
             "drop --init-from",
@@ -86,7 +92,8 @@ def init_from(plan: Plan) -> Findings:
         elif source.is_local:
             yield from _tensor_faults(plan, source)
     except NotCachedError as error:
-        yield str(error), f"run `hf download {name}` where there is a network, into that cache; or name a folder"
+        if not is_usual:  # whose config is known to be the preset's; the launch fetches it
+            yield str(error), f"run `hf download {name}` where there is a network, into that cache; or name a folder"
     except WeightsError as error:
         other = "give the --model that it is, or " if source.is_single_file and source.published.subfolder else ""
         yield str(error), f"{other}name a folder that save_pretrained wrote, or a Hugging Face id"
@@ -167,6 +174,11 @@ def _saved(plan: Plan) -> tuple[int, Plan] | None:
         return (checkpoint.step, checkpoint.plan) if checkpoint else None
     except RecipeError:
         return None
+
+
+def first_step(plan: Plan) -> int:
+    """The steps that a resumed run has behind it."""
+    return saved[0] if (saved := _saved(plan)) else 0
 
 
 def _changed_dimensions(old: dict[str, Any], new: dict[str, Any], prefix: str) -> Iterator[str]:

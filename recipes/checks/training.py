@@ -1,20 +1,28 @@
 """Rules for the learning rate and fine-tuning."""
 
 from recipes.checks.registry import rule, warning
-from recipes.spec.faults import Findings
-from recipes.spec.fixes import drop, use
+from recipes.resolving.course import BY_SIZE
+from recipes.resolving.defaults import LENGTHS
+from recipes.spec.data import Text
+from recipes.spec.family import find_family
+from recipes.spec.faults import Findings, plural
+from recipes.spec.fixes import advice, drop, use
 from recipes.spec.options import as_typed, flag
 from recipes.spec.plan import Plan
+
+FEW_STEPS = 20
 
 
 @rule
 def schedule(plan: Plan) -> Findings:
     """The learning rate decays downwards, and warm-up ends before the run does."""
     optimizer, steps = plan.optimizer, plan.training.max_steps
-    if optimizer.min_lr is not None and optimizer.min_lr > optimizer.lr:
+    if optimizer.min_lr > optimizer.lr:
         yield f"--min-lr {optimizer.min_lr:g} is above --lr {optimizer.lr:g}", use(min_lr=optimizer.lr / 10), "lr"
-    if optimizer.min_lr is not None and optimizer.lr_schedule == "constant":
+    if plan.was_given("min_lr") and optimizer.lr_schedule == "constant":
         yield "--min-lr has no effect on a constant rate", use(lr_schedule="cosine")
+    if plan.was_given("warmup_steps") and optimizer.warmup_ratio is not None:
+        yield "--warmup-steps and --warmup-ratio both set the warm-up", drop("warmup_ratio") | drop("warmup_steps")
     if optimizer.warmup_steps >= steps:
         yield (
             f"--warmup-steps {optimizer.warmup_steps} outlasts --max-steps {steps}",
@@ -38,26 +46,59 @@ def freeze(plan: Plan) -> Findings:
         yield f"{as_typed('freeze', frozen)} leaves the later pipeline stages nothing to train", use(pp=1)
 
 
-@warning
-def seeded_weights(plan: Plan) -> Findings:
-    """Fine-tuning has weights to start from."""
-    if plan.tuning.finetune != "none" and not plan.saving.init_from:
-        yield "fine-tuning starts from seeded weights, not from a trained model", "--init-from FOLDER_OR_ID"
+def _starts_at_random(plan: Plan) -> bool:
+    return plan.tuning.finetune != "none" and not (plan.saving.init_from or plan.saving.resume)
+
+
+def _is_real(plan: Plan) -> bool:
+    """Whether the run is meant to give a model, and is no benchmark or rehearsal."""
+    return bool(plan.data.path) and not find_family(plan.family).preset(plan.model).is_twin
 
 
 @rule
-def epochs(plan: Plan) -> Findings:
-    """--epochs needs data that can be counted here, and stands in place of --max-steps."""
-    if plan.training.epochs is None or plan.implied_by("max_steps"):
-        return
-    if plan.was_given("max_steps"):
-        yield "--epochs and --max-steps both set the length of the run", drop("max_steps")
-    else:
+def trained_weights(plan: Plan) -> Findings:
+    """Fine-tuning a full preset on --data starts from trained weights."""
+    if _starts_at_random(plan) and _is_real(plan):
+        resized = " at these sizes" if find_family(plan.family).preset(plan.model).published else ""
         yield (
-            "--epochs needs --data that can be read and counted on this machine",
-            "drop --epochs, and give --max-steps",
+            f"{plan.model}{resized} has no published weights to fine-tune",
+            advice("give --init-from a folder or a Hugging Face id; or drop --finetune, to pretrain"),
+            "init_from",
+        )
+
+
+@warning
+def seeded_weights(plan: Plan) -> Findings:
+    """A benchmark or a tiny model is fine-tuned from random weights."""
+    if _starts_at_random(plan) and not _is_real(plan):
+        yield (
+            "fine-tuning starts from randomly initialized weights, not from a trained model",
+            "--init-from FOLDER_OR_ID",
+        )
+
+
+@rule
+def length(plan: Plan) -> Findings:
+    """One of --max-steps, --epochs and --max-tokens sets the length. The last two need something to count."""
+    given = [name for name in LENGTHS if plan.was_given(name)]
+    if len(given) > 1:
+        yield f"{' and '.join(map(flag, given))} both set the length of the run", drop(given[0])
+    elif plan.training.max_tokens and not isinstance(plan.data, Text):
+        yield f"--max-tokens is for language models, and {plan.model} is none", drop("max_tokens")
+    elif given and given != ["max_steps"] and not plan.implied_by("max_steps"):
+        yield (
+            f"{flag(given[0])} needs --data that can be read and counted",
+            f"drop {flag(given[0])}, and give --max-steps",
             "data",
         )
+
+
+@warning
+def few_steps(plan: Plan) -> Findings:
+    """The data is enough for 20 steps at the smallest batch that the layout takes."""
+    if plan.implied_by("max_steps") == BY_SIZE and (steps := plan.training.max_steps) < FEW_STEPS:
+        message = f"--data makes only {plural(steps, 'step')} at a global batch of {plan.batch.global_batch_size}"
+        yield message, "fewer GPUs, for a smaller batch; or more --epochs"
 
 
 @rule

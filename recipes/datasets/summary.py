@@ -42,6 +42,9 @@ class Summary:
     validation_samples: int = 0
     sequences: int | None = None  # the places in a batch that an epoch fills
     epochs: float | None = None
+    tokens: int | None = None  # in an epoch, without padding
+    longest: int | None = None  # the tokens of the longest sample
+    most_image_tokens: int | None = None  # in one sequence
     padding_fraction: float | None = None
     truncated: int | None = None
     shapes: list[str] = field(default_factory=list)  # what the samples are made into, in words

@@ -18,6 +18,7 @@ from recipes.datasets.index.scratch import key_of, path_of, scratch
 from recipes.datasets.index.stamps import files_below, state_of, suffix_of
 from recipes.datasets.index.store import stamp_of, stored
 from recipes.datasets.reader import Facts, Note, Reader
+from recipes.spec.data import OF_THE_NOISE
 from recipes.spec.faults import Finding, first_of, plural, shown, some
 
 if TYPE_CHECKING:
@@ -27,7 +28,16 @@ MOST_NAMED = 100  # of each kind of flaw
 MOST_TOLD_APART = 10_000  # beyond these, a place that comes up again is counted again
 MOST_EXAMPLES = 3  # of each kind of note
 # The options that have no bearing on what reading a sample shows.
-BESIDE_THE_POINT = ("val_data", "val_fraction", "skip_bad", "data_check", "loader_processes", "caption_dropout", "pack")
+BESIDE_THE_POINT: tuple[str, ...] = (
+    "val_data",
+    "val_fraction",
+    "skip_bad",
+    "data_check",
+    "loader_processes",
+    "caption_dropout",
+    "pack",
+)
+BESIDE_THE_POINT += ("encode_once", *OF_THE_NOISE)
 
 Kind = tuple[str, str, str]  # of a flaw: its noun, its problem and its fix
 

@@ -1,4 +1,4 @@
-"""The devices that can be named. Figures are their makers' nominal ones; users add their own in devices.yaml."""
+"""The devices that can be named. Rates are their makers' nominal ones; users add their own devices in devices.yaml."""
 
 import os
 import re
@@ -11,6 +11,7 @@ from typing import Any
 from recipes.spec.accelerators import AMD, INTEL, KINDS, NVIDIA
 from recipes.spec.faults import Fault, RecipeError, did_you_mean, either, refusal, shown
 from recipes.spec.options import accept, make_part, option, options_of
+from recipes.spec.parts import gpu_name
 from recipes.spec.yaml import plain_key, read_yaml, user_folder
 
 GB = 10**9
@@ -39,29 +40,34 @@ class Device:
         return self.has_nvlink and (self.capability or 0) >= 9
 
 
+def in_gb(mib: int) -> float:
+    """A device's memory, from the MiB that nvidia-smi or its like reports."""
+    return round(mib * 2**20 / GB, 1)
+
+
 BUILT_IN = {
-    "a100": Device(80, 312, None, 8.0, 300, 25),
-    "h100": Device(80, 989, 1979, 9.0, 450, 50),
-    "h200": Device(141, 989, 1979, 9.0, 450, 50),
-    "b200": Device(180, 2250, 4500, 10.0, 900, 50),
-    "gb200": Device(186, 2450, 4900, 10.0, 900, 50, per_node=4, rack_nodes=18),
-    "gb300": Device(279, 2450, 4900, 10.3, 900, 100, per_node=4, rack_nodes=18),
-    "gh200": Device(96, 989, 1979, 9.0, 450, 50, per_node=1),
-    "a100-40gb": Device(40, 312, None, 8.0, 300, 25),
+    "a100": Device(in_gb(81_920), 312, None, 8.0, 300, 25),
+    "h100": Device(in_gb(81_559), 989, 1979, 9.0, 450, 50),
+    "h200": Device(in_gb(143_771), 989, 1979, 9.0, 450, 50),
+    "b200": Device(in_gb(183_359), 2250, 4500, 10.0, 900, 50),
+    "gb200": Device(in_gb(189_471), 2450, 4900, 10.0, 900, 50, per_node=4, rack_nodes=18),
+    "gb300": Device(in_gb(284_208), 2450, 4900, 10.3, 900, 100, per_node=4, rack_nodes=18),
+    "gh200": Device(in_gb(97_871), 989, 1979, 9.0, 450, 50, per_node=1),
+    "a100-40gb": Device(in_gb(40_960), 312, None, 8.0, 300, 25),
     # These are cards on PCIe. A bridge can join the H100s in pairs.
-    "h100-pcie": Device(80, 756, 1513, 9.0, 64, nvlink_gpus=2),
-    "h100-nvl": Device(94, 835, 1670, 9.0, 64, nvlink_gpus=2),
-    "a10": Device(24, 125, None, 8.6, nvlink_gpus=1),
-    "l4": Device(24, 121, 242, 8.9, nvlink_gpus=1),
-    "l40s": Device(48, 362, 733, 8.9, nvlink_gpus=1),
-    "rtx-6000-ada": Device(48, 364, 728, 8.9, nvlink_gpus=1),
-    "rtx-pro-6000": Device(96, 503, 1007, 12.0, 64, nvlink_gpus=1),
+    "h100-pcie": Device(in_gb(81_559), 756, 1513, 9.0, 64, nvlink_gpus=2),
+    "h100-nvl": Device(in_gb(95_830), 835, 1670, 9.0, 64, nvlink_gpus=2),
+    "a10": Device(in_gb(23_028), 125, None, 8.6, nvlink_gpus=1),
+    "l4": Device(in_gb(23_034), 121, 242, 8.9, nvlink_gpus=1),
+    "l40s": Device(in_gb(46_068), 362, 733, 8.9, nvlink_gpus=1),
+    "rtx-6000-ada": Device(in_gb(49_140), 364, 728, 8.9, nvlink_gpus=1),
+    "rtx-pro-6000": Device(in_gb(97_887), 503, 1007, 12.0, 64, nvlink_gpus=1),
     # GeForce cards halve their rates when they sum in fp32, as training does.
-    "rtx-4090": Device(24, 165, 330, 8.9, nvlink_gpus=1),
-    "rtx-5090": Device(32, 209, 419, 12.0, 64, nvlink_gpus=1),
-    "mi300x": Device(192, 1300, 2610, None, 448, 50, vendor=AMD),
-    "gaudi2": Device(96, 432, 865, None, 262, 37, vendor=INTEL),
-    "gaudi3": Device(128, 1677, 1677, None, 525, 75, vendor=INTEL),
+    "rtx-4090": Device(in_gb(24_564), 165, 330, 8.9, nvlink_gpus=1),
+    "rtx-5090": Device(in_gb(32_607), 209, 419, 12.0, 64, nvlink_gpus=1),
+    "mi300x": Device(in_gb(196_592), 1300, 2610, None, 448, 50, vendor=AMD),
+    "gaudi2": Device(in_gb(98_304), 432, 865, None, 262, 37, vendor=INTEL),
+    "gaudi3": Device(in_gb(131_072), 1677, 1677, None, 525, 75, vendor=INTEL),
 }
 REQUIRED = ("memory_gb", "tflops")
 
@@ -93,7 +99,7 @@ def _words(text: str) -> list[str]:
 def _with_those_in(folder: str) -> Mapping[str, Device]:
     path = Path(folder, "devices.yaml")
     listed = read_yaml(path) if os.path.isfile(path) else {}
-    return BUILT_IN | {name.strip().lower(): _device(path, name, entry) for name, entry in listed.items()}
+    return BUILT_IN | {gpu_name(name): _device(path, name, entry) for name, entry in listed.items()}
 
 
 def _device(path: Path, name: str, entry: Any) -> Device:

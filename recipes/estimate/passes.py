@@ -1,10 +1,12 @@
 """FLOPs and activations, from the forward pass that each architecture describes."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from recipes.estimate.state import adapter_parameters, is_trained, on_stage, weight_bytes
+from recipes.models.transformer import padded_length
 from recipes.spec.architecture import Architecture, Weights
 from recipes.spec.parts import Kernels, Parallelism
 from recipes.spec.plan import Plan
@@ -24,7 +26,23 @@ def work_of(plan: Plan, layout: Parallelism | None = None) -> Mapping[str, Work]
         for group in plan.architecture.groups
     )
     fused = not plan.hardware.is_cpu
-    return _work(plan.architecture, plan.data, within_stage, weight_bytes(plan), fused, plan.kernels, tuning)
+    return _work(
+        plan.architecture, _at_its_longest(plan), within_stage, weight_bytes(plan), fused, plan.kernels, tuning
+    )
+
+
+def _at_its_longest(plan: Plan[Any, Any]) -> Any:
+    """The data's options, with the length of the longest micro batch that it really has."""
+    longest = plan.lengths.longest
+    return (
+        replace(plan.data, seq_length=padded_length(plan, min(longest, plan.data.seq_length))) if longest else plan.data
+    )
+
+
+def _images(plan: Plan[Any, Any], group: Weights) -> float:
+    """The work of a group is counted for one image of the largest size. The fullest sequence has this many."""
+    most = plan.lengths.most_image_tokens
+    return most / plan.architecture.most_image_tokens(plan.data) if most and group.tower != "language" else 1
 
 
 @lru_cache(maxsize=1024)
@@ -79,7 +97,7 @@ def saved_bytes(plan: Plan, stage: int) -> float:
     work, total = work_of(plan), 0.0
     for group, count, recomputed, offloaded in managed(plan, stage):
         each = work[group.name]
-        total += each.kept.total() * (count - offloaded) - _spared(plan, each) * recomputed
+        total += (each.kept.total() * (count - offloaded) - _spared(plan, each) * recomputed) * _images(plan, group)
     return total * plan.batch.micro_batch_size
 
 
@@ -96,7 +114,8 @@ def activation_bytes(plan: Plan, stage: int) -> float:
     restored = 0.0
     for group, _, recomputed, offloaded in managed(plan, stage):
         each = work[group.name]
-        restored = max(restored, each.kept.total() if offloaded else _spared(plan, each) if recomputed else 0)
+        brought_back = each.kept.total() if offloaded else _spared(plan, each) if recomputed else 0
+        restored = max(restored, brought_back * _images(plan, group))
     return saved_bytes(plan, stage) * in_flight + restored * plan.batch.micro_batch_size
 
 

@@ -1,6 +1,7 @@
 """Everything that one device holds at its fullest."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from recipes.estimate.devices import GB
 from recipes.estimate.passes import activation_bytes, backward_bytes, batch_bytes, head_bytes, logit_values, saved_bytes
@@ -57,7 +58,16 @@ def stage_bytes(plan: Plan, stage: int) -> Bytes:
     )
     passes = tensors.activations + tensors.logits + tensors.backward
     tensors = replace(tensors, sampling=max(sampling_bytes(plan) - passes, 0))
+    tensors = replace(tensors, encoders=tensors.encoders or max(_encoding_bytes(plan) - tensors.total, 0))
     return replace(tensors, reserve=reserve(plan, tensors.total).total)
+
+
+def _encoding_bytes(plan: Plan[Any, Any]) -> int:
+    """What --encode-once holds before the model is built. The VAE encodes in less than it takes to decode."""
+    if not getattr(plan.data, "encode_once", False):
+        return 0
+    model, held = plan.architecture, replace(plan.data, encode_once=False)
+    return (encoders := model.encoder_bytes(held, weight_bytes(plan))) and encoders + model.decoding_bytes(held)
 
 
 def peak(plan: Plan) -> Bytes:
@@ -65,7 +75,7 @@ def peak(plan: Plan) -> Bytes:
     return max((stage_bytes(plan, stage) for stage in {0, plan.parallelism.pp - 1}), key=lambda each: each.total)
 
 
-def fits(plan: Plan) -> bool:
-    """Whether the peak leaves its margin of the GPU. True where the device's memory is not known."""
+def fits(plan: Plan, share: float = USABLE) -> bool:
+    """Whether the peak takes at most this share of the GPU. True where the device's memory is not known."""
     memory_gb = plan.hardware.gpu_memory_gb
-    return memory_gb is None or peak(plan).total <= USABLE * memory_gb * GB
+    return memory_gb is None or peak(plan).total <= share * memory_gb * GB

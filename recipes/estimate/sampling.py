@@ -18,7 +18,9 @@ def sampling_bytes(plan: Plan[Any, Any]) -> int:
     if not records.sample_prompt:
         return 0
     if isinstance(model, Denoiser):
-        loaded = model.encoder_bytes(replace(data, encoded=False), width) - model.encoder_bytes(data, width)
+        loaded = model.encoder_bytes(replace(data, encoded=False, encode_once=False), width) - model.encoder_bytes(
+            data, width
+        )
         return loaded + (model.decoding_bytes(data) if data.encoders else 0)
     tokens = TEMPLATE_TOKENS + max(len(each.encode()) for each in records.sample_prompt)  # a byte is at most one
     tokens += (records.sample_steps or REPLY_TOKENS) + (model.most_image_tokens(data) if records.sample_image else 0)

@@ -1,15 +1,17 @@
-"""A predicted step time, good only for ranking layouts. docs/estimates.md states the model."""
+"""A predicted step time, to rank layouts and to tell hours from days. docs/estimates.md states the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from recipes.estimate.devices import GB, Device
+from recipes.estimate.devices import GB, Device, devices
 from recipes.estimate.passes import managed, microbatches, work_of
 from recipes.estimate.state import gradient_bytes, is_trained, local_weights, weight_bytes
+from recipes.spec.faults import plural
 from recipes.spec.plan import Plan
 
 # Both are assumed, not fitted.
 EFFICIENCY = 0.6  # of the device's peak, in matrix products
 BLOCK_SECONDS = 0.002  # the least that launching a block's forward and backward kernels takes
+UNITS = (("minute", 60, 5400), ("hour", 3600, 2 * 86400), ("day", 86400, float("inf")))
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,19 @@ def step_time(plan: Plan, device: Device) -> StepTime:
     else:  # once a step, behind the last microbatch
         waits = max(slowest.gather + slowest.reduce - compute, 0)
     return StepTime(count * compute, count * exchanges + waits, (layout.pp - 1) / layout.vp * (compute + exchanges))
+
+
+def run_seconds(plan: Plan, first_step: int = 0) -> float | None:
+    """The modelled time of a run's steps, with sequences of the mean length. None where the device is not known."""
+    if not (device := devices().get(plan.hardware.gpu)):
+        return None
+    usual = replace(plan, lengths=replace(plan.lengths, longest=plan.lengths.longest and plan.lengths.mean))
+    return step_time(usual, device).total * ((plan.saving.stop_after or plan.training.max_steps) - first_step)
+
+
+def as_duration(seconds: float) -> str:
+    count, unit = next((seconds / size, unit) for unit, size, most in UNITS if seconds < most)
+    return f"{count:,.1f} {unit}s" if 1 < count < 10 else plural(max(round(count), 1), unit)
 
 
 class _Stage:

@@ -1,7 +1,10 @@
-"""What was last read of a user's files, for a search that tries many plans on the same ones."""
+"""What was last read of a user's files, for a search that tries many plans on the same ones.
+
+Resolving a plan reads files only through here, into plain values, so that another machine can do the reading.
+"""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -24,3 +27,13 @@ def from_memory() -> Iterator[None]:
         yield
     finally:
         _recalls.reset(token)
+
+
+def memory() -> dict[Hashable, Any]:
+    return dict(_latest)
+
+
+def recall(read_elsewhere: Mapping[Hashable, Any]) -> None:
+    """Remember what another machine read, and nothing of this one's files."""
+    _latest.clear()
+    _latest.update(read_elsewhere)

@@ -26,6 +26,9 @@ class Denoiser(Architecture):
     encoder_parameters: ClassVar[tuple[int, int]] = (0, 0)  # of the text encoders, and of the VAE
     frame_rate: ClassVar[int | None] = None  # a second, of the clips that it makes
     caption_tokenizer: ClassVar[str] = "tokenizer"  # the subfolder of the one that --text-length limits
+    pipeline: ClassVar[str] = ""  # a pattern of diffusers' pipelines that make what it is trained to make
+    # Models of the same shapes that are trained in another way, by a pattern of their names.
+    relatives: ClassVar[Mapping[str, str]] = {}
     scheduler: ClassVar[Mapping[str, tuple[Any, ...]]] = {  # the values that its scheduler's config may have
         "num_train_timesteps": (1000,),
         "prediction_type": ("flow_prediction",),
@@ -40,9 +43,11 @@ class Denoiser(Architecture):
         return self.feature_shapes(replace(data, height=size[0], width=size[1]))
 
     def encoder_bytes(self, data: Captioned, width: int) -> int:
-        """The bytes of the published encoders, if this data needs them. The VAE stays in fp32."""
+        """The bytes of the published encoders, if training holds them. The VAE stays in fp32."""
         text, vae = self.encoder_parameters
-        return text * width + vae * FP32 if data.path and data.encoders and not data.encoded else 0
+        return (
+            text * width + vae * FP32 if data.path and data.encoders and not (data.encoded or data.encode_once) else 0
+        )
 
     def sample_bytes(self, data: Captioned) -> int:
         return FP32 * sum(map(prod, self.feature_shapes(data).values()))

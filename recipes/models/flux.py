@@ -39,6 +39,8 @@ class Flux(Denoiser):
         "modulation": ("norm1?.linear", "norm1_context.linear"),
     }
     backend = "recipes.backend.models.flux"
+    pipeline = "Flux(Img2Img|Inpaint)?Pipeline"
+    relatives: ClassVar = {"kontext": "FLUX Kontext, which edits a reference image"}
     offers = frozenset({"fp8", "flow_shift", "timesteps", "guidance"})
     encoder_parameters = (4_885_000_000, 84_000_000)  # T5-XXL's encoder and CLIP-L
     unsupported: ClassVar = {

@@ -38,6 +38,7 @@ class Sdxl(Denoiser):
         "trained_betas": (None,),
     }
     backend = "recipes.backend.models.sdxl"
+    pipeline = "StableDiffusionXL(Img2Img|Inpaint)?Pipeline"
     unsupported: ClassVar = PLAIN_TORCH
     pixel_multiple = 32
     encoder_parameters = (818_000_000, 84_000_000)  # CLIP-L and OpenCLIP bigG

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from math import isqrt
+from math import isqrt, lcm, prod
 from typing import Any, ClassVar, NamedTuple, Self
 
 from recipes.spec.architecture import Adapted, Architecture, Weights, indivisible
@@ -14,6 +14,7 @@ from recipes.spec.work import Work
 
 PATCH = 14  # pixels on a side, in every vision tower
 FP8_BLOCK = 128  # the side of a block under --fp8-recipe ss
+ROUND_LENGTH = 16  # matrix products are fastest with multiples of it
 HIDDEN = "the hidden size"
 # A decoder's keys whose values are free. The rotary settings are taken over as they are.
 FREE_KEYS = frozenset({"rope_theta", "rope_scaling", "max_position_embeddings", "initializer_range", "use_cache"})
@@ -282,3 +283,10 @@ def length_factors(plan: LanguagePlan) -> dict[str, int]:
         {"FP8's blocks": FP8_BLOCK if gathers_fp8_blocks(plan) else 32} if plan.training.precision == "fp8" else {}
     )
     return factors | ({"--tp, under sequence parallelism": layout.tp} if layout.sequence_parallel else {})
+
+
+def padded_length(plan: LanguagePlan, longest: int) -> int:
+    """The length of a micro batch whose longest sequence has this many tokens."""
+    step = lcm(ROUND_LENGTH, prod(length_factors(plan).values()))
+    rounded = -(-longest // step) * step if plan.data.varies_in_size else plan.data.seq_length
+    return max(min(rounded, plan.data.seq_length), longest)

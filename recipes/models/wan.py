@@ -26,6 +26,11 @@ class Wan(VideoTransformer):
 
     offers = frozenset({"flow_shift", "timesteps"})
     backend = "recipes.backend.models.wan"
+    pipeline = "Wan(VideoToVideo)?Pipeline"
+    relatives: ClassVar = {
+        r"wan.?2.?2|(high|low).noise|transformer_2|boundary_ratio|expand_timesteps": "Wan 2.2, whose experts and "
+        "timesteps are not those of Wan 2.1"
+    }
     unsupported: ClassVar = {name: reason for name, reason in PLAIN_TORCH.items() if name != "cp"}
 
     def published(self) -> Published:

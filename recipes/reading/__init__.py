@@ -18,17 +18,19 @@ from recipes.spec.plan import Plan
 _examined: set[tuple[object, object]] = set()  # the data that was read on this machine, and for which architecture
 
 
-def summarize(plan: Plan[Any, Any], held_out: bool = False) -> Summary:
-    """Raises RecipeError for data that cannot be trained on."""
+def summarize(plan: Plan[Any, Any], held_out: bool = False, exact: bool = False) -> Summary:
+    """With `exact`, each chat of a large set is measured too. Raises RecipeError for data that cannot be trained on."""
     if len(plan.data.sources) < 2:
         try:
-            return (captioned if isinstance(plan.data, Captioned) else text).summarize(plan, held_out)
+            if isinstance(plan.data, Captioned):
+                return captioned.summarize(plan, held_out)
+            return text.summarize(plan, held_out, exact)
         except DataError as error:  # a file has changed, or an index is damaged
             raise refusal("data", error.message, error.fix or "correct or remove it") from None
     parts, faults = [], []
     for each in source_plans(plan):
         try:
-            parts.append(summarize(each, held_out))
+            parts.append(summarize(each, held_out, exact))
         except RecipeError as error:
             faults += [replace(fault, message=f"in {each.data.path}, {fault.message}") for fault in error.faults]
     if faults:

@@ -15,10 +15,10 @@ from recipes.datasets.summary import Summary
 from recipes.datasets.survey import Survey
 from recipes.datasets.text.forms import ANSWER, IMAGE, PLAIN, VIDEO
 from recipes.datasets.text.samples import CUT, TextSamples
-from recipes.datasets.text.sequences import needs_lengths, packs, padded_length, pads_by_step, stored_packs
+from recipes.datasets.text.sequences import needs_lengths, packs, pads_by_step, stored_packs
 from recipes.datasets.text.stream import token_stream
 from recipes.files.text import DataError
-from recipes.models.transformer import LanguagePlan
+from recipes.models.transformer import LanguagePlan, padded_length
 from recipes.spec.faults import Finding, Findings, plural, refusal, some
 from recipes.stored.hub import Repository
 from recipes.stored.weights import WeightsError
@@ -37,7 +37,7 @@ def summarize(plan: LanguagePlan, held_out: bool, exact: bool = False) -> Summar
     if prefix := token_prefix(plan.data.location):
         return _of_token_file(plan, prefix)
     vocabulary, notes = _vocabulary(plan)
-    reader = TextSamples(plan, vocabulary, quick=not (exact or plan.training.epochs))
+    reader = TextSamples(plan, vocabulary, quick=not plan.training.epochs, exact=exact)
     found, kept, summary = checked(reader, held_out)
     refuse(_unsuited(plan, found))
     summary.notes += notes
@@ -62,7 +62,7 @@ def summarize(plan: LanguagePlan, held_out: bool, exact: bool = False) -> Summar
         if (summary.padding_fraction or 0) > MUCH_PADDING and not plan.data.pack:
             summary.notes.append((f"{summary.padding_fraction:.0%} of the tokens are padding", "--pack"))
         summary.previews = lambda: map(reader.shown, kept.places)
-    if not summary.is_whole and found.kinds[ANSWER] and not plan.data.pack:
+    if summary.sequences is None and found.kinds[ANSWER] and not plan.data.pack:
         summary.sequences = summary.samples
     summary.shapes = summary.shapes or [f"sequences of up to {plan.data.seq_length:,} tokens"]
     return summary
@@ -148,7 +148,8 @@ def _add_skimmed(summary: Summary, plan: LanguagePlan, reader: TextSamples, foun
 
     taken = kept.derived("lengths", write, (seed, count)).facts["lengths"]
     summary.sequences, summary.truncated = len(kept), found.notes[CUT.problem]
-    summary.shapes = [f"about {round(sum(taken) * len(kept) / count):,} tokens"]
+    summary.tokens = round(sum(taken) * len(kept) / count)
+    summary.shapes = [f"about {summary.tokens:,} tokens"]
     if not plan.data.pack:
         return _add_padding(summary, plan, taken, size)
     # The emptiest is the last, which counts for less among all the packs.
@@ -174,6 +175,7 @@ def _add_sequences(summary: Summary, plan: LanguagePlan, found: Survey, kept: Se
     data, lengths, batch, totals = plan.data, kept.sizes, plan.batch, kept.totals
     rows, fullest = stored_packs(kept, data.seq_length) if data.pack else (kept, totals["most_image_tokens"])
     summary.sequences, summary.truncated = len(rows), found.notes[CUT.problem]
+    summary.tokens, summary.longest, summary.most_image_tokens = totals["sum"], totals["most"], fullest or None
     summary.shapes = [f"{totals['sum']:,} tokens, and up to {totals['most']:,} in a sample"]
     if data.varies_in_size:
         size = _padded_together(plan)
@@ -186,6 +188,3 @@ def _add_sequences(summary: Summary, plan: LanguagePlan, found: Survey, kept: Se
         summary.padding_fraction = 1 - totals["sum"] / (len(rows) * data.seq_length)
         packed = f"packed into {plural(len(rows), 'sequence')} of" if data.pack else "padded to"
         summary.shapes.append(f"{packed} {data.seq_length:,}")
-    if fullest and fullest > (counted := plan.architecture.most_image_tokens(data)):
-        message = f"a sequence has up to {fullest:,} tokens of images, and the estimate counts {counted:,}"
-        summary.notes.append((message, "leave memory to spare, or freeze the vision tower"))

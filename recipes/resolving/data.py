@@ -8,7 +8,9 @@ from typing import Any
 from recipes.datasets.cache import is_cache, read_manifest
 from recipes.datasets.indexed import token_prefix
 from recipes.datasets.media import holds_features
+from recipes.datasets.summary import Summary
 from recipes.datasets.text.documents import holds_plain_text
+from recipes.files.memo import remembered
 from recipes.reading import summarize
 from recipes.spec.data import DATA_VERSION, FIXED_LENGTH, Captioned, Data, Text, TextOrConversations
 from recipes.spec.faults import RecipeError
@@ -37,15 +39,25 @@ def implied_by_data(kind: type[Data], settings: Mapping[str, Any]) -> Iterator[t
             yield "pack", False, "chats in --data"
 
 
-def sequences_of(plan: Plan) -> int | None:
-    """The places in a batch that an epoch fills. None for data that cannot be counted, which the rules then name."""
-    if isinstance(plan.data, Text) and plan.data.tokenizer:
+def measured(plan: Plan, exact: bool = False) -> dict[str, int | None]:
+    """The figures of the data's summary that a plan follows from. None where it cannot be read; the rules say why."""
+
+    def read() -> dict[str, int | None]:
+        fetch_tokenizer(plan)
+        summary = Summary()
+        with contextlib.suppress(RecipeError, ImportError):  # a login node's Python may lack Pillow
+            summary = summarize(plan, exact=exact)
+        return {name: getattr(summary, name) for name in ("sequences", "tokens", "longest", "most_image_tokens")}
+
+    return remembered(("measured", plan.data.path, exact), read)
+
+
+def fetch_tokenizer(plan: Plan) -> None:
+    """Fetch the tokenizer if that can be done, so that the data can be tried on it. A failure is named later."""
+    data = plan.data
+    if isinstance(data, Text) and data.tokenizer and not all(token_prefix(Path(each.path)) for each in data.sources):
         with contextlib.suppress(WeightsError):
-            Repository(plan.data.tokenizer).tokenizer()
-    try:
-        return summarize(plan).sequences
-    except RecipeError:
-        return None
+            Repository(data.tokenizer).tokenizer()
 
 
 def _has_buckets(path: Path) -> bool:

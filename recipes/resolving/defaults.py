@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, partial
 from math import ceil, gcd, lcm, prod
 from typing import TYPE_CHECKING, Any
 
 from recipes.estimate.devices import BUILT_IN, devices
 from recipes.estimate.state import state_within
-from recipes.files.memo import remembered
+from recipes.files.memo import from_memory, remembered
+from recipes.resolving.course import LORA_LR, PROJECTOR_LR, PROJECTOR_TRAINING, course_of, trains_only_the_projector
 from recipes.resolving.dimensions import resized
 from recipes.resolving.earlier import Implied, inherited
 from recipes.resolving.kernels import compile_obstacle, transformer_engine_flag
@@ -18,7 +20,7 @@ from recipes.spec.data import FIXED_LENGTH
 from recipes.spec.family import Family, Preset, find_family
 from recipes.spec.options import as_typed, flag, make_part
 from recipes.spec.parts import AUTO, CPU, PRESET_GPU, REPLICA_AXES
-from recipes.spec.plan import DETECTED, GIVEN, IMPLIED, A, D, P, Plan
+from recipes.spec.plan import DETECTED, GIVEN, IMPLIED, TO_FIT, A, D, P, Plan
 from recipes.spec.recording import PROFILED_STEPS
 from recipes.spec.saving import IMPLY_SAVE, SAVE_MINUTES
 
@@ -27,7 +29,8 @@ if TYPE_CHECKING:
 
 FSDP_NEEDS = ("fsdp", "distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
 MOST_STATE = 2 / 3  # of a GPU, before FSDP turns itself on. Activations need the rest.
-LORA_LR = 1e-4  # adapters start at zero, and need about ten times the rate of a full fine-tuning
+RESIZING = ("arch", "num_layers", "hidden_size")
+LENGTHS = ("max_steps", "epochs", "max_tokens")  # the options that each say how long a run is
 
 
 class Settings(dict[str, Any]):
@@ -45,16 +48,22 @@ class Settings(dict[str, Any]):
 
 
 def resolve(
-    family: Family[A, D], preset: Preset[A], given: Mapping[str, Any], detected: Mapping[str, Any] | None = None
+    family: Family[A, D],
+    preset: Preset[A],
+    given: Mapping[str, Any],
+    detected: Mapping[str, Any] | None = None,
+    reads_samples: bool = True,
 ) -> Plan[A, D]:
     """Fill in every option that was not given.
 
-    `given` holds accepted options, and `detected` what was found on the machine that will run the plan.
+    `given` holds accepted options, and `detected` what was found on the machine that will run the plan. Without
+    `reads_samples`, nothing follows from the size of --data.
     """
     if given.get("micro_batch_size") == AUTO:
         given = {**given, "micro_batch_size": 1}  # until the sizer has the rest of the recipe to go by
-    implied = inherited(given, family)
-    plan = _resolve(family, preset, given, detected or {}, implied)
+    implied = _start(preset, given, inherited(given, family))
+    again = partial(_resolve, family, preset, given, detected or {}, implied)  # with what has been implied since
+    plan = again()
     # Every data parallel rank holds the whole state unless FSDP is on, so turn it on where that leaves little room.
     free_to_shard = (
         all(given.get(name, True) for name in FSDP_NEEDS)
@@ -72,21 +81,36 @@ def resolve(
     if plan.saving.init_adapter and not plan.saving.resume:
         from recipes.resolving.adapter import implied_by_adapter
 
-        implied |= implied_by_adapter(plan)
-    if (epochs := plan.training.epochs) and plan.data.path and "max_steps" not in given:
-        from recipes.resolving.data import sequences_of
+        key = "adapter", plan.saving.init_adapter, *map(given.get, ("lora_rank", "lora_separate", "tp"))
+        implied |= remembered(key, partial(implied_by_adapter, plan))
+    plan = again() if implied else plan
+    is_counted = plan.data.path and reads_samples and (not preset.is_twin or given.keys() & LENGTHS[1:])
+    if not (is_counted or plan.training.max_tokens):
+        return plan
+    from recipes.resolving.length import with_length  # only when there is data, to keep a dry run quick
 
-        plan = _resolve(family, preset, given, detected or {}, implied)  # FSDP may change the batch
-        if count := remembered(("sequences", plan.data.path), partial(sequences_of, plan)):
-            steps = ceil(round(epochs * count / plan.batch.global_batch_size, 6))
-            implied["max_steps"] = max(steps, 1), "--epochs"
-    return _resolve(family, preset, given, detected or {}, implied) if implied else plan
+    return with_length(plan, implied, again, None if preset.is_twin or not is_counted else course_of(plan))
 
 
-def revised(plan: P, changes: Mapping[str, Any]) -> P:
-    """Resolve again, from the options that were given for `plan` and these changes. None unsets one."""
+def _start(preset: Preset, given: Mapping[str, Any], kept: Implied) -> Implied:
+    """Published weights imply fine-tuning, and the other way round. A resumed run keeps what it had."""
+    implied: Implied = {}
+    if given.get("init_from"):
+        implied["finetune"] = ("lora", "--init-adapter") if given.get("init_adapter") else ("full", "--init-from")
+    elif given.get("finetune", "none") != "none" and given.get("data") and not given.keys() & RESIZING:
+        implied["init_from"] = preset.published, as_typed("finetune", given["finetune"])
+    return implied | {name: each for name, each in kept.items() if name != "max_steps" or not given.keys() & LENGTHS}
+
+
+def revised(plan: P, changes: Mapping[str, Any], keeps_choices: bool = True) -> P:
+    """Resolve again, from the options that were given for `plan` and these changes. None unsets one.
+
+    No file is read again. The choices that made the plan fit stay, if it `keeps_choices`.
+    """
     family = find_family(plan.family)
-    kept = {name: value for name, value in plan.settings.items() if plan.was_given(name)}
+    chosen = [name for name in plan.settings if plan.implied_by(name) == TO_FIT and name not in changes]
+    chosen = chosen if keeps_choices else []
+    kept = {name: value for name, value in plan.settings.items() if plan.was_given(name) or name in chosen}
     device: dict[str, Any] = {"gpu": plan.hardware.gpu, "gpu_memory_gb": plan.hardware.gpu_memory_gb}
     if "gpu" in changes:
         device = {}
@@ -97,7 +121,26 @@ def revised(plan: P, changes: Mapping[str, Any]) -> P:
     if plan.origin("arch") == DETECTED:
         device |= {"arch": plan.custom.arch}
     given = {name: value for name, value in (kept | dict(changes)).items() if value is not None}
-    return plan.like(resolve(family, family.preset(plan.model), given, device))
+    with from_memory():
+        found = resolve(family, family.preset(plan.model), given, device)
+    return plan.like(
+        replace(found, origins=tuple((dict(found.origins) | dict.fromkeys(chosen, IMPLIED + TO_FIT)).items()))
+    )
+
+
+def with_choices(plan: P, choices: Mapping[str, Any]) -> P:
+    """The plan with these values for options that were not given, on the same devices and with the same batch."""
+    before, held = plan.settings, ("num_gpus", "gpus_per_node", "global_batch_size")
+    found = revised(plan, {name: before[name] for name in held} | dict(choices))
+    after, origins = found.settings, dict(plan.origins)
+    for name, value in after.items():
+        has_moved = value != before[name]
+        if name in choices:
+            if has_moved or (name in ("vp", "etp") and plan.implied_by(name)):  # these two followed the old layout
+                origins[name] = IMPLIED + TO_FIT
+        elif name not in held and (has_moved or plan.implied_by(name)):
+            origins[name] = found.origin(name)
+    return replace(found, origins=tuple(each for each in origins.items() if each[1] != "default"))
 
 
 def _resolve(
@@ -108,18 +151,16 @@ def _resolve(
     implied: Implied,
 ) -> Plan[A, D]:
     defaults = {name: option.default for name, option in family.options.items()} | dict(preset.defaults)
-    if given.get("finetune", "none") != "none":
+    if given.get("finetune", implied.get("finetune", ["none"])[0]) != "none":
         defaults |= {**family.finetune_defaults, **(preset.defaults if preset.is_twin else {})}
     if "num_gpus" in detected and "num_gpus" not in given:
         detected = {**detected, **_usable(detected, given)}
     settings = Settings(defaults, {**detected, **given})
     settings.origins |= {name: DETECTED for name in detected if name not in given}
-    if settings["finetune"] == "lora" and not preset.is_twin and "lr" not in implied:
-        settings.imply("lr", LORA_LR, "--finetune lora")
     for name, (value, reason) in implied.items():
         settings.imply(name, value, reason)
-    if "max_steps" in implied:
-        settings.origins["max_steps"] = IMPLIED + "--epochs"  # even where that is its default
+    if "max_steps" in implied and "max_steps" not in given:
+        settings.origins["max_steps"] = IMPLIED + implied["max_steps"][1]  # even where that is its default
     if settings["data"]:
         _imply_from_data(settings, family, implied)
     if "arch" in detected and "arch" in given:
@@ -130,6 +171,7 @@ def _resolve(
         _imply_divisors(settings, architecture)
     if "freeze" not in given:
         settings["freeze"] = tuple(tower for tower in settings["freeze"] if tower in architecture.towers)
+    _imply_learning(settings, preset, architecture, implied)
     _imply_sharding(settings)
     _imply_recompute(settings)
     _imply_saving(settings)
@@ -137,7 +179,7 @@ def _resolve(
     _imply_layout(settings, architecture, defaults)
     _imply_sharing(settings, architecture)
     _imply_hardware(settings)
-    _imply_batch(settings, preset, defaults)
+    _imply_batch(settings, preset, defaults, implied)
     _imply_kernels(settings, family, architecture)
     parts = {name: make_part(part, settings) for name, part in family.parts.items()}
     return Plan(family.name, preset.name, architecture, **parts, origins=tuple(settings.origins.items()))
@@ -161,6 +203,21 @@ def _usable(detected: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
     tp, pp, cp, ep = (given.get(name, 1) for name in ("tp", "pp", "cp", "ep"))
     needed, count = lcm(tp * cp, given.get("etp", tp) * ep) * pp, detected["num_gpus"]
     return {name: count // needed * needed or count for name in ("num_gpus", "gpus_per_node") if name in detected}
+
+
+def _imply_learning(settings: Settings, preset: Preset, architecture: Architecture, implied: Implied) -> None:
+    if not preset.is_twin and "lr" not in implied:
+        if trains_only_the_projector(settings["freeze"]):
+            settings.imply("lr", PROJECTOR_LR, PROJECTOR_TRAINING.name)
+        elif settings["finetune"] == "lora":
+            settings.imply("lr", LORA_LR, "--finetune lora")
+    if "min_lr" in settings.given and settings["lr_schedule"] == "constant":
+        settings.imply("lr_schedule", "cosine", "--min-lr")
+    if (ratio := settings["warmup_ratio"]) is not None:
+        steps = settings["max_steps"]
+        settings.imply("warmup_steps", min(ceil(round(ratio * steps, 6)), steps - 1), "--warmup-ratio")
+    if settings["finetune"] != "none" and getattr(architecture, "guidance", False) and "guidance" not in implied:
+        settings.imply("guidance", 1.0, "fine-tuning")
 
 
 def _imply_sharding(settings: Settings) -> None:
@@ -197,8 +254,10 @@ def _imply_saving(settings: Settings) -> None:
     # Published weights come with the tokenizer or the encoders that they were trained with.
     for name, part in (("tokenizer", "tokenizer_config.json"), ("encoders", "vae")):
         source = settings["init_from"]
-        if source and name in settings and (os.path.exists(os.path.join(source, part)) or not os.path.isabs(source)):
-            settings.imply(name, source, "--init-from")
+        if source and name in settings:
+            path = os.path.join(source, part)
+            if not os.path.isabs(source) or remembered(("exists", path), partial(os.path.exists, path)):
+                settings.imply(name, source, "--init-from")
 
 
 def _imply_profile(settings: Settings) -> None:
@@ -288,7 +347,7 @@ def _imply_hardware(settings: Settings) -> None:
         settings["gpu_memory_gb"] = float(known.memory_gb)
 
 
-def _imply_batch(settings: Settings, preset: Preset, defaults: Mapping[str, Any]) -> None:
+def _imply_batch(settings: Settings, preset: Preset, defaults: Mapping[str, Any], implied: Implied) -> None:
     # A full preset keeps its work per GPU. A twin keeps its batch, so that its losses compare across layouts.
     wanted = settings["global_batch_size"]
     if not preset.is_twin:
@@ -300,8 +359,10 @@ def _imply_batch(settings: Settings, preset: Preset, defaults: Mapping[str, Any]
         wanted = settings["global_batch_size"]
     elif share := settings["per_device_batch_size"]:
         wanted, reason = max(round((as_fraction(share) or share) * settings["num_gpus"]), 1), "--per-device-batch-size"
+    elif "global_batch_size" in implied:
+        wanted, reason = implied["global_batch_size"]
     if reason:
-        settings.imply("micro_batch_size", gcd(settings["micro_batch_size"], wanted // multiple), reason)
+        settings.imply("micro_batch_size", gcd(settings["micro_batch_size"], max(wanted // multiple, 1)), reason)
     wanted = _round_up(wanted, settings["micro_batch_size"] * multiple)
     settings.imply("global_batch_size", wanted, reason or "the layout")
 

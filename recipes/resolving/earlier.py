@@ -3,12 +3,25 @@
 from collections.abc import Mapping
 from typing import Any
 
+from recipes.files.memo import remembered
 from recipes.spec.family import Family
 from recipes.spec.faults import RecipeError
 from recipes.stored.checkpoints import last_checkpoint
 
 Implied = dict[str, tuple[Any, str]]  # by option, a value and the reason for it
-KEPT = ("data_version", "lr", "objective", "zero_snr", "flow_shift")
+KEPT = ("data_version", "objective", "zero_snr", "flow_shift")
+# These too, unless they were given: then they are for the user to give again.
+UNLESS_GIVEN: tuple[str, ...] = (
+    "finetune",
+    "freeze",
+    "init_from",
+    "guidance",
+    "max_steps",
+    "global_batch_size",
+    "lr",
+    "lr_schedule",
+)
+UNLESS_GIVEN += ("min_lr", "warmup_steps", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps")
 # The file of --init-adapter may have gone.
 OF_AN_ADAPTER = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "lora_separate")
 
@@ -25,11 +38,12 @@ def kept_by(run: str, family: str) -> dict[str, Any]:
     kept = {name: value for name, value in plan.settings.items() if name in names}
     if not plan.data.path:
         del kept["data_version"]
-    if plan.was_given("lr"):  # then it is for the user to give again
-        del kept["lr"]
-    return kept
+    return kept | {
+        name: value for name, value in plan.settings.items() if name in UNLESS_GIVEN and not plan.was_given(name)
+    }
 
 
 def inherited(given: Mapping[str, Any], family: Family) -> Implied:
-    kept = kept_by(given["resume"], family.name) if given.get("resume") else {}
+    run = given.get("resume")
+    kept = remembered(("kept", run, family.name), lambda: kept_by(run, family.name)) if run else {}
     return {name: (value, "--resume") for name, value in kept.items()}

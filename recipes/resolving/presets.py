@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from math import log
 from typing import Any
 
+from recipes.files.memo import remembered
 from recipes.resolving.dimensions import changes
 from recipes.spec.family import Family, Preset
 from recipes.stored.configs import completed, kind_of
@@ -19,12 +20,17 @@ def preset_for(family: Family, given: Mapping[str, Any]) -> tuple[Preset, dict[s
 
     None if there is no such model, or no preset of its kind. The rules then say why.
     """
-    if not given.get("init_from"):
+    if not (name := given.get("init_from")):
         return None
-    found = min(
-        _candidates(family, given["init_from"], given.get("init_vision")), key=lambda each: each[0], default=None
-    )
-    return (found[1], {"arch": found[2]} if found[2] else {}) if found else None
+    if known := [preset for preset in family.presets if preset.published == name and not given.get("init_vision")]:
+        return known[0], {}
+
+    def read() -> tuple[str, tuple[str, ...]] | None:
+        nearest = min(_candidates(family, name, given.get("init_vision")), key=lambda each: each[0], default=None)
+        return nearest and (nearest[1].name, nearest[2])
+
+    found = remembered(("preset", family.name, name, given.get("init_vision")), read)
+    return found and (family.preset(found[0]), {"arch": found[1]} if found[1] else {})
 
 
 def _candidates(

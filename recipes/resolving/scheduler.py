@@ -3,8 +3,10 @@
 from math import exp
 from typing import Any
 
+from recipes.files.memo import remembered
 from recipes.models.denoiser import Denoiser
 from recipes.resolving.earlier import Implied
+from recipes.spec.family import find_family
 from recipes.spec.plan import Plan
 from recipes.stored.hub import Repository, json_object
 from recipes.stored.published import MARKS, SingleFile, source_of
@@ -14,12 +16,15 @@ from recipes.stored.weights import WeightsError
 DYNAMIC = {"base_image_seq_len": 256, "max_image_seq_len": 4096, "base_shift": 0.5, "max_shift": 1.15}
 OBJECTIVES = {"epsilon": "noise", "v_prediction": "v"}
 NUMBERS = ("shift", "flow_shift", *DYNAMIC)
+FOLLOWED = (*NUMBERS, "prediction_type", "rescale_betas_zero_snr", "use_dynamic_shifting")
 
 
 def scheduler_of(plan: Plan) -> dict[str, Any]:
     """Its config; empty if there is none. Raises WeightsError."""
     if not (plan.saving.init_from and isinstance(plan.architecture, Denoiser)):
         return {}
+    if plan.saving.init_from == (preset := find_family(plan.family).preset(plan.model)).published:
+        return dict(preset.scheduler)  # which needs no network
     if isinstance(source := source_of(plan), SingleFile):
         return {key: value for mark in source.others() for key, value in MARKS.get(mark, {}).items()}
     file = Repository(plan.saving.init_from).file("scheduler", "scheduler_config.json")
@@ -34,11 +39,13 @@ def scheduler_of(plan: Plan) -> dict[str, Any]:
 
 
 def implied_by_scheduler(plan: Plan[Any, Any]) -> Implied:
-    try:
-        config = scheduler_of(plan)
-    except WeightsError:
-        return {}  # a rule says so
-    if not config:
+    def read() -> dict[str, Any]:
+        try:
+            return {name: value for name, value in scheduler_of(plan).items() if name in FOLLOWED}
+        except WeightsError:
+            return {}  # a rule says so
+
+    if not (config := remembered(("scheduler", plan.saving.init_from, plan.model), read)):
         return {}
     found = {
         "objective": OBJECTIVES.get(str(config.get("prediction_type")), "noise"),

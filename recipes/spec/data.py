@@ -25,6 +25,15 @@ class Source(NamedTuple):
     draws: int = 1  # its samples in each round of the mixture
 
 
+@dataclass(frozen=True)
+class Lengths:
+    """What the check measured of a language model's sequences, in tokens. None where they fill --seq-length."""
+
+    longest: int | None = None
+    mean: int | None = None
+    most_image_tokens: int | None = None  # in one sequence
+
+
 def has_weight(text: str) -> bool:
     return re.search(f".{WEIGHT}$", text) is not None
 
@@ -50,16 +59,17 @@ def _draws(weights: list[str]) -> list[int]:
     return [round(share * parts) for share in shares]
 
 
+def _whole(path: str) -> str:
+    """The path from the root, since workers may start in another folder. It may be a Megatron prefix."""
+    found = any(os.path.exists(os.path.expanduser(path + suffix)) for suffix in ("", ".bin"))
+    return str(absolute(path)) if found else path
+
+
 def _whole_paths(text: str) -> str:
-    """Workers may start in another folder."""
-
-    def whole(path: str) -> str:
-        return str(absolute(path)) if os.path.exists(os.path.expanduser(path)) else path
-
     if not (weighted := _weighted(text)):
-        return whole(text)
+        return _whole(text)
     _draws([weight for _, weight in weighted])
-    paths = [whole(path) for path, _ in weighted]
+    paths = [_whole(path) for path, _ in weighted]
     if twice := [path for path in paths if paths.count(path) > 1]:
         raise refusal("value", f"--data names {twice[0]} twice", "name it once, with the sum of its weights")
     joined = ",".join(f"{path}={weight}" for path, (_, weight) in zip(paths, weighted, strict=True))
@@ -89,7 +99,9 @@ class Data:
         path=True,
         normalize=_whole_paths,
     )
-    val_data: str | None = option(None, "held-out data, whose loss is measured as the run goes", path=True)
+    val_data: str | None = option(
+        None, "held-out data, whose loss is measured as the run goes", path=True, normalize=_whole
+    )
     val_fraction: float | None = option(None, "hold out this share of --data instead", least=0.000001, most=0.9)
     skip_bad: bool = option(
         False, "leave out and count the samples that are corrupt or incomplete, instead of refusing"
@@ -147,6 +159,9 @@ class Captioned(Data):
         full_size=True,
     )
     encoded: bool = option(False, "train on the latents and embeddings in --data; follows what it holds when unset")
+    encode_once: bool = option(
+        False, "encode all samples before training, and free the encoders; on where the plan would not fit otherwise"
+    )
     buckets: bool = option(
         False, "crop each sample to the nearest of several shapes, of the area of --height x --width"
     )
@@ -176,7 +191,11 @@ class Captioned(Data):
         offered=True,
     )
     guidance: float = option(
-        3.5, "the guidance that a distilled model is told in training", least=0, most=100, offered=True
+        3.5,
+        "the guidance that a distilled model is told in training; 1 in fine-tuning",
+        least=0,
+        most=100,
+        offered=True,
     )
 
     @property

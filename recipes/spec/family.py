@@ -32,6 +32,8 @@ class Preset(Generic[A]):
     architecture: A
     defaults: Mapping[str, Any]  # by option name
     twin: str | None = None  # the small preset that rehearses this one; None if this is one
+    published: str | None = None  # the Hugging Face id of the weights that its fine-tuning starts from
+    scheduler: Mapping[str, Any] = field(default_factory=dict)  # what the scheduler's config there says
 
     @property
     def is_twin(self) -> bool:

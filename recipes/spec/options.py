@@ -68,10 +68,12 @@ class Option:
         try:
             if self.kind is bool:
                 return BOOLEAN_WORDS[text.strip().lower()]
-            if self.kind is int and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d|\d+\.0*", text.strip()):  # 1e4, 100.0
+            if self.most > LARGEST and (count := re.fullmatch(r"([\d.]+) ?([kmbt])", text.strip().lower())):  # 1.5B
+                return round(float(count[1]) * 1000 ** ("kmbt".index(count[2]) + 1))
+            if self.kind is int and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d\d?|\d+\.0*", text.strip()):  # 1e4, 100.0
                 return int(number) if (number := float(text)).is_integer() else text
             return self.kind(text) if self.kind in (int, float) else text
-        except (KeyError, ValueError):
+        except (KeyError, ValueError, OverflowError):
             return text
 
     def accept(self, value: object) -> Any:
@@ -151,7 +153,7 @@ def accept(known: Mapping[str, Option], values: Mapping[str, Any], owner: str) -
     for name, value in values.items():
         if name not in known:
             meant = meant_by(name, known)
-            fix = f"did you mean {meant}?" if meant else "drop it; --help lists the options"
+            fix = f"did you mean {meant}?" if meant else "drop it; --help-all lists the options"
             faults.append(Fault("unknown-option", f"{owner} has no option {shown(name)}", fix))
         elif value is not None:
             try:

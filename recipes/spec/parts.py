@@ -1,5 +1,6 @@
 """The parts of a recipe that every family shares. Presets override the defaults given here."""
 
+import re
 from dataclasses import dataclass
 
 from recipes.spec.options import option
@@ -9,7 +10,14 @@ AUTO = "auto"
 CPU = "cpu"
 PRESET_GPU = "h100"
 TE = "transformer_engine"
+WSD_DECAY = 0.1  # the share of a run in which the rate falls
 REPLICA_AXES = ("tp", "pp", "cp")
+
+
+def gpu_name(text: str) -> str:
+    """A GPU's name as the table has it: `NVIDIA GeForce RTX 4090` and `rtx4090` are rtx-4090."""
+    words = re.sub(r"^(nvidia[\s_-]+)?(geforce[\s_-]+)?", "", text.strip().lower())
+    return re.sub(r"^rtx(?=\d|pro)", "rtx-", re.sub(r"\s+|(?<=^rtx)_", "-", words))
 
 
 @dataclass(frozen=True)
@@ -19,7 +27,7 @@ class Hardware:
         "GPU type, or cpu for CPU ranks; detected for a local run",
         full_size=True,
         aliases=("-g",),
-        any_case=True,
+        normalize=gpu_name,
     )
     num_gpus: int = option(
         8, "number of devices, one rank on each", most=MOST_DEVICES, full_size=True, aliases=("-ng", "--num_gpus")
@@ -185,9 +193,12 @@ class Batch:
 
 @dataclass(frozen=True)
 class Training:
-    max_steps: int = option(100, "optimizer steps to run", aliases=("-ms", "--max_steps"))
+    max_steps: int = option(100, "optimizer steps to run; follows the size of --data", aliases=("-ms", "--max_steps"))
     epochs: float | None = option(
         None, "passes over --data; sets --max-steps", least=0.000001, most=100_000, full_size=True
+    )
+    max_tokens: int | None = option(
+        None, "tokens to train on, such as 10B; sets --max-steps", most=10**15, full_size=True
     )
     val_every: int | None = option(
         None, "validate every N steps, and at the end; about ten times when unset", full_size=True
@@ -207,13 +218,15 @@ class Training:
 @dataclass(frozen=True)
 class Optimizer:
     lr: float = option(1e-4, "AdamW's peak learning rate", least=0, most=1000)
-    lr_schedule: str | None = option(
-        None,
-        "how the rate falls after warm-up; cosine with --min-lr, and else constant",
-        choices=("constant", "cosine", "linear"),
+    lr_schedule: str = option(
+        "constant",
+        "how the rate falls after warm-up; wsd holds it, and falls in the last tenth; cosine with --min-lr",
+        choices=("constant", "cosine", "linear", "wsd"),
+        synonyms={"warmup_stable_decay": "wsd", "constant_with_warmup": "constant"},
     )
-    min_lr: float | None = option(None, "the floor at which the rate's decay ends; 0 when unset", least=0, most=1000)
+    min_lr: float = option(0.0, "the floor at which the rate's decay ends", least=0, most=1000)
     warmup_steps: int = option(0, "steps of linear warm-up", least=0)
+    warmup_ratio: float | None = option(None, "the warm-up's share of the run; sets --warmup-steps", least=0, most=0.9)
     weight_decay: float = option(0.0, "AdamW's weight decay", least=0, most=1000)
     adam_beta1: float = option(0.9, "decay of AdamW's mean of gradients", least=0, most=0.999999)
     adam_beta2: float = option(0.999, "decay of AdamW's mean of squares", least=0, most=0.999999)
@@ -247,7 +260,7 @@ class Memory:
         least=0,
         aliases=("-ol", "--activation_offload_layers"),
     )
-    memory_check: bool = option(True, "refuse a plan whose weights, gradients and optimizer state exceed the GPU")
+    memory_check: bool = option(True, "choose unset options to fit the GPU, and refuse a plan whose peak exceeds it")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self
 
 from recipes.spec.architecture import Architecture
 from recipes.spec.custom import Custom
-from recipes.spec.data import Data
+from recipes.spec.data import Data, Lengths
 from recipes.spec.options import Option, options_of
 from recipes.spec.parts import (
     TE,
@@ -52,6 +52,7 @@ SHARED_PARTS: dict[str, type] = {
 }
 # How an origin starts.
 GIVEN, IMPLIED, DETECTED = "given", "implied by ", "detected"
+TO_FIT = "the memory of the GPU"  # what implies the choices that make a plan fit
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Plan(Generic[A, D]):
     records: Recording
     data: D
     custom: Custom = field(default=Custom(), kw_only=True)
+    lengths: Lengths = field(default=Lengths(), kw_only=True)  # of --data, for the estimate
     # (option, where its value came from), for values that are not plain defaults. Origins count in equality, because
     # a value that was given may be refused where the same value as a default is not.
     origins: tuple[tuple[str, str], ...] = ()

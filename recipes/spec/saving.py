@@ -16,7 +16,7 @@ ROTATED = 2  # of the checkpoints that --save-every did not ask for, so many of 
 class Saving:
     init_from: str | None = option(
         None,
-        "start from published weights: a folder of safetensors, an id, or a denoiser's single file",
+        "fine-tune published weights: a folder of safetensors, an id, or a denoiser's single file",
         path=True,
         full_size=True,
     )

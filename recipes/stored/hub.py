@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,16 @@ VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model
 BESIDE_VOCABULARIES = ("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", CONFIG)
 
 _unreachable: set[str] = set()  # the ids that the Hub did not answer for. Each further try would wait as long.
+_may_fetch = ContextVar("may_fetch", default=True)
+
+
+@contextmanager
+def fetching(is_allowed: bool) -> Iterator[None]:
+    token = _may_fetch.set(is_allowed)
+    try:
+        yield
+    finally:
+        _may_fetch.reset(token)
 
 
 class NotCachedError(WeightsError):
@@ -83,7 +95,7 @@ class Repository:
     def lacks(self, name: str, advice: str = "") -> WeightsError:
         if self.is_local or self._may_ask:
             return WeightsError(f"{self.name} has no {name}{advice}")
-        why = ", and the Hugging Face Hub cannot be reached" if self.fetches else ""
+        why = ", and the Hugging Face Hub cannot be reached" if self.fetches and _may_fetch.get() else ""
         return NotCachedError(f"{name} of {self.name} is not in the cache {cache_folder()}{why}")
 
     def _shards(self, folder: str, index: Path) -> list[Path]:
@@ -97,7 +109,7 @@ class Repository:
 
     @property
     def _may_ask(self) -> bool:
-        return self.fetches and self.name not in _unreachable
+        return self.fetches and _may_fetch.get() and self.name not in _unreachable
 
     @property
     def _revision(self) -> str | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from recipes.files.text import DataError, read_text
+from recipes.spec.data import Lengths
 from recipes.spec.family import find_family
 from recipes.spec.faults import RecipeError, refusal, shown
 from recipes.spec.options import options_of
@@ -43,11 +44,15 @@ def plan_from_json(stored: Any, path: Path) -> Plan:
 def _plan(stored: dict[str, Any]) -> Plan:
     family = find_family(stored["family"])
     preset = family.preset(stored["model"])
+    optimizer = stored.get("optimizer", {})
+    if optimizer.get("lr_schedule") is None and optimizer.get("min_lr") is not None:  # as such plans have always meant
+        stored = stored | {"optimizer": optimizer | {"lr_schedule": "cosine"}}
     return Plan(
         family=family.name,
         model=preset.name,
         architecture=_dimensions(type(preset.architecture), stored["architecture"]),
         **{name: _part(part, stored.get(name, {})) for name, part in family.parts.items()},
+        lengths=Lengths(**{name: value and int(value) for name, value in stored.get("lengths", {}).items()}),
         origins=tuple(stored["origins"].items()),
     )
 

@@ -9,7 +9,7 @@ import pytest
 from perf_scripts.terminal.progress import progress
 from recipes.datasets.held_out import chosen
 from recipes.datasets.media import Media
-from tests.helpers import call, dry_run, faults, recipe_of
+from tests.helpers import dry_run, faults, recipe_of
 from tests.inputs import chat, planned, refused, write_lines, write_pair
 
 
@@ -72,10 +72,8 @@ def test_held_out_data_is_checked_as_the_rest_is(tmp_path, chats):
 
 
 def test_lora_has_a_rate_of_its_own_which_the_plan_shows():
-    assert (
-        "at a rate of 0.0001; LoRA of rank 16, alpha 32; exported as rank 32, since"
-        in call(*["flux", "--model", "flux-dev", "--finetune", "lora", "--dry-run"]).stdout
-    )
+    shown = dry_run("flux --model flux-dev --finetune lora").stderr
+    assert "at a rate of 0.0001;" in shown and "LoRA of rank 16, alpha 32; exported as rank 32, since" in shown
     assert recipe_of("flux", "flux-dev", finetune="full").optimizer.lr == 1e-5
 
 

@@ -14,7 +14,6 @@ from perf_scripts.planning.advice import advise
 from perf_scripts.planning.parser import parse
 from perf_scripts.planning.verdict import judge
 from recipes import Fault, RecipeError
-from recipes.checks import warnings_of
 from recipes.spec.family import find_family
 from tests.helpers import PRESETS, call, dry_run, recipe_of, run
 
@@ -114,7 +113,8 @@ def command_for(line, *more):
         ("diffusion --model wan-1.3b --cp 3 --num-gpus 8", "--cp 3", "--cp 4"),
         ("llama4 --model llama4-scout --cp 3", "--cp 3", "--cp 4"),
         ("vlm --model qwen25vl-7b --pp 7 --num-gpus 8", "--pp 7", "--pp 4"),
-        ("flux --model flux-dev --no-fsdp", "--no-fsdp", "--fsdp"),
+        ("flux --model flux-dev --tp 1 --no-fsdp", "--no-fsdp", "--fsdp"),
+        ("diffusion --model wan-14b --frames 161 --cp 1", "--cp 1", "--cp 2"),
         ("llm --model llama3-8b --micro-batch-size 3 --global-batch-size 128", "size 3", "size 2"),
         ("llm --model llama3-8b --num-gpus 12", "12", "12 --gpus-per-node 6"),
         # A slip is mended in place, and so is what --set or a flag of NeMo's gave.
@@ -123,7 +123,7 @@ def command_for(line, *more):
             "dve --sed 3 --finetune lorra",
             "dev --seed 3 --finetune lora",
         ),
-        ("llm --model smollm2-135m --gpu rtx4090", "rtx4090", "rtx-4090"),
+        ("llm --model smollm2-135m --gpu rtx-409", "rtx-409", "rtx-4090"),
         ("llm --model llama3-8b --set parallelism.pp=5 -c bf16", "--set parallelism.pp=5", "--pp 4"),
         ("llm --model llama3-8b -pp=5 --seed 1", "-pp=5", "--pp 4"),
         ("llm --model tiny --show-samples 2 --tp 3", "--show-samples 2 --tp 3", "--tp 2"),
@@ -134,11 +134,6 @@ def command_for(line, *more):
 )
 def test_the_command_is_the_users_with_the_mildest_change(line, before, after):
     assert command_for(line) == line.replace(before, after)
-
-
-def test_a_warning_of_memory_keeps_the_gpus_where_a_split_fits():
-    (warning,) = warnings_of(recipe_of("diffusion", "wan-14b", frames=161))
-    assert (warning.rule, warning.fix) == ("little-room", "--cp 2")
 
 
 def test_the_command_is_quoted_for_a_shell():

@@ -8,7 +8,7 @@ import pytest
 
 from recipes.checks import RULES
 from tests.checking import rule_cases
-from tests.helpers import dry_run
+from tests.helpers import H100_BYTES, dry_run
 
 CASES = [import_module(f"{rule_cases.__name__}.{each.name}") for each in pkgutil.iter_modules(rule_cases.__path__)]
 BROKEN, UNWISE, ENVIRONMENT, ON_FILES = (
@@ -52,7 +52,7 @@ def test_a_variable_that_defeats_a_flag_is_refused(monkeypatch, rule, line, name
 @pytest.mark.parametrize(
     "line",
     [
-        "flux --model flux-dev --no-fsdp",
+        "flux --model flux-dev --no-fsdp --tp 1",
         "llm --model llama3-70b --num-gpus 8 --tp 8",
         "llama4 --model llama4-maverick --num-gpus 8",
     ],
@@ -61,7 +61,7 @@ def test_a_state_that_is_too_large_gets_a_change_that_fits(line):
     (fault,) = dry_run(line).json["faults"]
     words = fault["fix"].partition(";")[0]
     outcome = dry_run(re.sub(r" --num-gpus \d+| --no-fsdp", "", line) + " " + words).json
-    assert outcome["faults"] == [] and outcome["estimate"]["peak_bytes"] <= 72e9
+    assert outcome["faults"] == [] and outcome["estimate"]["peak_bytes"] <= 0.9 * H100_BYTES
 
 
 @pytest.mark.parametrize(("name", "status"), [("TOKENIZERS_PARALLELISM", 0), ("NCCL_IB_PKEY", 0), ("MY_APIKEY", 2)])
@@ -86,7 +86,7 @@ def test_every_rule_has_a_case():
         "llm --wandb-name x -wd perhaps",
         "llm --save-every 50 --max-steps many",
         "llm --model llama3-8b --fp8-recipe cs --precision f8",
-        "flux --model flux-dev --no-fsdp --num-gpus 6x4",
+        "flux --model flux-dev --no-fsdp --tp 1 --num-gpus 6x4",
         "flux --model flux-dev --gpu a40 --gpu-memory-gb 48GB",
     ],
 )

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from launchers.run_folder import RunFolder
 from perf_scripts.sizing.fit import Reading, fit
 from recipes import RecipeError, diffusion, llm
-from tests.helpers import FULL_PRESETS, call, dry_run, recipe_of
+from tests.helpers import FULL_PRESETS, H100_BYTES, call, dry_run, recipe_of
 
 MIB = 2**20
 # (batch, MiB) on an H100, from milabench's config/scaling/H100.yaml. The readings of 1,823 MiB are impossible.
@@ -43,8 +43,10 @@ def test_flops_are_nvidias_for_llama_3():
 
 
 def test_a_first_stage_holds_a_microbatch_for_every_stage():
+    fixed = {"cp": 1, "seq_length": 2**16, "memory_check": False}
+
     def activations(**options):
-        return llm.pretrain_recipe("llama3-8b", cp=1, seq_length=2**16, **options).estimate().bytes.activations
+        return llm.pretrain_recipe("llama3-8b", **fixed, **options).estimate().bytes.activations
 
     # 32 blocks of 65,536 tokens, each with 6.5 x 4,096 values around attention and the MLP, and 3 x 14,336 in the MLP.
     by_hand = 32 * 2**16 * (6.5 * 4096 + 3 * 14336) * 2
@@ -55,8 +57,8 @@ def test_a_first_stage_holds_a_microbatch_for_every_stage():
 def test_a_dry_run_draws_the_memory():
     shown = dry_run("flux --model flux-dev --fsdp-double-buffer").stderr
     (line,) = (line for line in shown.splitlines() if line.split()[:1] == ["optimizer"])
-    # 11.9 billion parameters of 12 bytes on 8 GPUs; 40 characters are 80 GB.
-    assert line.split() == ["optimizer", "17.9", "GB", "#" * 9 + "." * 31 + "|"]
+    # 11.9 billion parameters of 12 bytes on 8 GPUs; 40 characters are 85.5 GB.
+    assert line.split() == ["optimizer", "17.9", "GB", "#" * 8 + "." * 32 + "|"]
     assert "hold 2.7 GB throughout" in shown and "pool 100% of the blocks' weights" in shown
 
 
@@ -131,8 +133,8 @@ def test_auto_takes_the_largest_micro_batch_that_fits_and_keeps_the_global_batch
     chosen = diffusion.pretrain_recipe("sdxl", micro_batch_size="auto", global_batch_size=8 * 24)
     chosen.check()
     larger = min(n for n in (1, 2, 3, 4, 6, 8, 12, 24) if n > chosen.batch.micro_batch_size)
-    too_large = diffusion.pretrain_recipe("sdxl", micro_batch_size=larger, global_batch_size=8 * 24)
-    assert chosen.estimate().peak_bytes <= 72e9 < too_large.estimate().peak_bytes
+    too_large = diffusion.pretrain_recipe("sdxl", micro_batch_size=larger, global_batch_size=8 * 24, memory_check=False)
+    assert chosen.estimate().peak_bytes <= 0.9 * H100_BYTES < too_large.estimate().peak_bytes
     assert chosen.batch.global_batch_size == 8 * 24
     with pytest.raises(RecipeError, match="does not know the memory"):
         diffusion.pretrain_recipe("tiny", micro_batch_size="auto")
@@ -226,7 +228,7 @@ def test_every_layout_that_is_listed_passes_the_checks(model):
     assert seconds and seconds == sorted(seconds)
     for layout in layouts:
         outcome = call(*shlex.split(layout["command"])[1:], "--dry-run", "--json").json
-        assert outcome["faults"] == [] and outcome["estimate"]["peak_bytes"] == layout["peak_bytes"] <= 72e9
+        assert outcome["faults"] == [] and outcome["estimate"]["peak_bytes"] == layout["peak_bytes"] <= 0.9 * H100_BYTES
 
 
 @pytest.mark.parametrize(
@@ -280,4 +282,4 @@ def test_any_search_gives_layouts_or_a_fault(preset, sizes):
 
 def test_a_presets_recompute_gives_way_to_fp8():
     outcome = dry_run("vlm --model qwen25vl-7b --precision fp8").json
-    assert outcome["faults"] == [] and "little-room" in [warning["rule"] for warning in outcome["warnings"]]
+    assert outcome["faults"] == [] and outcome["plan"]["memory"]["recompute"] == "none"

@@ -1,6 +1,7 @@
 """What a release stored must open in every later one. tests/fixtures holds a run folder of each version."""
 
 import json
+import shutil
 
 import pytest
 
@@ -26,6 +27,16 @@ def test_a_run_folder_of_version_1_opens():
     result = folder.result()
     assert (result["state"], result["effective"]["fsdp_double_buffer"]) == ("succeeded", True)
     assert result["losses"] == [step["loss"] for step in folder.steps()] == pytest.approx([2.27356, 2.30897], abs=1e-3)
+
+
+def test_the_launch_flags_of_version_1_open(tmp_path):
+    for source, name in (
+        (VERSION_1 / "plan.json", "plan.json"),
+        (VERSION_1.with_name("launch-v1.json"), "launch.json"),
+    ):
+        shutil.copy(source, tmp_path / name)
+    command = f"megarecipes flux --resume {tmp_path} --account vision --label 'first try'"
+    assert RunFolder(tmp_path).resume_command() == command
 
 
 @pytest.mark.parametrize(

@@ -21,13 +21,15 @@ def names(outcome):
 
 
 def test_cells_are_dropped_with_reasons_and_merged():
-    outcome = dry_run("sweep flux --model flux-dev --vary fsdp=unset,on,off --vary micro-batch-size=1,8,x")
+    outcome = dry_run(
+        "sweep flux --model flux-dev --tp 1 --recompute none --vary fsdp=unset,on,off --vary micro-batch-size=1,8,x"
+    )
     (cell,) = outcome.json["cells"]
     assert (outcome.status, cell["same_as"]) == (0, ["fsdp=on micro-batch-size=1"])
     dropped = {each["name"]: each["faults"][0]["rule"] for each in outcome.json["dropped"]}
     assert len(dropped) == 7 and all(f"dropped {name}" in outcome.stderr for name in dropped)
     cases = ("on micro-batch-size=8", "off micro-batch-size=1", "on micro-batch-size=x")
-    assert [dropped[f"fsdp={case}"] for case in cases] == ["cannot-fit", "state-fits", "value"]
+    assert [dropped[f"fsdp={case}"] for case in cases] == ["state-fits", "state-fits", "value"]
 
 
 def test_a_sweep_spans_presets_families_lists_and_variables():

@@ -36,7 +36,7 @@ def test_a_flag_of_transformer_engines_takes_effect(runs, family, options):
     live = run.effective
     assert (live["transformer_engine"], live["precision"]) == (True, options.get("precision", "bf16"))
     assert live["cuda_graphs"] == ("cuda_graphs" in options)
-    assert len(run.validation) == (2 if "val_fraction" in options else 0)
+    assert [each["step"] for each in run.validation] == ([0, 2, 4] if "val_fraction" in options else [])
     run.assert_steady(may_wait=family == "llama4")  # Transformer Engine's experts read their counts of tokens
 
 

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.helpers import ROOT, call, recipe_of, script
+from tests.inputs import chat, write_lines
 from tests.launching.test_failures import wait_until
 from tests.ranks import trained
 from tests.slurm.conftest import SSH_PORT
@@ -107,9 +108,27 @@ def test_submission_through_ssh_from_a_profile(cluster, text, tmp_path):
     local = Path(outcome.json["run_dir"])
     assert (cluster.home / AWKWARD / local.name / "result.json").read_text() == (local / "result.json").read_text()
     assert "from afar" in call("report", local).stdout
-    assert [each["step"] for each in outcome.json["validation"]] == [4] and len(list(local.glob("samples/*.txt"))) == 2
+    assert [each["step"] for each in outcome.json["validation"]] == [0, 4]
+    assert len(list(local.glob("samples/*.txt"))) == 2
     assert "distributed_backend=gloo" in cluster.megarecipes("logs", local, "--follow").json["logs"]["rank-0.log"]
     assert not files_with(TOKEN, tmp_path, cluster.home / AWKWARD, cluster.home / ".nemo_run")
+
+
+def test_what_files_imply_is_read_on_the_cluster(cluster):
+    """The launch is from outside the home folder there, so it cannot read these paths itself."""
+    (cluster.home / "v-model/scheduler").mkdir(parents=True)
+    (cluster.home / "v-model/scheduler/scheduler_config.json").write_text('{"prediction_type": "v_prediction"}')
+    write_lines(cluster.home / "chats.jsonl", [chat()] * 12)
+
+    def planned(*flags):
+        there = ["--host", "root@127.0.0.1", "--port", SSH_PORT, "--identity", cluster.home / ".ssh/key"]
+        command = script(*flags, *there, "--model", "tiny", "--dry-run", "--json")
+        return cluster.run("env", "--chdir=/", *command).json["plan"]
+
+    plan = planned("llm", "--data", "chats.jsonl", "--epochs", 1)
+    assert (plan["data"]["path"], plan["data"]["pack"]) == (str(cluster.home / "chats.jsonl"), False)
+    assert plan["training"]["max_steps"] == 3
+    assert planned("diffusion", "--init-from", cluster.home / "v-model")["data"]["objective"] == "v"
 
 
 def test_the_job_runs_the_code_that_was_submitted_and_its_error_is_shown(cluster, tmp_path):

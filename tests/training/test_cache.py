@@ -14,7 +14,7 @@ import pytest
 
 from recipes.datasets.cache import Cache
 from tests.helpers import faults, recipe_of
-from tests.ranks import on_ranks, trained
+from tests.ranks import on_ranks, trained, trained_in
 from tests.real_data import CAPTIONS
 from tests.training.probes import probed
 
@@ -69,6 +69,22 @@ def test_the_folder_its_cache_and_its_tfrecords_give_the_same_losses(tmp_path, r
     if family == "flux":
         direct = prepared(recipe(folder), tmp_path / "direct", "tfrecord", 2)
         assert contents(direct) | {"manifest.json": b""} == contents(records) | {"manifest.json": b""}
+
+
+@pytest.mark.parametrize(
+    ("family", "model", "options"),
+    [
+        ("flux", "tiny", {"num_gpus": 2, "caption_dropout": 0.5, "val_fraction": 0.25, "val_every": 3}),
+        ("diffusion", "tiny", {"num_gpus": 1, "buckets": True}),
+        ("diffusion", "tiny-wan", {"num_gpus": 1}),
+    ],
+)
+def test_encoding_once_gives_the_same_losses_and_leaves_no_features(tmp_path, real_data, family, model, options):
+    recipe = recipe_of(family, model, data=real_data(family, model), max_steps=3, global_batch_size=2, **options)
+    once, live = trained_in(tmp_path, recipe.replace(encode_once=True)), trained(recipe)
+    assert once.losses == pytest.approx(live.losses, rel=1e-5)
+    assert once.steps[-1].get("val_loss") == pytest.approx(live.steps[-1].get("val_loss"), rel=1e-5)
+    assert not (tmp_path / "encoded").exists()
 
 
 def encoders_alive(model, trainer):

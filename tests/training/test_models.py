@@ -197,3 +197,9 @@ def test_the_schedule_warms_up_and_decays():
     steps = trained(recipe_of("llm", num_gpus=1, max_steps=6, lr=0.03, min_lr=0.01, warmup_steps=2)).steps
     cosine = [0.01 + 0.02 * share for share in (0.8535534, 0.5, 0.1464466)]
     assert [step["lr"] for step in steps] == pytest.approx([0.01, 0.02, 0.03, *cosine])
+
+
+def test_the_wsd_schedule_holds_the_rate_until_the_last_tenth():
+    options = {"max_steps": 30, "lr": 0.04, "min_lr": 0.01, "warmup_steps": 3, "global_batch_size": 1}
+    steps = trained(recipe_of("llm", num_gpus=1, lr_schedule="wsd", **options)).steps
+    assert [step["lr"] for step in steps] == pytest.approx([0.01, 0.02, 0.03, *[0.04] * 25, 0.03, 0.02])

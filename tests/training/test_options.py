@@ -83,7 +83,7 @@ def built(recipe):
     from recipes.backend.strategy import make_optimizer, make_precision, make_strategy
 
     model, optimizer = make_model(recipe), make_optimizer(recipe)
-    extras = [*make_callbacks(recipe, Path()), *make_loggers(recipe, Path())]
+    extras = [*make_callbacks(recipe, Path()), *make_loggers(recipe, Path(), "id")]
     objects = [make_strategy(recipe), make_precision(recipe), optimizer.config, optimizer.lr_scheduler, *extras]
     data = RecipeData(recipe, model.samples, model.noise, model.sequence_length)
     found = [vars(each) for each in (*objects, data.data_sampler, model.config)]

@@ -25,7 +25,7 @@ from recipes.stored.weights import WeightsError
 
 # These decide how the work is done and kept, and not what is trained. Another release may choose them otherwise.
 METHOD_PARTS = (Hardware, Parallelism, Sharding, Communication, Kernels, Memory)
-METHOD_OPTIONS = ("micro_batch_size", "save_minutes", "keep_last")
+METHOD_OPTIONS = ("micro_batch_size", "encode_once", "save_minutes", "keep_last")
 VALIDATED_ON = ("data", "val_data", "val_fraction")
 
 

@@ -9,8 +9,9 @@ from megatron.core import parallel_state
 from recipes.backend.callbacks.checkpointer import Checkpointer
 from recipes.backend.data.module import Sample, Samples, collate
 from recipes.backend.forward_only import evaluating, masked_mean, round_of
-from recipes.datasets.text.sequences import padded_length, pads_by_step
+from recipes.datasets.text.sequences import pads_by_step
 from recipes.files.text import DataError
+from recipes.models.transformer import padded_length
 from recipes.spec.data import Text
 from recipes.spec.plan import Plan
 from recipes.spec.seeds import seed_for

@@ -19,10 +19,11 @@ from recipes.backend.data.prefetch import Prefetcher
 from recipes.backend.data.signals import heed_only_the_parent, sigterm_blocked
 from recipes.datasets.mixture import Mixture
 from recipes.datasets.order import BucketOrder, index_at
-from recipes.datasets.text.sequences import padded_length, pads_by_step
+from recipes.datasets.text.sequences import pads_by_step
 from recipes.estimate.host import loader_processes
 from recipes.estimate.passes import microbatches
 from recipes.files.text import DataError
+from recipes.models.transformer import padded_length
 from recipes.spec.data import Text
 from recipes.spec.plan import Plan
 from recipes.spec.seeds import seed_for

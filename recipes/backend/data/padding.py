@@ -6,8 +6,7 @@ from typing import Any
 
 from torch.nn.functional import pad
 
-from recipes.datasets.text.sequences import padded_length
-from recipes.models.transformer import LanguagePlan
+from recipes.models.transformer import LanguagePlan, padded_length
 
 PADDED = ("tokens", "labels", "loss_mask")
 

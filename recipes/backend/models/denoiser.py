@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from recipes.backend.data.captioned import CaptionedSamples, SyntheticFeatures
+from recipes.backend.data.encoded import EncodeOnce
 from recipes.backend.data.encoders import Pipeline
 from recipes.backend.data.module import Sample, Samples
 from recipes.backend.models.base import RecipeModel
@@ -23,6 +24,7 @@ Encode = Callable[[Sample], Sample]
 
 class DenoiserModel(RecipeModel):
     plan: DenoiserPlan
+    encoded: EncodeOnce | None = None
 
     def encoders(self, pipeline: Pipeline) -> Encode:
         """A function from a batch of pixels and captions to latents and text embeddings."""
@@ -35,13 +37,18 @@ class DenoiserModel(RecipeModel):
 
     def samples(self, held_out: bool = False) -> Samples:
         plan = validation_plan(self.plan) if held_out else self.plan
-        return mixed(plan, lambda one: CaptionedSamples(one, held_out)) if plan.data.path else SyntheticFeatures(plan)
+        if not plan.data.path:
+            return SyntheticFeatures(plan)
+        originals = mixed(plan, lambda one: CaptionedSamples(one, held_out))
+        return self.encoded.samples(originals, held_out) if self.encoded else originals
 
     def noise(self, seed: int, sample: Sample | None = None) -> Sample:
         data, sample = self.plan.data, sample or {}
         shape = self.plan.architecture.shapes_at(data, sample.get("size", (data.height, data.width)))["latents"]
         is_dropped = "caption" in sample and Random(seed).random() < data.caption_dropout
-        return self.draw(seed, shape) | ({"caption": ""} if is_dropped else {})
+        if is_dropped:
+            return self.draw(seed, shape) | (self.encoded.without_caption() if self.encoded else {"caption": ""})
+        return self.draw(seed, shape)
 
     def draw(self, seed: int, shape: tuple[int, ...]) -> Sample:
         """The noise of latents of this shape, and one standard normal that sets its level."""

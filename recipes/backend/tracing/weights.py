@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from recipes.backend.callbacks import checkpointer
+from recipes.backend.callbacks import start
+from recipes.backend.data.encoded import EncodedSamples
 from recipes.backend.data.encoders import Pipeline
 from recipes.backend.data.tokenizers import byte_tokenizer
 from recipes.backend.patches import Changes, Patch
@@ -38,10 +39,13 @@ PUBLISHED_SIZES: dict[str, dict[str, Any]] = {
 def without_weights() -> Changes:
     """A save goes as far as its copy on the host."""
     yield Repository, "_may_ask", False
-    yield checkpointer, "PublishedTiles", _Unread
+    yield start, "PublishedTiles", _Unread
     yield Pipeline, "published", _empty_encoder
     yield Pipeline, "tokenizer", lambda *args: byte_tokenizer(closed=True)  # captions are padded to one length anyway
     yield CheckpointWriter, "start", lambda *args, **details: None
+    # Under --encode-once, one sample of each shape stands for all.
+    yield EncodedSamples, "share", lambda self: range(len(self))
+    yield EncodedSamples, "file", lambda self, index: self.folder / str(self.buckets[index] if self.buckets else 0)
 
 
 class _Unread:

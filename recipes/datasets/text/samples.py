@@ -76,14 +76,16 @@ class TextSamples(Reader):
 
     data: Text
 
-    def __init__(self, plan: LanguagePlan, vocabulary: "Vocabulary | None", quick: bool = False) -> None:
-        """A `quick` reader does not measure each chat of a large set, even if the run needs that."""
+    def __init__(
+        self, plan: LanguagePlan, vocabulary: "Vocabulary | None", quick: bool = False, exact: bool = False
+    ) -> None:
+        """Each chat of a large set is measured if the reader is `exact`; or if the run needs that, unless `quick`."""
         self.model, self.data, self.vocabulary = plan.architecture, plan.data, vocabulary
         self.documents = Documents(plan.data, takes_clips=bool(self.model.frames_in_a_slice))
         self.records, data = self.documents.records, plan.data
         is_large = vocabulary and data.data_version > 1 and len(self) > MOST_TOKENIZED
         self.goes_by_shape = bool(is_large and not self.model.vision and self.documents.are_plain() is False)
-        self.skims = self.goes_by_shape and (quick or not needs_lengths(plan))
+        self.skims = self.goes_by_shape and not exact and (quick or not needs_lengths(plan))
         self.at_once = 32 if self.model.vision else 2048 if self.goes_by_shape else 256
 
     @property

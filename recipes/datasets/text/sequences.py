@@ -4,14 +4,11 @@ from array import array
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from itertools import accumulate
-from math import lcm, prod
 from typing import Any
 
 from recipes.datasets.index.file import Writer
 from recipes.datasets.selection import Selection
-from recipes.models.transformer import LanguagePlan, length_factors
-
-ROUND_LENGTH = 16  # matrix products are fastest with multiples of it
+from recipes.models.transformer import LanguagePlan
 
 
 class Packs(Sequence[list[int]]):
@@ -71,13 +68,6 @@ def stored_packs(samples: Selection, room: int) -> tuple[Packs, int]:
 
     index = samples.derived("packs", write, room)
     return Packs(index.column("members"), index.column("starts")), index.facts["fullest"]
-
-
-def padded_length(plan: LanguagePlan, longest: int) -> int:
-    """The length of a micro batch whose longest sequence has this many tokens."""
-    step = lcm(ROUND_LENGTH, prod(length_factors(plan).values()))
-    rounded = -(-longest // step) * step if plan.data.varies_in_size else plan.data.seq_length
-    return max(min(rounded, plan.data.seq_length), longest)
 
 
 def pads_by_step(plan: LanguagePlan) -> bool:

@@ -11,7 +11,10 @@ BROKEN = [
     ("packing", "llm --model llama3-8b --tp 2 --tp-comm-overlap --no-pack --data chats.jsonl", "batches of one form"),
     ("mixture", "flux --buckets --data photos=3,drawings=1", "takes one source"),
     ("mixture", "llm --pack --data web.bin=3,chats.jsonl=1", "web.bin is one stream of tokens"),
-    ("epochs", "llm --epochs 2", "needs --data that can be read"),
+    ("length", "llm --epochs 2", "needs --data that can be read"),
+    ("length", "llm --max-steps 5 --max-tokens 1000", "both set the length"),
+    ("length", "flux --max-tokens 1000", "is for language models"),
+    ("encode-once", "flux --encode-once", "no effect without images"),
     ("validation", "llm --val-every 2", "no effect without --val-data"),
     ("validation", "llm --val-fraction 0.1", "synthetic batches"),
     ("validation", "llm --data a --val-data b --val-fraction 0.1", "both choose"),
@@ -25,4 +28,4 @@ BROKEN = [
     ("per-device-batch", f"llm --model llama3-8b {SHARE} 2 --global-batch-size 8", "is not --global-batch-size 8"),
     ("per-device-batch", f"flux --model flux-dev {SHARE} 3 --micro-batch-size 2", "2 (micro batch)"),
 ]
-ON_FILES = {"data-notes", "scheduler"}
+ON_FILES = {"data-notes", "scheduler", "few-steps", "other-model", "trained-weights"}

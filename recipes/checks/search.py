@@ -1,4 +1,4 @@
-"""The layouts of a recipe that pass the checks and fit its GPUs, by predicted step time."""
+"""The layouts of a plan that pass the checks and fit its GPUs, by predicted step time."""
 
 import heapq
 from collections.abc import Iterator, Mapping
@@ -7,15 +7,15 @@ from itertools import product, takewhile
 from math import gcd
 from typing import Any
 
-from recipes.api.recipe import Recipe
-from recipes.checks import faults_of
-from recipes.estimate.devices import Device
+from recipes.checks.registry import broken_rules
+from recipes.estimate.devices import BUILT_IN, devices
 from recipes.estimate.peak import USABLE, fits
 from recipes.estimate.sizer import valid_micro_batches, with_micro_batch
 from recipes.estimate.state import state_within
 from recipes.estimate.step_time import StepTime, step_time
-from recipes.resolving.defaults import revised
-from recipes.spec.parts import REPLICA_AXES, Parallelism
+from recipes.resolving.defaults import with_choices
+from recipes.spec.parts import PRESET_GPU, REPLICA_AXES, Parallelism
+from recipes.spec.plan import Plan
 
 MOST_CP = 16
 MOST_VP = 5
@@ -23,33 +23,37 @@ MOST_VP = 5
 
 @dataclass(frozen=True)
 class Found:
-    recipe: Recipe
+    plan: Plan
     settings: Mapping[str, Any]  # the options that give it
     time: StepTime
 
 
-def search(base: Recipe, device: Device) -> Iterator[Found]:
-    """The layouts that fit, fastest first, each with its best micro batch. What was given for `base` stays as it is."""
+def search(base: Plan, share: float = USABLE) -> Iterator[Found]:
+    """The layouts that fit this share of the GPU, fastest first, each with its best micro batch.
+
+    What was given for `base` stays as it is, and no layout breaks a rule that `base` does not.
+    """
+    device, known = devices().get(base.hardware.gpu, BUILT_IN[PRESET_GPU]), broken_rules(base, "state-fits")
     # Fitting a draft to the memory can only slow it, so that waits until the draft is the fastest left.
-    queue = [(step_time(draft, device).total, n, draft, False) for n, draft in enumerate(_drafts(base))]
+    queue = [(step_time(draft, device).total, n, draft, False) for n, draft in enumerate(_drafts(base, share))]
     heapq.heapify(queue)
     while queue:
         _, n, draft, is_fitted = heapq.heappop(queue)
         if not is_fitted:
-            if fitted := _fitted(draft):
+            if fitted := _fitted(draft, share):
                 heapq.heappush(queue, (step_time(fitted, device).total, n, fitted, True))
             continue
         settings = _settings(draft)
-        recipe = revised(base, settings)
-        if not faults_of(recipe, read_files=False) and fits(recipe):
-            yield Found(recipe, settings, step_time(recipe, device))
+        plan = with_choices(base, settings)
+        if fits(plan, share) and broken_rules(plan, "state-fits") <= known:
+            yield Found(plan, settings, step_time(plan, device))
 
 
 def _divisors(count: int, most: int) -> list[int]:
     return [divisor for divisor in range(1, min(count, most) + 1) if count % divisor == 0]
 
 
-def _layouts(base: Recipe) -> Iterator[Parallelism]:
+def _layouts(base: Plan) -> Iterator[Parallelism]:
     model, gpus, given = base.architecture, base.hardware.num_gpus, base.parallelism
     experts, _ = model.expert_dimensions() or (1, 0)
 
@@ -71,7 +75,7 @@ def _layouts(base: Recipe) -> Iterator[Parallelism]:
                 yield Parallelism(tp, pp, vp, cp, ep, etp, split)
 
 
-def _drafts(base: Recipe) -> Iterator[Recipe]:
+def _drafts(base: Plan, share: float) -> Iterator[Plan]:
     """Each layout whose state fits, at its best: with its largest micro batch, and no recompute that was not given."""
     gpus = base.hardware.num_gpus
     memory = base.memory if _saving_is_given(base) else replace(base.memory, recompute="none")
@@ -81,31 +85,32 @@ def _drafts(base: Recipe) -> Iterator[Recipe]:
         free = [False, True] if layout.pp == layout.ep == 1 and gpus > layout.tp else [False]
         for fsdp in [base.sharding.fsdp] if base.was_given("fsdp") or base.sharding.fsdp_double_buffer else free:
             draft = replace(base, parallelism=layout, sharding=replace(base.sharding, fsdp=fsdp), memory=memory)
-            if (sizes := _micro_batches(draft)) and state_within(draft, USABLE):
+            if (sizes := _micro_batches(draft)) and state_within(draft, share):
                 yield with_micro_batch(draft, sizes[-1])
 
 
-def _saving_is_given(recipe: Recipe) -> bool:
-    return any(map(recipe.was_given, ("recompute", "recompute_layers", "recompute_modules", "offload_layers")))
+def _saving_is_given(plan: Plan) -> bool:
+    return any(map(plan.was_given, ("recompute", "recompute_layers", "recompute_modules", "offload_layers")))
 
 
-def _micro_batches(draft: Recipe) -> list[int]:
+def _micro_batches(draft: Plan) -> list[int]:
     sizes = valid_micro_batches(draft)
     if draft.was_given("micro_batch_size"):
         return [count for count in sizes if count == draft.batch.micro_batch_size]
     return sizes[:1] if draft.parallelism.pp > 1 else sizes  # a larger one would widen the bubble
 
 
-def _fitted(draft: Recipe) -> Recipe | None:
+def _fitted(draft: Plan, share: float) -> Plan | None:
     """The draft with the largest micro batch that fits, and with recompute only if none does without."""
     recomputing = [] if _saving_is_given(draft) else [replace(draft, memory=replace(draft.memory, recompute="full"))]
     for variant in [draft, *recomputing]:
-        if fitting := list(takewhile(fits, (with_micro_batch(variant, count) for count in _micro_batches(draft)))):
+        sized = (with_micro_batch(variant, count) for count in _micro_batches(draft))
+        if fitting := list(takewhile(lambda each: fits(each, share), sized)):
             return fitting[-1]
     return None
 
 
-def _settings(draft: Recipe) -> dict[str, Any]:
+def _settings(draft: Plan) -> dict[str, Any]:
     names = [name for name in REPLICA_AXES if name not in draft.architecture.ruled_out]
     if "pp" in names:
         names.append("vp")

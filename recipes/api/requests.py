@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from recipes.checks import faults_of
+from recipes.checks.fitting import fitted
 from recipes.estimate.sizer import sized
+from recipes.files.memo import memory
 from recipes.resolving.defaults import resolve
 from recipes.resolving.presets import preset_for
 from recipes.spec.family import Family, find_family
@@ -26,9 +29,8 @@ def plan_for(family: Family[A, D], model: str | None, options: Mapping[str, Any]
     if faults:
         raise RecipeError(faults)
     published = preset_for(family, given) if model is None else None
-    plan: Plan[Any, D] = (
-        resolve(family, published[0], given, published[1]) if published else resolve(family, usual, given)
-    )
+    preset, dimensions = published or (usual, {})
+    plan: Plan[Any, D] = fitted(resolve(family, preset, given, dimensions))
     return sized(plan) if given.get("micro_batch_size") == AUTO else plan
 
 
@@ -40,3 +42,13 @@ def replanned(plan: P, changes: Mapping[str, Any]) -> P:
         kept |= {name: plan.settings[name] for name in found if plan.origin(name) == DETECTED}
     options = {"model": None if plan.origin("arch") == DETECTED else plan.model} | kept | dict(changes)
     return plan.like(plan_for(find_family(plan.family), options.pop("model"), options))
+
+
+def what_files_say(family: str, model: str | None, options: Mapping[str, Any]) -> tuple[object, list[tuple[str, ...]]]:
+    """For a launch from another machine: all that resolving these options reads here, and the faults of those files."""
+    plan = plan_for(find_family(family), model, options)
+    paths = (name for name in options if find_family(family).options[name].path)
+    read = memory() | {("path", options[name]): plan.settings[name] for name in paths}
+    anywhere = faults_of(plan, read_files=False)
+    here = (each for each in faults_of(plan, read_samples=False) if each not in anywhere)
+    return read, [(each.rule, each.message, str(each.fix)) for each in here]

@@ -1,0 +1,99 @@
+"""Choosing the options that were left unset so that a plan fits its GPUs; and, failing that, what else would fit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations
+
+from recipes.checks.search import search
+from recipes.estimate.peak import USABLE, fits
+from recipes.files.memo import from_memory
+from recipes.resolving.defaults import FSDP_NEEDS, revised, with_choices
+from recipes.spec.data import Captioned, Text
+from recipes.spec.faults import Change, Fix
+from recipes.spec.fixes import advice, any_of
+from recipes.spec.plan import P, Plan
+
+# Given options that can stand in the way of a fit, in groups that go together. None of them bears on the losses.
+OBSTACLES = (
+    ("micro_batch_size",),
+    ("recompute", "recompute_layers", "recompute_modules", "offload_layers"),
+    FSDP_NEEDS,
+    ("encode_once",),
+    ("tp", "pp", "vp", "cp", "ep", "etp", "sequence_parallel", "fsdp_double_buffer"),
+)
+LEAST_SEQUENCE, LEAST_SIDE = 1024, 512  # below which no suggestion goes
+
+
+def fitted(plan: P) -> P:
+    """The plan, if it fits; or else its fastest variant that does, with all that was given. Failing that, the plan."""
+    if not plan.memory.memory_check or plan.hardware.is_cpu or any(plan.architecture.flaws()):
+        return plan
+    with from_memory():
+        for share in (USABLE, 1):  # with room to spare, if that can be had
+            for variant in _variants(plan):
+                if fits(variant, share):
+                    return variant
+                if found := next(search(variant, share), None):
+                    return plan.like(found.plan)
+    return plan
+
+
+def _variants(plan: P) -> Iterator[P]:
+    yield plan
+    # Samples that a --customize brings or changes would not be among those that were encoded.
+    if plan.architecture.encoder_bytes(plan.data, 1) and not (plan.was_given("encode_once") or plan.custom.customize):
+        yield with_choices(plan, {"encode_once": True})
+
+
+def ways_to_fit(plan: Plan) -> Fix:
+    """The mildest changes that fit these GPUs. More GPUs are a change only if there is none, and else advice."""
+    with from_memory():
+        if same_losses := next(filter(None, (_freed(plan, names) for names in _obstacles(plan))), None):
+            return any_of([same_losses], plan.settings)
+        less_work = [found for kind in _less_work(plan) if (found := next(_fitting(plan, kind), None))]
+        counts = ({"num_gpus": plan.hardware.num_gpus << times} for times in range(1, 8))
+        more_gpus = any_of([found] if (found := next(_fitting(plan, counts), None)) else [], plan.settings)
+    return any_of(less_work, plan.settings) | advice(str(more_gpus)) if less_work else more_gpus
+
+
+def _obstacles(plan: Plan) -> Iterator[list[str]]:
+    """The given options that could be freed: one group at a time, then two, and so on."""
+    groups = [given for group in OBSTACLES if (given := list(filter(plan.was_given, group)))]
+    for count in range(1, len(groups) + 1):
+        yield from ([name for group in chosen for name in group] for chosen in combinations(groups, count))
+
+
+def _freed(plan: Plan, names: list[str], change: Change | None = None) -> Change | None:
+    """`change`, with the values of these options at which the plan then fits. None if there are none."""
+    change = change or {}
+    devices = {} if "num_gpus" in change else {"num_gpus": plan.hardware.num_gpus}
+    freed = revised(plan, {**devices, **dict.fromkeys(names), **change}, keeps_choices=False)
+    if not fits(found := fitted(replace(freed, memory=replace(freed.memory, memory_check=True)))):
+        return None
+    before, after = plan.settings, found.settings
+    is_unset = (None, (), 0, False)
+    moved = {name: after[name] for name in names if after[name] != before[name]}
+    return {**change, **{name: None if value in is_unset else value for name, value in moved.items()}}
+
+
+def _fitting(plan: Plan, changes: Iterator[Change]) -> Iterator[Change]:
+    """Those of the changes that fit, with any given options that must go too."""
+    everything = [name for group in OBSTACLES for name in group if plan.was_given(name)]
+    for change in changes:
+        if with_all_freed := _freed(plan, everything, change):
+            yield (everything and _freed(plan, [], change)) or with_all_freed
+
+
+def _less_work(plan: Plan) -> Iterator[Iterator[Change]]:
+    """Kinds of change that train something else on the same GPUs, each from its mildest."""
+    data = plan.data
+    if plan.tuning.finetune == "full":
+        yield iter([{"finetune": "lora"}])
+    if isinstance(data, Text):
+        yield (
+            {"seq_length": shorter} for times in range(1, 12) if (shorter := data.seq_length >> times) >= LEAST_SEQUENCE
+        )
+    if isinstance(data, Captioned) and not data.encoded:
+        step = 4 * getattr(plan.architecture, "pixel_multiple", 16)
+        sizes = ([int(side * scale) // step * step for side in (data.height, data.width)] for scale in (0.75, 0.5))
+        yield ({"height": height, "width": width} for height, width in sizes if max(height, width) >= LEAST_SIDE)
