@@ -13,7 +13,7 @@ from recipes.spec.recording import past_warm_up
 from tests.inputs import chat, write_lines
 from tests.ranks import trained_in
 
-SIDES = {"--data-version 1": {"data_version": 1}, "--no-pack": {"pack": False}, "--pack": {"pack": True}}
+SIDES = {"--pad-to-length": {"pad_to_length": True}, "--no-pack": {"pack": False}, "--pack": {"pack": True}}
 SHARED = {"seq_length": 2048, "num_gpus": 1, "global_batch_size": 4, "max_steps": 8, "save": False}
 CHATS, REPEATS, TARGET = 2000, 3, 3
 
@@ -35,7 +35,7 @@ def main() -> int:
     for name in SIDES:
         speed, ratios = (
             statistics.median(each[name] for each in rounds),
-            [each[name] / each["--data-version 1"] for each in rounds],
+            [each[name] / each["--pad-to-length"] for each in rounds],
         )
         print(f"| `{name}` | {speed:.1f} | {statistics.median(ratios):.1f} | {min(ratios):.1f} to {max(ratios):.1f} |")
     return int(statistics.median(ratios) < TARGET)

@@ -7,6 +7,7 @@ from perf_scripts.planning.parser import parse
 from perf_scripts.planning.verdict import judge
 from perf_scripts.terminal import display, memory, samples
 from perf_scripts.terminal.launch import launch, show_dry_run
+from recipes.datasets.index.stamps import SHEET
 from recipes.files.paths import absolute
 from recipes.spec.family import find_family
 from recipes.spec.faults import Fault, RecipeError
@@ -42,7 +43,7 @@ def train(arguments: list[str], report: dict[str, Any]) -> None:
         report["data"]["shown"] = [each.as_json() for each in shown]
         print(samples.as_text(shown), end="\n\n")
         if sheet := samples.write_contact_sheet(
-            shown, (folder.path if folder else absolute(verdict.launch.log_dir)) / "samples.png"
+            shown, (folder.path if folder else absolute(verdict.launch.log_dir)) / SHEET
         ):
             report["contact_sheet"] = str(sheet)
             print(f"the images, as cropped: {sheet}", end="\n\n")

@@ -79,7 +79,9 @@ def write(checkpoint: Checkpoint, folder: Path, form: Form, is_kept: bool = True
         left_out = export(checkpoint, folder, form)
     except WeightsError as error:
         raise refusal(
-            "export", str(error), "export to another --output, from an earlier checkpoint, or with --adapter-only"
+            "export",
+            str(error),
+            "make that available; or export to another --output, from an earlier checkpoint, or with --adapter-only",
         ) from None
     if is_kept:
         stamp(folder, checkpoint)

@@ -67,6 +67,10 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
         for each in verdict.faults
         if each.rule != "compiler" and not (each.rule == "cpu-ranks" and converts_full_size)
     ]
+    if summary_of(recipe.data).has_masks:
+        faults.append(
+            Fault("data", "a cache cannot hold the masks of --data", "train on the folder, with --encode-once")
+        )
     if not (cluster and cluster.host):
         output = replace(output, out=str(absolute(output.out)))
     warnings = [each.as_json() for each in verdict.warnings]
@@ -137,8 +141,6 @@ def _parse(family: Family, arguments: list[str]) -> tuple[Command, Output]:
     if not (kept.get("data") and own.get("out")):
         missing = Fault("usage", "prepare needs --data and --out", "name the samples, and a folder for the cache")
         raise RecipeError([*merged.faults, missing])
-    if "data_version" not in kept and cache.is_cache(out := absolute(own["out"])):  # finish it as it was started
-        kept["data_version"] = cache.read_manifest(out).data_version
     flags = replace(
         command,
         values=kept | {"memory_check": False, "save": False, "max_steps": 1},

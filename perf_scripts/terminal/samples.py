@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from perf_scripts.planning.parser import SHOW_SAMPLES
+from recipes.datasets.index.stamps import SHEET_MARK
 from recipes.datasets.summary import Shown, ShownImage, summary_of
 from recipes.files.atomic import write_bytes
 from recipes.files.text import DataError
@@ -48,7 +49,7 @@ def write_contact_sheet(samples: list[Shown], path: Path) -> Path | None:
     }
     if not pictures:
         return None
-    from PIL import Image, ImageDraw
+    from PIL import Image, ImageDraw, PngImagePlugin
 
     sheet = Image.new(
         "RGB", (CELL * min(len(pictures), COLUMNS), (CELL + LABEL) * -(-len(pictures) // COLUMNS)), "white"
@@ -57,7 +58,8 @@ def write_contact_sheet(samples: list[Shown], path: Path) -> Path | None:
         left, top = place % COLUMNS * CELL, place // COLUMNS * (CELL + LABEL)
         sheet.paste(picture, (left + (CELL - picture.width) // 2, top + (CELL - picture.height) // 2))
         ImageDraw.Draw(sheet).text((left + CELL // 2, top + CELL), str(number), "black")
-    sheet.save(encoded := io.BytesIO(), "png")
+    (header := PngImagePlugin.PngInfo()).add_text("Title", SHEET_MARK)  # so that it is never taken for a sample
+    sheet.save(encoded := io.BytesIO(), "png", pnginfo=header)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_bytes(path, encoded.getvalue(), private=True)

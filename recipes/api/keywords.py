@@ -68,6 +68,7 @@ class DataKeywords(TypedDict, total=False):
     lora_targets: str | list[str] | tuple[str, ...] | None
     lora_dropout: float | None
     lora_separate: bool | None
+    lora_tokens: str | list[str] | tuple[str, ...] | None
     init_from: str | PathLike[str] | None
     init_adapter: str | PathLike[str] | None
     init_vision: str | PathLike[str] | None
@@ -106,7 +107,6 @@ class DataKeywords(TypedDict, total=False):
     data_check: bool | None
     loader_processes: int | None
     data_encoding: str | None
-    data_version: int | None
 
 
 class CaptionedKeywords(DataKeywords, total=False):
@@ -135,6 +135,10 @@ class TextKeywords(DataKeywords, total=False):
     tokenizer: str | PathLike[str] | None
     hf_tokenizer: bool | None
     pack: bool | None
+    pad_to_length: bool | None
+    start_token: bool | None
+    chat_template: str | PathLike[str] | None
+    family_markup: bool | None
 
 
 class ConversationsKeywords(TextKeywords, total=False):

@@ -60,7 +60,7 @@ def prepare(
     buckets = [[*samples.media.sizes[bucket], len(places)] for bucket, places in members.items()]
     records = samples.media.records
     source = records.manifest if isinstance(records, Cache) else plan.data
-    reading: dict[str, Any] = {"data_version": source.data_version, "trigger": source.trigger, "buckets": buckets}
+    reading: dict[str, Any] = {"trigger": source.trigger, "buckets": buckets}
     reading["has_repeats"] = (
         records.manifest.has_repeats if isinstance(records, Cache) else records.distinct < len(records)
     )

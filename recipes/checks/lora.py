@@ -14,7 +14,7 @@ from recipes.stored.weights import WeightsError
 if TYPE_CHECKING:
     from recipes.stored.adapters import Adapter
 
-OPTIONS = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "lora_separate", "init_adapter")
+OPTIONS = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "lora_separate", "lora_tokens", "init_adapter")
 
 
 @rule
@@ -43,6 +43,12 @@ def lora(plan: Plan) -> Findings:
     for target, reason in plan.architecture.needed_targets.items():
         if tuning.lora_targets and target not in tuning.lora_targets:
             yield f"{plan.model} needs adapters for its {target}: {reason}", "drop --lora-targets"
+    if tuning.lora_tokens and [each.lower() for each in tuning.lora_tokens] != ["none"]:
+        words = getattr(plan.architecture, "vocabulary", 0)
+        if not words or "language" in tuning.freeze or not plan.saving.init_from:
+            yield "--lora-tokens needs a language model from --init-from that is not frozen", drop("lora_tokens")
+        elif len(tuning.token_ids) < len(tuning.lora_tokens) or tuning.token_ids[-1] >= words:
+            yield f"--lora-tokens takes different token ids from 0 to {words - 1:,}", drop("lora_tokens")
     if plan.saving.init_adapter and not plan.saving.init_from:
         yield "--init-adapter needs the model that it was trained on", "--init-from FOLDER_OR_ID", "init_from"
 
@@ -73,6 +79,8 @@ def init_adapter(plan: Plan) -> Findings:
     targets = {part.target for name in adapter.layers for part in model.parts_of(name)}
     if tuning.lora_targets and (left := sorted(targets.difference(tuning.lora_targets))):
         yield f"--lora-targets leaves out the adapter's {left[0]} layers", "drop --lora-targets"
+    if any(token not in tuning.token_ids for ids in adapter.token_ids.values() for token in ids):
+        yield "--lora-tokens leaves out tokens that the adapter has trained", "drop --lora-tokens"
     if (rank := adapter.rank_in(model, tuning.lora_separate)) > tuning.lora_rank:
         why = "" if tuning.lora_separate else " where layers such as q, k and v are one"
         yield f"the adapter needs rank {rank}{why}, and --lora-rank is {tuning.lora_rank}", "drop --lora-rank"

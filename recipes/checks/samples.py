@@ -5,13 +5,21 @@ from pathlib import Path
 from recipes.checks.registry import findings_of, rule, warning
 from recipes.datasets.indexed import token_prefix
 from recipes.datasets.summary import summary_of
-from recipes.spec.data import DATA_VERSION, Data, Text
+from recipes.spec.data import Data, Text
 from recipes.spec.faults import Findings
-from recipes.spec.options import as_typed, flag
+from recipes.spec.options import as_typed
 from recipes.spec.plan import Plan
 
-SINCE_VERSION_2 = ("pack", "buckets", "trigger", "caption_dropout")
-FOR_SAMPLES = ("skip_bad", "data_check", "data_encoding", "data_version", *SINCE_VERSION_2)
+FOR_SAMPLES: tuple[str, ...] = (
+    "skip_bad",
+    "data_check",
+    "data_encoding",
+    "pack",
+    "buckets",
+    "trigger",
+    "caption_dropout",
+)
+FOR_SAMPLES += ("chat_template",)
 
 
 def has_samples(data: Data) -> bool:
@@ -36,18 +44,6 @@ def sample_options(plan: Plan) -> Findings:
         for name, value in plan.changed(lambda option: option.name in FOR_SAMPLES).items():
             typed = as_typed(name, value)
             yield f"{typed} has no effect on synthetic batches or token files", f"drop {typed}", "data"
-
-
-@rule
-def data_version(plan: Plan) -> Findings:
-    """--data-version 1 has no packing, buckets, trigger or caption dropout."""
-    if has_samples(plan.data) and plan.data.data_version == 1:
-        for name, value in plan.changed(lambda option: option.name in SINCE_VERSION_2).items():
-            typed = as_typed(name, value) if isinstance(value, bool) else flag(name)
-            yield (
-                f"{typed} has no effect under --data-version 1",
-                f"--data-version {DATA_VERSION}, which changes the batches",
-            )
 
 
 @rule

@@ -17,6 +17,7 @@ from recipes.spec.saving import SAVE_OPTIONS
 from recipes.stored.checkpoints import required_checkpoint
 from recipes.stored.configs import differences, own_config, unknown_keys
 from recipes.stored.hub import NotCachedError, json_object
+from recipes.stored.migration import read_differently
 from recipes.stored.published import MARKS, SingleFile, Source, source_of
 from recipes.stored.weights import FLOATS, WeightsError
 
@@ -27,6 +28,7 @@ MODEL_OPTIONS = (
     "lora_alpha",
     "lora_targets",
     "lora_separate",
+    "lora_tokens",
     "ema",
     "init_from",
     "init_vision",
@@ -267,3 +269,11 @@ def resume_course(plan: Plan) -> Findings:
             f"the losses will not be those of an unbroken run: {some(changed)}",
             "drop those flags, unless it is meant",
         )
+
+
+@warning
+def resume_reading(plan: Plan) -> Findings:
+    """A run of an earlier release is resumed with today's reading of its data. What differs is named."""
+    if _saved(plan) and (found := read_differently(required_checkpoint(str(plan.saving.resume)).manifest["plan"])):
+        message = f"this release reads these differently from the one that started the run: {'; '.join(found)}"
+        yield message, "none; --show-samples shows how they are read now"

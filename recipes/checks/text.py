@@ -71,8 +71,15 @@ def packing(plan: LanguagePlan) -> Findings:
     if data.pack is None or not has_samples(data):
         return
     typed = as_typed("pack", data.pack)
-    for name in filter(settings.get, ["cuda_graphs"] if data.pack else FIXED_LENGTH):
+    for name in filter(settings.get, ["pad_to_length", "cuda_graphs"] if data.pack else FIXED_LENGTH):
         yield f"{as_typed(name, True)} needs batches of one form, and {typed} varies it", f"drop {typed}"
+
+
+@rule_for(Text)
+def markup(plan: LanguagePlan) -> Findings:
+    """Chats are marked up in one way."""
+    if plan.data.chat_template and plan.data.family_markup:
+        yield "--chat-template and --family-markup both say how chats are marked up", "drop --family-markup"
 
 
 @rule_for(Text, reads_samples=True)

@@ -50,7 +50,6 @@ class Manifest:
     samples: int
     skipped: int
     # A manifest may lack these.
-    data_version: int = 1
     trigger: str | None = None
     has_repeats: bool = False
     buckets: Sequence[Sequence[int]] = ()  # the height, width and samples of each. They are stored one after another.
@@ -185,9 +184,7 @@ def conflicts(folder: Path, plan: DenoiserPlan, layout: Mapping[str, Any]) -> Fi
     changed = {name: theirs for name, ours in layout.items() if (theirs := getattr(manifest, name)) != ours}
     if not (plan.data.encoded or plan.data.trigger) and manifest.trigger:
         changed["trigger"] = manifest.trigger
-    if not plan.data.encoded and plan.data.data_version != manifest.data_version:
-        changed["data_version"] = manifest.data_version
-    flags = ("format", "shard_size", "trigger", "data_version")
+    flags = ("format", "shard_size", "trigger")
     for typed in (as_typed(name, changed.pop(name)) for name in flags if name in changed):
         yield f"{folder} was prepared with {typed}", f"{typed}; or {elsewhere}"
     if changed:

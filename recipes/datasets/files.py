@@ -10,7 +10,7 @@ from recipes.files.text import DataError, EncodingError, TooLong
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")  # the usual ones
 VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".gif")
-CAPTION_KEYS = ("text", "caption", "prompt", "txt", "image/caption")
+CAPTION_KEYS = ("text", "caption", "prompt", "txt", "image/caption", "captions", "texts")
 REENCODE = "save it as UTF-8, or name its encoding, as in --data-encoding cp1252"
 
 
@@ -27,14 +27,14 @@ class Flaw(DataError):
 
 class Undecodable(Flaw):
     def __init__(self, error: EncodingError) -> None:
-        super().__init__("text", "cannot be decoded", error, REENCODE)
+        super().__init__("text", "cannot be decoded", error.message, error.fix or REENCODE)
 
 
 def fix_for(error: DataError, otherwise: str) -> str:
     """What to do about a text file that cannot be read."""
     if isinstance(error, TooLong):
         return "split or remove that record; give images as files, and each record a line of its own"
-    return REENCODE if isinstance(error, EncodingError) else otherwise
+    return error.fix or REENCODE if isinstance(error, EncodingError) else otherwise
 
 
 def whole_text(text: str, place: str) -> str:

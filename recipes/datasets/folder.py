@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recipes.datasets import files
-from recipes.datasets.captions import CLASS_NAME
+from recipes.datasets.captions import CLASS_NAME, REGULARISATION
 from recipes.datasets.fields import Fields
 from recipes.datasets.files import Flaw
 from recipes.datasets.formats import in_listed_order, splits_note
@@ -21,6 +21,7 @@ from recipes.datasets.index.stamps import Stamp, folders_below, suffix_of
 from recipes.datasets.index.store import stored
 from recipes.datasets.json_records import read_records
 from recipes.datasets.records import Record, RecordSource
+from recipes.datasets.subsets import Subset, Subsets
 from recipes.datasets.tables import read_rows
 from recipes.files.text import DataError
 from recipes.spec.data import Captioned
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from sqlite3 import Connection
 
 TABLES = ("metadata.jsonl", "metadata.csv", "metadata.tsv")
+CAPTIONS = (".caption", ".txt")  # the last wins
 FILE_KEYS = ("file_name", "filename", "file", "image", "video", "path", "image_path", "video_path")
 USUAL_SUFFIXES = files.IMAGE_SUFFIXES + files.VIDEO_SUFFIXES
 # The folders that Hugging Face takes for splits.
@@ -37,8 +39,8 @@ TRAINING, HELD_OUT = (
     {"train", "training"},
     {"test", "testing", "eval", "evaluation", "val", "valid", "validation", "dev"},
 )
-# kohya's folders are called `10_a kettle`: the repeats, and the caption of images that have none. 2024_ is a year.
-KOHYA = re.compile(r"([1-9]\d{0,2})_(.+)")
+MASK_FILE = "Mask file"  # in capitals, which no field of a user's has
+MASK = re.compile(rb"(.+)(-masklabel|[-_.]mask)\.png", re.IGNORECASE)  # the first is OneTrainer's
 
 
 def is_loose(folder: Path) -> bool:
@@ -60,17 +62,19 @@ class Folder(RecordSource):
     """The images or clips of a folder: all of them, then those that are repeated, and so on.
 
     Each record has the field `file`, and a table's columns, a `caption_file` or its folder's CLASS_NAME.
+    It may have a MASK_FILE.
     """
 
     def __init__(self, data: Captioned, suffixes: Collection[str], stamp: Stamp) -> None:
         self.folder, self.stamp = data.location, stamp
-        settings = data.data_version, data.data_encoding, data.skip_bad, bool(data.trigger), data.frame_count > 1
+        settings = data.data_encoding, data.skip_bad, bool(data.trigger), data.frame_count > 1
         # The formats that Pillow reads may differ between here and the nodes. Only those in the folder matter.
         self.state = stamp.digest, settings, sorted(set(suffixes) & set(stamp.suffixes))
         index = stored("folder", (self.folder, settings), self.state, _Listing(data, suffixes).write)
         self._blobs, self._originals, facts = index.blobs(), index.column("originals"), index.facts
         self._count, self.suspects = facts["count"], range(facts["count"] - facts["flaws"], facts["count"])
         self.repeats: dict[str, int] = facts["repeats"]  # by folder, where there is more than one
+        self.masks: int = facts["masks"]
         self.files, self.notes = list(map(Path, facts["tables"])), list(map(tuple, facts["notes"]))
 
     @property
@@ -105,8 +109,9 @@ class _Listing:
 
     def __init__(self, data: Captioned, suffixes: Collection[str]) -> None:
         self.data, self.folder, self.suffixes = data, data.location, suffixes
-        self.captions = (".txt",) if data.data_version == 1 else (".caption", ".txt")  # the last wins
         self.tables: list[Path] = []
+        self.named_like_masks: list[tuple[bytes, bytes]] = []  # each with the stem of its image
+        self.subsets, self.masks = Subsets(self.folder, data.data_encoding), 0
 
     def write(self, writer: Writer) -> dict[str, Any]:
         with (
@@ -115,32 +120,38 @@ class _Listing:
                 "media (file BLOB PRIMARY KEY) WITHOUT ROWID",
                 "captions (stem BLOB, rank INT, file BLOB, PRIMARY KEY (stem, rank, file)) WITHOUT ROWID",
                 "held_out (file BLOB PRIMARY KEY) WITHOUT ROWID",
+                "masks (stem BLOB PRIMARY KEY, file BLOB) WITHOUT ROWID",
                 "listed (file BLOB, number INT, place BLOB, record BLOB, PRIMARY KEY (file, number)) WITHOUT ROWID",
                 "flaws (record BLOB)",
             ) as database,
         ):
             self._find_files(database)
+            self._find_masks(database)
             facts = self._write_records(writer, self._listed(database) if self.tables else self._beside(database))
             count = writer.blobs
             for (flaw,) in database.execute("SELECT record FROM flaws"):
                 writer.add_blob(flaw)
-            facts |= {"count": writer.blobs, "flaws": writer.blobs - count, "tables": list(map(str, self.tables))}
-            return facts | {"notes": list(self._write_left_out(writer, database))}
+            tables = list(map(str, filter(None, [*self.tables, self.subsets.file])))
+            facts |= {"count": writer.blobs, "flaws": writer.blobs - count, "tables": tables, "masks": self.masks}
+            return facts | {"notes": [*self._write_left_out(writer, database), *self.subsets.notes()]}
 
     def _find_files(self, database: "Connection") -> None:
-        has_training = self.data.data_version > 1 and any(
+        has_training = any(
             self._parts(parent) & TRAINING and next(names, None) for parent, names in folders_below(self.folder)
         )
         for parent, names in folders_below(self.folder):
             is_held_out = has_training and self._parts(parent) & HELD_OUT and not self._parts(parent) & TRAINING
+            is_listed = self.subsets.of(parent) is not None  # the check names the others as unused
             for name in names:
                 path, suffix = os.path.join(parent, name).removeprefix("./"), suffix_of(name)
                 if is_held_out:
                     database.execute("INSERT INTO held_out VALUES (?)", [key_of(path)])
-                elif suffix in self.suffixes:
-                    database.execute("INSERT INTO media VALUES (?)", [key_of(path)])
-                elif suffix in self.captions:
-                    row = key_of(path[: -len(suffix)]), self.captions.index(suffix), key_of(path)
+                elif suffix in self.suffixes and is_listed:
+                    database.execute("INSERT INTO media VALUES (?)", [key := key_of(path)])
+                    if "mask" in name.lower() and (mask := MASK.fullmatch(key)):
+                        self.named_like_masks.append((key, mask[1]))
+                elif suffix in CAPTIONS:
+                    row = key_of(path[: -len(suffix)]), CAPTIONS.index(suffix), key_of(path)
                     database.execute("INSERT INTO captions VALUES (?, ?, ?)", row)
                 elif name.lower() in TABLES:
                     self.tables.append(Path(path))
@@ -150,10 +161,22 @@ class _Listing:
         if twice := [str(table) for table in self.tables if in_folder[table.parent] > 1]:
             raise refusal("data", f"{some(twice)} describe the same folder", "keep one")
 
+    def _find_masks(self, database: "Connection") -> None:
+        """A mask is named after an image, and has no caption of its own."""
+        for key, stem in self.named_like_masks:
+            has_caption = database.execute("SELECT 1 FROM captions WHERE stem = ?", [key[: -len(".png")]]).fetchone()
+            image = database.execute(
+                "SELECT 1 FROM media WHERE file > ? AND file < ? AND file != ?", [stem + b".", stem + b"/", key]
+            )
+            if image.fetchone() and not has_caption:
+                database.execute("INSERT OR REPLACE INTO masks VALUES (?, ?)", [stem, key])
+                database.execute("DELETE FROM media WHERE file = ?", [key])
+                self.masks += 1
+
     def _parts(self, parent: str) -> set[str]:
         return set(os.path.relpath(parent, self.folder).lower().split("/"))
 
-    def _listed(self, database: "Connection") -> Iterator[tuple[bytes, re.Match | None]]:
+    def _listed(self, database: "Connection") -> Iterator[tuple[bytes, Subset]]:
         rows = ((table, row) for table in self.tables for row in self._rows(table))
         for number, (table, row) in enumerate(rows):
             try:
@@ -161,11 +184,14 @@ class _Listing:
             except Flaw as flaw:
                 database.execute("INSERT INTO flaws VALUES (?)", [json.dumps(flaw.parts).encode()])
             else:
-                entry = key_of(file), number, key_of(os.path.abspath(file)), self._blob({"file": str(file)}, fields)
+                blob = self._blob(database, {"file": str(file)}, fields)
+                entry = key_of(file), number, key_of(os.path.abspath(file)), blob
                 database.execute("INSERT INTO listed VALUES (?, ?, ?, ?)", entry)
             self.progress.add(1)
-        query = "SELECT record FROM listed WHERE file NOT IN held_out ORDER BY file, number"
-        return ((record, None) for (record,) in database.execute(query))
+        query = "SELECT record, file FROM listed WHERE file NOT IN held_out ORDER BY file, number"
+        for record, file in database.execute(query):
+            if subset := self.subsets.of(os.path.dirname(path_of(file))) if self.subsets.file else Subset():
+                yield record, subset
 
     def _rows(self, table: Path) -> Iterator[tuple[Any, ...] | Flaw]:
         is_json = table.suffix.lower() == ".jsonl"
@@ -175,35 +201,39 @@ class _Listing:
             )
         except DataError as error:
             fix = "write one JSON object on each line" if is_json else "head it file_name,text and quote each caption"
-            raise refusal("data", f"cannot read {error}", files.fix_for(error, fix)) from None
+            raise refusal("data", f"cannot read {error.message}", files.fix_for(error, fix)) from None
 
-    def _beside(self, database: "Connection") -> Iterator[tuple[bytes, re.Match | None]]:
+    def _beside(self, database: "Connection") -> Iterator[tuple[bytes, Subset]]:
         query = "SELECT file FROM captions WHERE stem = ? ORDER BY rank DESC, file DESC LIMIT 1"
         for (key,) in database.execute("SELECT file FROM media ORDER BY file"):
             stems = key[: key.rindex(b".")], key  # x.txt or x.png.txt
             caption = next(filter(None, (database.execute(query, [stem]).fetchone() for stem in stems)), None)
             path = path_of(key)
-            kohya = KOHYA.fullmatch(os.path.basename(os.path.dirname(path))) if self.data.data_version > 1 else None
+            subset = self.subsets.of(os.path.dirname(path)) or Subset()
+            fields: dict[str, Any] = {REGULARISATION: True} if subset.is_regularisation else {}
             if caption:
-                yield self._blob({"file": path, "caption_file": path_of(caption[0])}, {}), kohya
-            elif kohya or self.data.trigger or suffix_of(path) in USUAL_SUFFIXES:  # and not an icon
-                yield self._blob({"file": path}, {CLASS_NAME: kohya[2]} if kohya else {}), kohya
+                yield self._blob(database, {"file": path, "caption_file": path_of(caption[0])}, fields), subset
+            elif subset.caption or self.data.trigger or suffix_of(path) in USUAL_SUFFIXES:  # and not an icon
+                yield self._blob(database, {"file": path}, fields | {CLASS_NAME: subset.caption}), subset
             self.progress.add(1)
 
-    def _blob(self, paths: dict[str, str], fields: dict[str, Any]) -> bytes:
+    def _blob(self, database: "Connection", paths: dict[str, str], fields: dict[str, Any]) -> bytes:
+        query, stem = "SELECT file FROM masks WHERE stem = ?", key_of(os.path.splitext(paths["file"])[0])
+        if self.masks and (mask := database.execute(query, [stem]).fetchone()):
+            paths = paths | {MASK_FILE: path_of(mask[0])}
         return json.dumps({"place": self._place(paths["file"]), "paths": paths, "fields": fields}).encode()
 
     def _place(self, path: str) -> str:
         below = path.removeprefix(f"{self.folder}/")
         return below if below != path and ".." not in below else os.path.relpath(path, self.folder)
 
-    def _write_records(self, writer: Writer, records: Iterator[tuple[bytes, re.Match | None]]) -> dict[str, Any]:
+    def _write_records(self, writer: Writer, records: Iterator[tuple[bytes, Subset]]) -> dict[str, Any]:
         repeats, repeated, counts = {}, array("q"), array("H")
-        for record, kohya in records:
-            if kohya and int(kohya[1]) > 1:
-                repeats[kohya[0]] = int(kohya[1])
+        for record, subset in records:
+            if subset.repeats > 1:
+                repeats[subset.name] = subset.repeats
                 repeated.append(writer.blobs)
-                counts.append(int(kohya[1]))
+                counts.append(subset.repeats)
             writer.add_blob(record)
         originals = writer.column("originals")
         for turn in range(1, max(counts, default=1)):
@@ -234,4 +264,5 @@ def _file_and_fields(row: tuple[Any, ...] | Flaw, folder: Path) -> tuple[Path, d
     fields = Fields(row[1], row[0])
     if not (name := fields.text(*FILE_KEYS)):
         raise Flaw("record", "without a file_name", fields.place, "add it, or remove the line")
-    return files.relative_file(folder, name), fields.left
+    left = {name: str(value) if isinstance(value, float) else value for name, value in fields.left.items()}
+    return files.relative_file(folder, name), left

@@ -1,5 +1,7 @@
 """Opening images of any format, mode and orientation."""
 
+import contextlib
+import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -76,18 +78,48 @@ def is_readable(path: Path) -> bool:
 
 
 def open_rgb(path: "Path | Blob") -> "Image":
-    """The image upright, in 8-bit RGB, with anything transparent on white."""
+    """The image as a viewer shows it: upright, in 8-bit sRGB, with anything transparent on white."""
     from PIL import Image, ImageOps
 
     with _opened(path) as stored:
         if stored.width * stored.height > PILLOWS_MOST_PIXELS:
             stored.draft(None, (stored.width // 2, stored.height // 2))
         image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-            image = image.convert("I").point(lambda value: value * (1 / 257)).convert("L")
+        if image.mode.startswith(("I", "F")):  # `convert` would clip these
+            image = _in_8_bits(image, is_tiff=stored.format == "TIFF")
+        if profile := stored.info.get("icc_profile"):
+            image = _in_srgb(image, profile)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
+
+
+def _in_8_bits(grey: "Image", is_tiff: bool) -> "Image":
+    """Floats and 32-bit numbers state no range. They get the smallest usual one that holds them."""
+    from PIL import Image
+
+    least, most = grey.convert("F").getextrema()
+    if grey.mode == "I" and is_tiff and (least < 0 or most > 65535):  # Pillow reads the upper half as negative
+        return Image.frombytes("L", grey.size, grey.tobytes()[3::4])
+    has_no_range = grey.mode == "F" or (grey.mode == "I" and is_tiff)
+    white = (1 if most < 2 else 255 if most < 256 else 65535) if has_no_range else 65535
+    return grey.convert("F").point(lambda value: value * (255 / white) + 0.5).convert("L")
+
+
+def _in_srgb(image: "Image", profile: bytes) -> "Image":
+    """A profile that is damaged, or is not for this kind of image, is passed over, as viewers do."""
+    from PIL import ImageCms
+
+    with contextlib.suppress(ImageCms.PyCMSError, OSError):
+        own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if "srgb" not in (own.profile.profile_description or "").lower():
+            plain = image if image.mode in ("L", "CMYK") else image.convert("RGB")
+            converted = ImageCms.profileToProfile(plain, own, ImageCms.createProfile("sRGB"), outputMode="RGB")
+            assert converted
+            if image.has_transparency_data:
+                converted.putalpha(image.convert("RGBA").getchannel("A"))
+            return converted
+    return image
 
 
 def cropped(image: "Image", size: tuple[int, int]) -> "Image":

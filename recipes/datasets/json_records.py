@@ -22,10 +22,22 @@ from recipes.spec.data import Data
 
 MOST_MALFORMED = 1000  # lines of one file
 SPACE, NEXT_RECORD = re.compile(r"[ \t\n]*"), "\n{"
-DECODE = json.JSONDecoder().raw_decode
 MOST_AT_ONCE, CR = 2**23, ord("\r")
 MARGIN = 16  # a number, a word or an escape that ends this near the end of a piece may go on in the next
 TWO_OBJECTS = re.compile(rb'\}[ \t]*\{[ \t]*["}]')
+
+
+class Spelled(float):
+    """A number that keeps its spelling as text, so that an answer of 1.10 does not become 1.1."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
+
+
+DECODE = json.JSONDecoder(parse_float=Spelled).raw_decode
 
 
 class Found(NamedTuple):
@@ -125,7 +137,7 @@ class JsonRecords(RecordSource):
 
 def _errors(data: Data) -> str:
     """Under --skip-bad, stray bytes are left for `whole_text` to find in their record."""
-    return "surrogateescape" if data.skip_bad and data.data_version > 1 else "strict"
+    return "surrogateescape" if data.skip_bad else "strict"
 
 
 def _pieces(path: Path, data: Data) -> Iterator[bytes]:

@@ -2,21 +2,22 @@
 
 import os
 from dataclasses import dataclass
-from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from recipes.datasets import files, images, videos
 from recipes.datasets.cache import Cache, is_cache, mismatches
-from recipes.datasets.captions import caption_of
+from recipes.datasets.captions import caption_of, listed_captions
 from recipes.datasets.features import features_of, has_features
 from recipes.datasets.fields import Fields
 from recipes.datasets.files import Flaw
-from recipes.datasets.folder import Folder, is_loose
+from recipes.datasets.folder import MASK_FILE, Folder, is_loose
 from recipes.datasets.formats import format_of, is_marked, open_shards
+from recipes.datasets.held_out import validation_plan
 from recipes.datasets.index.store import stamp_of
+from recipes.datasets.parts import WithParts
 from recipes.datasets.reader import Facts, Note, Reader, refuse
-from recipes.datasets.records import Blob, Record, RecordSource, Tensor, media_of
+from recipes.datasets.records import Blob, Record, RecordSource, Tensor, media_of, start_of
 from recipes.datasets.views import Runs
 from recipes.files.text import DataError
 from recipes.models.buckets import Size, lost_share, nearest
@@ -31,6 +32,9 @@ IMAGE_KEYS = ("file", "image", "images", "img", "jpg", "png", "image/encoded", "
 VIDEO_KEYS = ("file", "video", "mp4", "file_name")
 STORED, RAW, UNENCODED = "stored", "raw", "unencoded"  # the last are raw, where features were looked for in shards
 CROPPED = "cropped"
+LOOKED_AT, MOST_ENLARGED = 20, 2
+SMALL = Note("under half the size that is trained at, and so blurred", "remove them, or lower --height and --width")
+HDR = Note("in HDR, whose colours are converted and whose highlights are clipped", "none, or tone-map them first")
 NOTABLE_CROP = 0.2  # of an image's area
 
 
@@ -39,6 +43,7 @@ class Raw:
     file: Path | Blob
     caption: str
     place: str
+    mask: Path | None = None  # where it is white, the loss counts in full
 
 
 def _packed(path: Path, first_only: bool = False, encoding: str | None = None) -> RecordSource | None:
@@ -58,19 +63,25 @@ def holds_features(path: Path, encoding: str | None) -> bool:
         return False
 
 
+def _lists_captions(records: RecordSource) -> bool:
+    """Goes by the first records, so that a set without lists is not read once more."""
+    first = records.many(range(min(len(records), LOOKED_AT))) if len(records) else ()
+    return any(isinstance(each, Record) and listed_captions(each.fields) for each in first)
+
+
 class Media(Reader):
     data: Captioned
 
     def __init__(self, plan: DenoiserPlan) -> None:
+        self.plan = plan
         self.model, self.data = model, data = plan.architecture, plan.data
-        path, self.frames, is_first = data.location, data.frame_count, data.data_version == 1
+        path, self.frames, self.rate = data.location, data.frame_count, model.frame_rate or 1
         self.shapes, self.sizes = model.feature_shapes(data), model.sizes(data)
-        self.rate = None if is_first else model.frame_rate
         # A plan for another machine's files cannot know what they hold, so only the user's own word rules features out.
         self.takes_features = data.encoded or not plan.was_given("encoded")
         self.noun = "clip" if self.frames > 1 else "image"
         usual = files.VIDEO_SUFFIXES if self.frames > 1 else files.IMAGE_SUFFIXES
-        self.suffixes = {*usual, *(() if is_first or self.frames > 1 else images.readable_suffixes())}
+        self.suffixes = {*usual, *(() if self.frames > 1 else images.readable_suffixes())}
         self.layout = f"x{usual[0]} beside x.txt, or a metadata.jsonl or metadata.csv with file_name and text"
         self.settings = self.shapes, self.sizes, self.rate, self.takes_features
         stamp = stamp_of(path) if os.path.isdir(path) and not (is_cache(path) or is_marked(path)) else None
@@ -81,8 +92,11 @@ class Media(Reader):
         if records is None:
             problem = "is neither a folder nor a shard" if os.path.exists(path) else "does not exist"
             fix = f"name a cache, shards, or a folder of {self.noun}s with captions: {self.layout}"
+            fix = "name the folder that holds it and the images" if path.suffix.lower() == ".toml" else fix
             raise refusal("data", f"--data {path} {problem}", fix)
-        self.records = records
+        self.source = self.records = records
+        if not data.encoded and _lists_captions(records):
+            self.records = WithParts(records, lambda each: len(listed_captions(each.fields) or "1"), (path, "captions"))
         if isinstance(records, Cache):
             refuse(mismatches(records.manifest, plan, path))
             if buckets := records.manifest.buckets:
@@ -96,6 +110,13 @@ class Media(Reader):
     def __getitem__(self, index: int) -> dict[str, Tensor] | Raw:
         return self._read(index)[0]
 
+    def content(self, index: int) -> list[bytes]:
+        """Its image or clip, whatever the caption. Stored features are too large to be compared."""
+        return [] if self.data.encoded or not isinstance(sample := self[index], Raw) else [start_of(sample.file)]
+
+    def of_val_data(self) -> "Media":
+        return Media(validation_plan(self.plan))
+
     def examine(self, index: int) -> Facts:
         return self.examined(index)[1]
 
@@ -104,9 +125,13 @@ class Media(Reader):
         if not isinstance(sample, Raw):
             facts.kinds.append(STORED)
             return sample, facts
-        facts.kinds.append(UNENCODED if self.takes_features and not isinstance(self.records, Folder) else RAW)
+        facts.kinds.append(UNENCODED if self.takes_features and not isinstance(self.source, Folder) else RAW)
         size = self._clip_size(sample, facts) if self.frames > 1 else self._image_size(sample)
         facts.size = nearest(self.sizes, size)
+        if sample.mask and not ((found := images.upright_size(sample.mask)) and lost_share(found, size) < 0.02):
+            raise Flaw("mask", "cannot be read, or lacks its image's shape", sample.mask, "replace or remove each")
+        if max(wanted / own for wanted, own in zip(self.sizes[facts.size], size, strict=True)) > MOST_ENLARGED:
+            facts.notes.append(SMALL)
         if (lost := lost_share(size, self.sizes[facts.size])) > 0.01:
             facts.kinds.append(CROPPED)
         if lost > NOTABLE_CROP:
@@ -131,21 +156,23 @@ class Media(Reader):
             facts.unused = [name for name, value in fields.left.items() if id(value) not in used]
             return features, facts
         file = self._file(record, fields)
-        if not (caption := caption_of(fields, self.data.trigger, facts)):
-            how = self.layout if isinstance(self.records, Folder) else "a field called text, caption or prompt"
+        number = self.records.part(index) if self.records is not self.source else None
+        if not (caption := caption_of(fields, self.data.trigger, facts, number)):
+            how = self.layout if isinstance(self.source, Folder) else "a field called text, caption or prompt"
             fix = f"add the captions ({how}), give --trigger to stand for them, or remove the {self.noun}s"
             raise Flaw(self.noun, "without a caption", record.place, fix)
+        mask = fields.take(MASK_FILE)
         facts.unused = list(fields.left)
-        facts.files += [file] if isinstance(file, Path) else []
-        return Raw(file, caption, record.place), facts
+        facts.files += [each for each in (file, mask) if isinstance(each, Path)]
+        return Raw(file, caption, record.place, mask), facts
 
     def _image_size(self, sample: Raw) -> Size:
         file = sample.file
         size = self._repeated.get(file) if isinstance(file, Path) else None
         size = size or images.upright_size(file)
-        if not size or (self.data.data_version == 1 and prod(size) > images.PILLOWS_MOST_PIXELS):
+        if not size:
             raise self._unreadable(sample.place)
-        if isinstance(file, Path) and isinstance(self.records, Folder) and self.records.repeats:
+        if isinstance(file, Path) and isinstance(self.source, Folder) and self.source.repeats:
             self._repeated[file] = size
         return size
 
@@ -156,11 +183,12 @@ class Media(Reader):
         if not (clip := videos.examine_clip(sample.file, self.frames, self.rate)):
             raise self._unreadable(sample.place)
         if clip.frames < self.frames:
-            problem = f"shorter than --frames {self.frames}" + (f" at {self.rate} a second" if self.rate else "")
+            problem = f"shorter than --frames {self.frames} at {self.rate} a second"
             raise Flaw(self.noun, problem, f"{sample.place} ({clip.frames})", "lower --frames, or remove each")
         if clip.repeats_frames:
             problem = f"with fewer than {self.rate} frames a second, so that some are shown twice"
             facts.notes.append(Note(problem, "none, or interpolate them first"))
+        facts.notes += [HDR] if clip.is_hdr else []
         return clip.height, clip.width
 
     def _unreadable(self, place: str) -> Flaw:

@@ -52,6 +52,13 @@ class Reader:
         """Read and decode a sample."""
         raise NotImplementedError
 
+    def content(self, index: int) -> Iterable[bytes]:
+        """What a record has in common with its copies. Nothing, if they cannot be told."""
+        raise NotImplementedError
+
+    def of_val_data(self) -> "Reader":
+        raise NotImplementedError
+
     def outcome(self, index: int) -> Facts | Flaw:
         try:
             return self.examine(index)

@@ -87,6 +87,10 @@ class RecordSource:
         """The record that this one repeats; or itself."""
         return index
 
+    def part(self, index: int) -> int:
+        """Which of its record's samples this one stands for."""
+        return 0
+
     def __len__(self) -> int:
         raise NotImplementedError
 
@@ -178,6 +182,14 @@ def media_of(value: Any, place: str) -> list[Any]:
     if isinstance(value, dict) and value.keys() & {"bytes", "path"}:
         value = value.get("bytes") or value.get("path")
     return [Blob(value, place) if isinstance(value, bytes) else value] if value else []
+
+
+def start_of(file: Path | Blob) -> bytes:
+    """Enough of an image or a clip to tell it from others: its size, and its first MiB."""
+    if isinstance(file, Blob):
+        return len(content := file.getvalue()).to_bytes(8) + content[: 2**20]
+    size = os.path.getsize(file)
+    return size.to_bytes(8) + read_at(file, 0, min(size, 2**20))
 
 
 def read_at(path: Path, offset: int, size: int, start: int | None = None) -> bytes:

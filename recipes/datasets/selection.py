@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from recipes.datasets.held_out import chosen
+from recipes.datasets.held_out import split
 from recipes.datasets.index.file import Index, Writer
 from recipes.datasets.index.store import Build, stored
 from recipes.datasets.order import Buckets
@@ -22,17 +22,18 @@ class Selection(Picked):
         self.reader, self.survey, self.held_out, data = reader, survey, held_out, reader.data
         self.skipped = len(survey.bad) if survey else 0
         good: Sequence[int] = Without(len(reader), survey.bad) if survey and survey.bad else range(len(reader))
-        self._subject = data.path, data.val_fraction, held_out
+        self._subject = data.path, data.val_fraction, data.val_data, held_out
         # A rank that needs no survey must find the same split.
-        self._state = reader.records.state, len(reader), survey.index.digest if survey and survey.bad else None
+        self._state: object = reader.records.state, len(reader), survey.index.digest if survey and survey.bad else None
         places: Sequence[int] = range(len(good))
-        if data.val_fraction or (held_out and reader.records.distinct < len(reader)):
-
-            def write(writer: Writer) -> dict[str, Any]:
-                writer.column("places").extend(chosen(reader.records, good, data, held_out))
-                return {}
-
-            places = stored("split", self._subject, self._state, write).column("places")
+        self.copies = 0  # of held-out samples, which are not trained on
+        if data.is_validated or (held_out and reader.records.distinct < len(reader)):
+            index = split(reader, good, held_out, self._state)
+            places, self.copies, self._state = (
+                index.column("places"),
+                index.facts["copies"],
+                (self._state, index.digest),
+            )
         super().__init__(reader, picked(good, places))
         measured = survey if survey and survey.is_whole and not reader.skims else None
         self.sizes = picked(measured.sizes, places) if measured else ()
@@ -75,8 +76,7 @@ def checked(reader: Reader, held_out: bool, most: int | None = None) -> tuple[Su
     total, data = len(reader), reader.data
     count = min(total, 1 if not data.data_check else total if data.skip_bad or most is None else most)
     found = Survey(reader, count)
-    # A run of version 1 read other encodings by a guess, so skipping them now would change its batches.
-    may_skip = len(found.bad) < total and not (found.has_undecodable and data.data_version == 1)
+    may_skip = len(found.bad) < total
     if not (data.skip_bad and may_skip):
         other_way = "; or --skip-bad" if found.kinds and may_skip else ""
         refuse((message, fix + other_way) for message, fix in found.findings)
@@ -88,4 +88,6 @@ def checked(reader: Reader, held_out: bool, most: int | None = None) -> tuple[Su
     summary.notes += reader.records.notes
     summary.notes += [(f"skipping {counted}; {message}", fix) for message, fix in found.findings]
     summary.notes += found.remarks
+    if kept.copies:
+        summary.notes.append((f"not training on {plural(kept.copies, 'duplicate')} of held-out samples", "none"))
     return found, kept, summary

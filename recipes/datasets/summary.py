@@ -49,6 +49,7 @@ class Summary:
     truncated: int | None = None
     shapes: list[str] = field(default_factory=list)  # what the samples are made into, in words
     notes: list[Finding] = field(default_factory=list)
+    has_masks: bool = False  # which weight the loss
     is_stream: bool = False  # of tokens, which is cut into sequences
     for_ranks: Callable[[], object] = lambda: None  # makes the indexes that only a run needs
     previews: Callable[[], Iterator[Shown]] = lambda: iter(())

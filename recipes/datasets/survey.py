@@ -10,7 +10,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
-from recipes.datasets.files import Flaw, Undecodable
+from recipes.datasets.files import Flaw
 from recipes.datasets.index.file import Index, Writer
 from recipes.datasets.index.parallel import chunks, on_all_cores
 from recipes.datasets.index.progress import Progress
@@ -36,6 +36,7 @@ BESIDE_THE_POINT: tuple[str, ...] = (
     "loader_processes",
     "caption_dropout",
     "pack",
+    "pad_to_length",
 )
 BESIDE_THE_POINT += ("encode_once", *OF_THE_NOISE)
 
@@ -48,7 +49,6 @@ class Tally:
 
     places: dict[Kind, dict[str, None]] = field(default_factory=dict)
     more_places: Counter[Kind] = field(default_factory=Counter)  # beyond those that are listed
-    has_undecodable: bool = False
     # Of the good samples:
     kinds: Counter[str] = field(default_factory=Counter)
     unused: Counter[str] = field(default_factory=Counter)
@@ -59,7 +59,6 @@ class Tally:
         if isinstance(outcome, Flaw):
             noun, problem, place, fix = outcome.parts
             self._add_places((noun, problem, fix), [place])
-            self.has_undecodable |= isinstance(outcome, Undecodable)
             return
         for kind in outcome.kinds:
             self.kinds[kind] += 1
@@ -71,7 +70,6 @@ class Tally:
     def merge(self, later: "Tally") -> None:
         for kind, places in later.places.items():
             self._add_places(kind, places)
-        self.has_undecodable |= later.has_undecodable
         self.kinds.update(later.kinds)
         self.unused.update(later.unused)
         for note, count in later.notes.items():
@@ -127,7 +125,6 @@ class Survey:
         # The last two have a value for each good sample.
         self.bad, self.sizes, self.image_tokens = map(self.index.column, ("bad", "sizes", "image tokens"))
         self.kinds, self.notes = Counter[str](facts["kinds"]), Counter[str](facts["notes"])  # by a note's problem
-        self.has_undecodable: bool = facts["has_undecodable"]
         self.findings: list[tuple[str, str]] = list(map(tuple, facts["findings"]))
         self.remarks: list[Finding] = list(map(tuple, facts["remarks"]))
 
@@ -154,7 +151,6 @@ class Survey:
         return {
             "kinds": tally.kinds,
             "notes": {note.problem: count for note, count in tally.notes.items()},
-            "has_undecodable": tally.has_undecodable,
             "findings": list(tally.findings()),
             "remarks": remarks,
             "folder": folder,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from recipes.files.text import DataError, read_lines
+from recipes.files.text import MOST_LINE_BYTES, DataError, read_lines
 
 SEPARATORS = ",;\t|"
 MOST_TITLE_LINES = 20
@@ -21,9 +21,11 @@ def read_rows(path: Path, keys: tuple[str, ...], encoding: str | None) -> Iterat
 
     def rest() -> Iterator[str]:
         for each in chain(first[skipped:], lines):
-            taken.append(each)
-            yield each
+            taken.append(each if taken else _keeping_quotes(each, separator, quotes_all))
+            yield taken[-1]
 
+    quotes_all = '"' in first[skipped - 1]
+    csv.field_size_limit(MOST_LINE_BYTES)
     reader = csv.reader(rest(), delimiter=separator, skipinitialspace=True)
     try:
         for cells in reader:
@@ -40,6 +42,20 @@ def read_rows(path: Path, keys: tuple[str, ...], encoding: str | None) -> Iterat
         raise DataError(f"{path}, line {line}: {error}") from None
     if overlong:
         raise DataError(f"{path}, line {', '.join(overlong[:100])}: more cells than the header's {len(header)}")
+
+
+def _keeping_quotes(line: str, separator: str, quotes_all: bool) -> str:
+    """Quote each cell whose first quote is a part of its text, as in `"Starry Night" by van Gogh`.
+
+    In a TSV that holds for a whole cell in quotes too, unless the header shows that its writer quotes every cell.
+    """
+    if '"' not in line:
+        return line
+    other = f"[^{re.escape(separator)}\\n]"
+    rest = f"{other}*" if separator == "\t" and not quotes_all else f" *(?! ){other}+"
+    own = rf'"(?:(?!"){other})+"(?!"){rest}'
+    cells = re.compile(rf'(?P<own>{own})| *"(?:[^"]|"")*+"?|{other}+')
+    return cells.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"' if cell["own"] else cell[0], line)
 
 
 def _header(lines: list[str], keys: tuple[str, ...], path: Path) -> tuple[int, str, list[str]]:

@@ -1,7 +1,11 @@
 """Opening video clips, and taking their frames by time."""
 
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from fractions import Fraction
+from functools import cache
 from importlib.util import find_spec
 from io import BytesIO
 from itertools import islice
@@ -15,6 +19,7 @@ if TYPE_CHECKING:
 
     from recipes.datasets.records import Blob
 
+HDR_TRANSFERS, WIDE_PRIMARIES = (16, 18), (9, 11, 12)  # FFmpeg's numbers for PQ and HLG; BT.2020 and the two P3s
 USUAL_RATE = 25  # what FFmpeg assumes for a stream that states none
 
 
@@ -23,13 +28,14 @@ class Clip(NamedTuple):
     width: int
     frames: int  # as many as could be taken, up to the number that was asked for
     repeats_frames: bool  # whether it is slower than the rate that was asked for
+    is_hdr: bool
 
 
 def can_read_clips() -> bool:
     return find_spec("av") is not None
 
 
-def examine_clip(path: "Path | Blob", most: int, rate: float | None) -> Clip | None:
+def examine_clip(path: "Path | Blob", most: int, rate: float) -> Clip | None:
     """Decode the first frames at this rate. None if the clip cannot be read."""
     count, repeats, last = 0, False, None
     try:
@@ -39,8 +45,9 @@ def examine_clip(path: "Path | Blob", most: int, rate: float | None) -> Clip | N
         return None
     if last is None:
         return None
-    height, width = (last.width, last.height) if last.rotation % 180 else (last.height, last.width)
-    return Clip(height, width, count, repeats)
+    width = round(last.width * _pixel_shape(path))
+    height, width = (width, last.height) if last.rotation % 180 else (last.height, width)
+    return Clip(height, width, count, repeats, last.color_trc in HDR_TRANSFERS)
 
 
 def seconds_of(path: "Path | Blob") -> float:
@@ -53,9 +60,47 @@ def seconds_of(path: "Path | Blob") -> float:
         return float((max(map(sum, packets)) - min(packets)[0]) * stream.time_base)
 
 
-def first_frames(path: "Path | Blob", count: int, rate: float | None = None) -> list["Image"]:
-    """Up to `count` upright frames, at `rate` frames a second, or else as they are stored."""
-    return [frame.to_image().rotate(frame.rotation, expand=True) for frame in _frames(path, count, rate)]
+def first_frames(path: "Path | Blob", count: int, rate: float) -> list["Image"]:
+    """Up to `count` frames as a player shows them, at `rate` frames a second."""
+    shape = _pixel_shape(path)
+    return [
+        _in_srgb(frame).resize((round(frame.width * shape), frame.height)).rotate(frame.rotation, expand=True)
+        for frame in _frames(path, count, rate)
+    ]
+
+
+def _pixel_shape(path: "Path | Blob") -> float:
+    """A pixel's width over its height."""
+    with _opened(path) as clip:
+        return float(clip.streams.video[0].sample_aspect_ratio or 1)
+
+
+def _in_srgb(frame: Any) -> "Image":
+    if frame.color_trc not in HDR_TRANSFERS and frame.color_primaries not in WIDE_PRIMARIES:
+        return frame.to_image()
+    kind = (
+        frame.color_trc,
+        frame.color_primaries,
+        frame.colorspace,
+        frame.color_range,
+        os.getpid(),
+        threading.get_ident(),
+    )
+    converter = _converter(frame.width, frame.height, frame.format.name, kind)
+    converter.push(frame)
+    return converter.pull().to_image()
+
+
+@cache
+def _converter(width: int, height: int, format: str, kind: object) -> Any:
+    """FFmpeg takes a second to make its table of colours, so each thread keeps one for each `kind` of frame."""
+    import av
+
+    graph = av.filter.Graph()
+    source = graph.add_buffer(width=width, height=height, format=format, time_base=Fraction(1, USUAL_RATE))
+    steps = graph.add("scale", "out_transfer=iec61966-2-1:out_primaries=bt709"), graph.add("format", "rgb24")
+    graph.link_nodes(source, *steps, graph.add("buffersink")).configure()
+    return graph
 
 
 @contextmanager
@@ -71,10 +116,10 @@ def _opened(path: "Path | Blob") -> Iterator[Any]:
         raise DataError(f"cannot decode {path}: {error}") from None
 
 
-def _frames(path: "Path | Blob", count: int, rate: float | None) -> Iterator[Any]:
+def _frames(path: "Path | Blob", count: int, rate: float) -> Iterator[Any]:
     with _opened(path) as clip, closing(clip.decode(video=0)) as stored:
         usual_gap = 1 / float(clip.streams.video[0].guessed_rate or USUAL_RATE)
-        yield from islice(_resampled(stored, rate, usual_gap) if rate else stored, count)
+        yield from islice(_resampled(stored, rate, usual_gap), count)
 
 
 def _resampled(frames: Iterator[Any], rate: float, usual_gap: float) -> Iterator[Any]:

@@ -42,6 +42,7 @@ def read_text(path: Path, most_bytes: int = MOST_BYTES, encoding: str | None = N
 def decode_text(raw: bytes, place: object, encoding: str | None = None, errors: str = "strict") -> str:
     """Decode by the byte order mark, or else as `encoding` or UTF-8. Nothing is tried after that."""
     encoding = _marked_or(encoding, raw)
+    _refuse_utf8(raw, encoding, place)
     try:
         text = raw.decode(encoding, errors)
     except UnicodeDecodeError as error:
@@ -75,6 +76,7 @@ def utf8_pieces(path: Path, encoding: str | None, errors: str = "strict") -> Ite
         with open(path, "rb") as file:
             while True:
                 is_first, raw = not file.tell(), file.read(PIECE)
+                _refuse_utf8(raw, encoding, path)
                 text = decoder.decode(raw, final=not raw)
                 if "\0" in text:
                     line += text.count("\n", 0, text.index("\0"))
@@ -112,3 +114,15 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
 def _marked_or(encoding: str | None, start: bytes) -> str:
     marked = json.detect_encoding(start)
     return encoding if encoding and marked == "utf-8" else marked
+
+
+def _refuse_utf8(raw: bytes, encoding: str, place: object) -> None:
+    """Another encoding would garble text that is valid UTF-8."""
+    if encoding.startswith("utf") or raw.isascii():
+        return
+    # A word in GBK or Shift-JIS may be valid UTF-8 by chance, but hardly with characters of three bytes.
+    parts, least = ([raw], "\u0800") if "水".encode(encoding, "ignore") else (raw.splitlines(), "\x80")
+    for part in parts:
+        if (text := part.decode(errors="ignore")).encode() == part and max(text, default="") >= least:
+            fix = "save all of the data as UTF-8, and drop --data-encoding"
+            raise EncodingError(f"{place}: has text in UTF-8, which {encoding} would garble", fix)

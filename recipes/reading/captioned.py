@@ -25,7 +25,7 @@ from recipes.stored.weights import WeightsError
 
 CHECKED_BYTES = 2**30  # of stored features, which can run to terabytes
 THUMBNAIL = (256, 256)
-CUT = Note("with a caption longer than --text-length, which is cut", "shorten them, or raise --text-length")
+CUT = Note("with a caption longer than --text-length, which is cut", "shorten them, or put what matters first")
 
 
 class Counted(Media):
@@ -33,11 +33,11 @@ class Counted(Media):
 
     def __init__(self, plan: DenoiserPlan) -> None:
         super().__init__(plan)
-        self.count_tokens, self.counts_with = _token_counter(plan)
+        self.cut, self.counts_with = _caption_cutter(plan)
 
     def examine(self, index: int) -> Facts:
         sample, facts = self.examined(index)
-        if isinstance(sample, Raw) and self.count_tokens and self.count_tokens(sample.caption) > self.data.text_length:
+        if isinstance(sample, Raw) and self.cut and self.cut(sample.caption) != sample.caption:
             facts.notes.append(CUT)
         return facts
 
@@ -56,8 +56,9 @@ def summarize(plan: DenoiserPlan, held_out: bool) -> Summary:
         message = f"{lacking}, so their {media.noun}s and captions are encoded at every step"
         summary.notes.append((message, "encode them once, with `megarecipes prepare`", "encoded"))
     summary.sequences, summary.shapes = summary.samples, list(_shapes(media, found, kept))
-    if summary.is_whole and media.count_tokens and not found.kinds[STORED]:
+    if summary.is_whole and media.cut and not found.kinds[STORED]:
         summary.truncated = found.notes[CUT.problem]
+    summary.has_masks = isinstance(media.source, Folder) and media.source.masks > 0
     summary.previews = lambda: (_shown(media, index) for index in kept.places)
     return summary
 
@@ -74,9 +75,7 @@ def _unsuited(plan: DenoiserPlan, media: Media, found: Survey) -> Findings:
     ):
         yield f"--encoders {data.encoders} does not exist, and some records lack features", "correct it"
     if found.kinds[STORED]:
-        too_late = (
-            ["caption_dropout"] if isinstance(media.records, Cache) else ["caption_dropout", "trigger", "buckets"]
-        )
+        too_late = ["caption_dropout"] if isinstance(media.source, Cache) else ["caption_dropout", "trigger", "buckets"]
         for name in filter(plan.settings.get, too_late):
             yield (
                 f"{flag(name)} has no effect on samples that are encoded already",
@@ -91,36 +90,46 @@ def _shapes(media: Media, found: Survey, kept: Selection) -> Iterator[str]:
         counts = Counter({key: len(each) for key, each in kept.buckets.members.items()} if kept.sizes else found.sizes)
         yield ", ".join("{:,} at {} x {}".format(count, *media.sizes[each]) for each, count in counts.most_common())
     if media.frames > 1:
-        yield f"the first {media.frames} frames" + (
-            f", at {media.rate} a second" if media.rate and not media.data.encoded else ""
-        )
+        yield f"the first {media.frames} frames" + (f", at {media.rate} a second" if not media.data.encoded else "")
     if found.is_whole and not found.kinds[STORED]:
         yield f"{found.kinds[CROPPED]:,} cropped"
-    if isinstance(media.records, Folder) and media.records.repeats:
-        yield "with " + some([f"{count} repeats of {name}" for name, count in media.records.repeats.items()])
+    if isinstance(media.source, Folder) and media.source.masks:
+        yield f"{plural(media.source.masks, 'mask')} on the loss"
+    if more := len(media) - len(media.source):
+        yield f"{more:,} for further captions"
+    if isinstance(media.source, Folder) and media.source.repeats:
+        yield "with " + some([f"{count} repeats of {name}" for name, count in media.source.repeats.items()])
 
 
-def _shown(media: Media, index: int) -> ShownImage:
+def _shown(media: Counted, index: int) -> ShownImage:
     sample, facts = media.examined(index)
     size = media.sizes[facts.size]
     if not isinstance(sample, Raw):
         return ShownImage(None, *size, facts.place)
     picture = cropped(media.frames_of(sample)[0], size)
     picture.thumbnail(THUMBNAIL)
-    return ShownImage(sample.caption, *size, str(sample.file), picture)
+    return ShownImage(media.cut(sample.caption) if media.cut else sample.caption, *size, str(sample.file), picture)
 
 
-def _token_counter(plan: DenoiserPlan) -> tuple[Callable[[str], int] | None, str | None]:
-    """A function that counts the tokens of a caption, and what tells it from others."""
-    if plan.data.encoders is None:
-        return lambda caption: len(caption.encode()) + 1, "bytes"  # a twin's has a token for each byte, and an end
+def _caption_cutter(plan: DenoiserPlan) -> tuple[Callable[[str], str] | None, str | None]:
+    """A function that gives as much of a caption as the model takes, and what tells it from others."""
+    room = plan.data.text_length
+    if plan.data.encoders is None:  # a tiny model has a token for each byte, and an end
+        return lambda caption: caption.encode()[: room - 1].decode(errors="ignore"), "bytes"
     if plan.data.encoded or not (find_spec("tokenizers") and find_spec("jinja2")):
         return None, None
-    from recipes.datasets.text.vocabulary import digest_of, read_tokenizer
+    from recipes.datasets.text.vocabulary import caption_tokenizer, digest_of
 
     try:
-        folder = Repository(plan.data.encoders, fetches=False).tokenizer(plan.architecture.caption_tokenizer)
-        tokenizer = read_tokenizer(folder / "tokenizer.json")
+        tokenizer = caption_tokenizer(
+            Repository(plan.data.encoders, fetches=False).tokenizer(plan.architecture.caption_tokenizer)
+        )
     except (DataError, WeightsError):
         return None, None
-    return lambda caption: len(tokenizer.encode(caption)), digest_of(tokenizer)
+
+    def cut(caption: str) -> str:
+        words = tokenizer.encode(caption, add_special_tokens=False).offsets
+        kept = room - tokenizer.num_special_tokens_to_add(False)
+        return caption if len(words) <= kept else caption[: words[kept][0]].rstrip()
+
+    return cut, digest_of(tokenizer)

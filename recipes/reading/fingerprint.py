@@ -91,7 +91,7 @@ def _of_file(path: str | Path, share: int) -> bytes:
 def _files(plan: Plan[Any, Any]) -> tuple[Files, object]:
     """The files, and what changes whenever they are others."""
     if isinstance(plan.data, Captioned):
-        records = Media(plan).records
+        records = Media(plan).source
     elif prefix := token_prefix(plan.data.location):
         return lambda: iter([f"{prefix}.bin"]), digest_of([f"{prefix}.bin"])
     else:

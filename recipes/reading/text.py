@@ -1,5 +1,6 @@
 """Reads the data of a language model, and works out what a run makes of it."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
 from itertools import islice
 from math import ceil
@@ -36,7 +37,7 @@ def summarize(plan: LanguagePlan, held_out: bool, exact: bool = False) -> Summar
     """Unless it is `exact`, the lengths of a large set of chats are left for the launch to measure."""
     if prefix := token_prefix(plan.data.location):
         return _of_token_file(plan, prefix)
-    vocabulary, notes = _vocabulary(plan)
+    vocabulary, notes = vocabulary_of(plan)
     reader = TextSamples(plan, vocabulary, quick=not plan.training.epochs, exact=exact)
     found, kept, summary = checked(reader, held_out)
     refuse(_unsuited(plan, found))
@@ -45,10 +46,11 @@ def summarize(plan: LanguagePlan, held_out: bool, exact: bool = False) -> Summar
     summary.is_stream = bool(is_stream)
     if vocabulary and found.kinds[ANSWER] and (lacking := vocabulary.lacking()):
         message = f"the tokenizer has no chat template, and lacks {some(lacking)} of {plan.model}'s markup"
-        summary.notes.append((message, "give a --tokenizer that has a template"))
-    if plan.data.data_version == 1:
-        summary.sequences = None if is_stream else summary.samples
-    elif vocabulary:
+        summary.notes.append((message, "give --chat-template FILE, or a --tokenizer that has one"))
+    if more := len(reader) - reader.records.distinct:
+        message = f"the chat template rewrites earlier answers, so {more:,} of them are trained as samples of their own"
+        summary.notes.append((message, "none; each is trained as it would be generated"))
+    if vocabulary:
         if summary.is_whole and is_stream:
             _add_stream(summary, plan, reader, kept)
             parts = [kept, *([Selection(reader, found, held_out=True)] if plan.data.val_fraction else [])]
@@ -93,7 +95,7 @@ def _of_token_file(plan: LanguagePlan, prefix: str) -> Summary:
     return Summary(count, 0, True, held, count, padding_fraction=0.0, truncated=0, shapes=shapes, is_stream=True)
 
 
-def _vocabulary(plan: LanguagePlan) -> tuple["Vocabulary | None", list[Finding]]:
+def vocabulary_of(plan: LanguagePlan) -> tuple["Vocabulary | None", list[Finding]]:
     """The vocabulary; or else a note of why tokens cannot be counted here."""
     source, unknown = plan.data.tokenizer, "tokens were not counted, nor chats tried on the template"
     if not (find_spec("tokenizers") and find_spec("jinja2")):
@@ -101,17 +103,22 @@ def _vocabulary(plan: LanguagePlan) -> tuple["Vocabulary | None", list[Finding]]
     from recipes.datasets.text.vocabulary import Vocabulary
 
     if source is None:
-        return Vocabulary.of_bytes(plan.architecture), []
+        return _read(lambda: Vocabulary.of_bytes(plan)), []
     try:
         folder = Repository(source, fetches=False).tokenizer()
     except WeightsError as error:
         return None, [(f"{unknown}: {error}", "make that tokenizer available, or give --tokenizer FOLDER")]
     if not (folder / "tokenizer.json").is_file():
         return None, [(f"{unknown}: {source} has no tokenizer.json", "save the tokenizer again with transformers")]
+    return _read(lambda: Vocabulary.read(folder, plan), source), []
+
+
+def _read(read: Callable[[], "Vocabulary"], source: str | None = None) -> "Vocabulary":
     try:
-        return Vocabulary.read(folder, plan.architecture), []
+        return read()
     except DataError as error:
-        raise refusal("data", f"cannot use --tokenizer {source}: {error}", "name this model's tokenizer") from None
+        message = error.message if error.fix else f"cannot use --tokenizer {source}: {error}"
+        raise refusal("data", message, error.fix or "name this model's tokenizer") from None
 
 
 def _unsuited(plan: LanguagePlan, found: Survey) -> Findings:
@@ -120,6 +127,8 @@ def _unsuited(plan: LanguagePlan, found: Survey) -> Findings:
         yield f"{path} holds both plain text and conversations", "keep one kind in a data set"
     elif has_vision and kinds[PLAIN]:
         yield f"{path} holds plain text, and this model has a vision tower", CONVERSATIONS
+    elif kinds[PLAIN] and plan.data.chat_template:
+        yield f"--chat-template has no effect on the plain text of {path}", "drop --chat-template"
     if not has_vision and (kinds[IMAGE] or kinds[VIDEO]):
         yield f"{path} names images or videos, and this model has no vision tower", "give records without them"
 

@@ -23,6 +23,8 @@ def implied_by_adapter(plan: Plan) -> Implied:
         "lora_targets": tuple(target for target in architecture.adaptable if target in present),
         "lora_separate": separate,
     }
+    if tokens := sorted({token for ids in adapter.token_ids.values() for token in ids}):
+        found["lora_tokens"] = tuple(map(str, tokens))
     if type(dropout := adapter.config.get("lora_dropout")) is float and 0 < dropout < 1:
         found["lora_dropout"] = dropout
     return {name: (value, "--init-adapter") for name, value in found.items()}

@@ -12,7 +12,9 @@ from recipes.datasets.summary import Summary
 from recipes.datasets.text.documents import holds_plain_text
 from recipes.files.memo import remembered
 from recipes.reading import summarize
-from recipes.spec.data import DATA_VERSION, FIXED_LENGTH, Captioned, Data, Text, TextOrConversations
+from recipes.reading.text import vocabulary_of
+from recipes.resolving.earlier import Implied
+from recipes.spec.data import FIXED_LENGTH, Captioned, Data, Text, TextOrConversations
 from recipes.spec.faults import RecipeError
 from recipes.spec.options import make_part
 from recipes.spec.plan import Plan
@@ -26,7 +28,6 @@ def implied_by_data(kind: type[Data], settings: Mapping[str, Any]) -> Iterator[t
     if issubclass(kind, Text) and all(map(token_prefix, paths)):
         yield from [("text_only", True, "--data")] if issubclass(kind, TextOrConversations) else []
         return
-    yield "data_version", DATA_VERSION, "a new run"
     data = make_part(kind, settings)
     if isinstance(data, Captioned):
         yield "encoded", all(holds_features(path, data.data_encoding) for path in paths), "--data"
@@ -35,7 +36,7 @@ def implied_by_data(kind: type[Data], settings: Mapping[str, Any]) -> Iterator[t
         is_plain = holds_plain_text(data)
         if isinstance(data, TextOrConversations):
             yield "text_only", bool(is_plain), "--data"
-        if is_plain is False and data.data_version > 1 and not any(map(settings.get, FIXED_LENGTH)):
+        if is_plain is False and not any(map(settings.get, FIXED_LENGTH)):
             yield "pack", False, "chats in --data"
 
 
@@ -50,6 +51,24 @@ def measured(plan: Plan, exact: bool = False) -> dict[str, int | None]:
         return {name: getattr(summary, name) for name in ("sequences", "tokens", "longest", "most_image_tokens")}
 
     return remembered(("measured", plan.data.path, exact), read)
+
+
+def implied_by_chat_marks(plan: Plan[Any, Any]) -> Implied:
+    """A model never learned the marks of a template that is not its own, and adapters alone cannot learn them."""
+    data = plan.data
+    if not isinstance(data, Text) or "language" in plan.tuning.freeze or not data.tokenizer:
+        return {}
+
+    def read() -> dict[int, str]:
+        fetch_tokenizer(plan)
+        with contextlib.suppress(RecipeError):  # the rules say why
+            vocabulary = vocabulary_of(plan)[0] if holds_plain_text(data) is False else None
+            return vocabulary.new_marks() if vocabulary else {}
+        return {}
+
+    marks = remembered(("marks", data.path, data.tokenizer, data.chat_template, data.family_markup), read)
+    reason = f"the chat marks {' '.join(marks.values())}, which the model's own template lacks"
+    return {"lora_tokens": (tuple(map(str, marks)), reason)} if marks else {}
 
 
 def fetch_tokenizer(plan: Plan) -> None:

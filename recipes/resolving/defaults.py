@@ -84,6 +84,11 @@ def resolve(
         key = "adapter", plan.saving.init_adapter, *map(given.get, ("lora_rank", "lora_separate", "tp"))
         implied |= remembered(key, partial(implied_by_adapter, plan))
     plan = again() if implied else plan
+    if plan.tuning.finetune == "lora" and plan.saving.init_from and plan.data.path and "lora_tokens" not in implied:
+        from recipes.resolving.data import implied_by_chat_marks
+
+        implied |= implied_by_chat_marks(plan)
+        plan = again()
     is_counted = plan.data.path and reads_samples and (not preset.is_twin or given.keys() & LENGTHS[1:])
     if not (is_counted or plan.training.max_tokens):
         return plan
@@ -193,7 +198,7 @@ def _imply_from_data(settings: Settings, family: Family, implied: Implied) -> No
             settings.imply(name, value, reason)
         return name, value, reason
 
-    key = family.name, settings.given.get("data_version"), *map(settings.get, ("data", "data_encoding", *FIXED_LENGTH))
+    key = family.name, *map(settings.get, ("data", "data_encoding", *FIXED_LENGTH))
     for found in remembered(key, lambda: [take(*each) for each in implied_by_data(family.data, settings)]):
         take(*found)
 

@@ -9,7 +9,7 @@ from recipes.spec.faults import RecipeError
 from recipes.stored.checkpoints import last_checkpoint
 
 Implied = dict[str, tuple[Any, str]]  # by option, a value and the reason for it
-KEPT = ("data_version", "objective", "zero_snr", "flow_shift")
+KEPT = ("objective", "zero_snr", "flow_shift", "start_token", "family_markup", "pad_to_length", "lora_tokens")
 # These too, unless they were given: then they are for the user to give again.
 UNLESS_GIVEN: tuple[str, ...] = (
     "finetune",
@@ -36,8 +36,6 @@ def kept_by(run: str, family: str) -> dict[str, Any]:
         return {}
     names = (*KEPT, *OF_AN_ADAPTER) if plan.saving.init_adapter else KEPT
     kept = {name: value for name, value in plan.settings.items() if name in names}
-    if not plan.data.path:
-        del kept["data_version"]
     return kept | {
         name: value for name, value in plan.settings.items() if name in UNLESS_GIVEN and not plan.was_given(name)
     }

@@ -12,9 +12,8 @@ from recipes.files.paths import absolute
 from recipes.spec.faults import refusal, shown
 from recipes.spec.options import option
 
-DATA_VERSION = 2
 OF_THE_NOISE = ("objective", "zero_snr", "flow_shift", "timesteps", "guidance")
-FIXED_LENGTH = ("cuda_graphs", "tp_comm_overlap")  # the options whose buffers are made for one length of sequence
+FIXED_LENGTH = ("pad_to_length", "cuda_graphs", "tp_comm_overlap")  # the options that need one length of sequence
 WEIGHT = r"=([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
 ROUND = 100_000  # the shares of sources are rounded to this many parts
 MOST_CHARACTERS = 4096  # that an option may have
@@ -114,9 +113,6 @@ class Data:
     )
     data_encoding: str | None = option(
         None, "the encoding of text in --data that has no byte order mark; UTF-8 when unset", normalize=_encoding
-    )
-    data_version: int = option(
-        1, "how --data is read; 2 for a new run, and what it started with for a resumed one", most=DATA_VERSION
     )
 
     @property
@@ -232,6 +228,12 @@ class Text(Data):
     pack: bool | None = option(
         None, "fill each sequence with several samples, or else pad to the batch's longest, as chats are when unset"
     )
+    pad_to_length: bool = option(False, "pad every chat to --seq-length")
+    start_token: bool = option(
+        True, "begin plain text, and chats about images, with the token that the tokenizer puts before a text"
+    )
+    chat_template: str | None = option(None, "a Jinja file to mark chats up with, in place of the model's", path=True)
+    family_markup: bool = option(False, "mark chats up in the family's own way, even if the model has a template")
 
     @property
     def varies_in_size(self) -> bool:

@@ -282,3 +282,12 @@ class Tuning:
     )
     lora_dropout: float = option(0.0, "the share of an adapter's inputs that training drops", least=0, most=0.9)
     lora_separate: bool = option(False, "give q, k and v, and an MLP's gate, adapters of their own, as peft does")
+    lora_tokens: tuple[str, ...] = option(
+        (),
+        "the ids of tokens whose embeddings LoRA trains too, or none; when unset, the chat marks that the model lacks",
+        separator=",",
+    )
+
+    @property
+    def token_ids(self) -> list[int]:
+        return sorted({int(each) for each in self.lora_tokens if each.isdecimal() and len(each) < 10})

@@ -1,5 +1,7 @@
 """YAML with every value left as text, so that its option decides what `1e-4` or `no` means."""
 
+import contextlib
+import json
 import os
 import re
 from pathlib import Path
@@ -27,10 +29,12 @@ def read_yaml(path: Path, most_values: int = MOST_VALUES) -> dict[str, Any]:
     """Read YAML or JSON as nested dicts and lists of text and None. Raises RecipeError, also for a repeated key."""
     import yaml
 
+    if path.suffix.lower() == ".toml":
+        raise refusal("config", f"{path} is TOML, and a config file is YAML or JSON", "write `key: value` on each line")
     try:
-        text = _with_plain_spaces(read_text(path, MOST_BYTES))
-        _check_size(text, path, most_values)
-        root = yaml.compose(text, yaml.SafeLoader)
+        if (root := _json_root(text := read_text(path, MOST_BYTES))) is None:
+            _check_size(text := _with_plain_spaces(text), path, most_values)
+            root = yaml.compose(text, yaml.SafeLoader)
     except EncodingError as error:
         raise refusal("config", f"cannot read {error}", "save it as UTF-8") from None
     except DataError as error:
@@ -51,10 +55,30 @@ def read_yaml(path: Path, most_values: int = MOST_VALUES) -> dict[str, Any]:
     return content
 
 
+def _json_root(text: str) -> Any:
+    """A JSON object as YAML's nodes, or None if the text is not one. YAML itself misreads JSON's escapes."""
+    import yaml
+
+    def node(value: Any) -> Any:
+        if isinstance(value, yaml.Node):
+            return value
+        if isinstance(value, list):
+            return yaml.SequenceNode("", list(map(node, value)))
+        return (
+            yaml.ScalarNode("", value, style='"') if isinstance(value, str) else yaml.ScalarNode("", json.dumps(value))
+        )
+
+    def mapping(pairs: list[tuple[str, Any]]) -> Any:
+        return yaml.MappingNode("", [(node(key), node(value)) for key, value in pairs])
+
+    with contextlib.suppress(ValueError, RecursionError):
+        root = json.loads(text, object_pairs_hook=mapping, parse_int=str, parse_float=str)
+        return root if isinstance(root, yaml.Node) else None
+    return None
+
+
 def _with_plain_spaces(text: str) -> str:
     """Replace indenting tabs, and the no-break spaces of text copied from a web page. YAML takes neither."""
-    if text.lstrip().startswith("{"):
-        return text.replace("\t", " ")  # JSON
     if not re.search(r"^\t* +\S", text, re.MULTILINE):  # a mix of tabs and spaces is ambiguous
         text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
     before_value = r"^[ \xa0]*(-|[\w.-]+:)?[ \xa0]*"
@@ -96,7 +120,8 @@ class _Reader:
         for key, value in node.value:
             name = key.value if key.id == "scalar" else "(a list)"
             if name in mapping:
-                message = f"{self.path}, line {key.start_mark.line + 1}: {name} is given twice"
+                line = f", line {key.start_mark.line + 1}" if key.start_mark else ""
+                message = f"{self.path}{line}: {name} is given twice"
                 self.faults.append(Fault("repeated", message, "keep one"))
             mapping[name] = self.read(value, depth + 1)
         return mapping

@@ -17,6 +17,7 @@ CONFIG = "adapter_config.json"
 FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
 PREFIX = re.compile(r"^(base_model\.model|transformer|unet)\.")
 DOWN = re.compile(r"(.*)\.(lora_A|lora\.down)\.weight")
+TOKENS = "token_adapter.trainable_tokens_delta"  # peft's name for the trained rows of a layer
 UPS = {"lora_A": "lora_B", "lora.down": "lora.up"}
 # peft's settings under which an adapter is more than the product of its matrices, added to the published weights.
 VARIANTS = ("use_dora", "use_qalora", "fan_in_fan_out", "layer_replication", "alora_invocation_tokens", "loftq_config")
@@ -52,7 +53,10 @@ class Adapter:
         if not self.layers:
             raise WeightsError(f"{file} has no LoRA matrices")
         paired = {key for layer in self.layers.values() for key in layer[:2]}
-        self.whole = {PREFIX.sub("", key): key for key in self.entries if key not in paired}  # trained in full
+        others = {PREFIX.sub("", key): key for key in self.entries if key not in paired}
+        self.whole = {name: key for name, key in others.items() if not name.endswith(TOKENS)}  # trained in full
+        self.rows = {name.removesuffix(f".{TOKENS}"): key for name, key in others.items() if name.endswith(TOKENS)}
+        self.token_ids = {name: self._token_ids(name, key) for name, key in self.rows.items()}
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -87,6 +91,15 @@ class Adapter:
                     own = (row[start * size : stop * size] for row in matrix)
                     rows[name if separate else part.ours, part.target].update(filter(any, own))
         return max([1, *map(len, rows.values())])
+
+    def _token_ids(self, layer: str, key: str) -> list[int]:
+        """The tokens of a layer's rows. A tied output layer has those of the embeddings."""
+        ids = self.config.get("trainable_token_indices")
+        if isinstance(ids, dict):
+            ids = next((each for name, each in ids.items() if layer.endswith(name)), next(iter(ids.values()), None))
+        if not (isinstance(ids, list) and {*map(type, ids)} == {int} and (len(ids),) == self.entries[key].shape[:1]):
+            raise WeightsError(f"the trainable_token_indices of {self.file} do not match its rows for {layer}")
+        return ids
 
     def _layer(self, down: re.Match[str]) -> Layer:
         name, up = PREFIX.sub("", down[1]), f"{down[1]}.{UPS[down[2]]}.weight"

@@ -11,8 +11,9 @@ from recipes.spec.family import find_family
 from recipes.spec.faults import RecipeError, refusal, shown
 from recipes.spec.options import options_of
 from recipes.spec.plan import Plan
+from recipes.stored.migration import upgraded
 
-VERSION = 1
+VERSION = 2
 REMAKE = "run the command that made it again"
 
 
@@ -30,11 +31,11 @@ def read_plan(path: Path) -> Plan:
 
 def plan_from_json(stored: Any, path: Path) -> Plan:
     version = stored.get("version") if isinstance(stored, dict) else None
-    if version != VERSION:
-        message = f"{path} has version {shown(version)}, and this release reads version {VERSION}"
+    if version not in (1, VERSION):
+        message = f"{path} has version {shown(version)}, and this release reads up to {VERSION}"
         raise refusal("plan", message, f"upgrade megarecipes, or {REMAKE}")
     try:
-        return _plan(stored)
+        return _plan(stored if version == VERSION else upgraded(stored))
     except RecipeError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -44,9 +45,6 @@ def plan_from_json(stored: Any, path: Path) -> Plan:
 def _plan(stored: dict[str, Any]) -> Plan:
     family = find_family(stored["family"])
     preset = family.preset(stored["model"])
-    optimizer = stored.get("optimizer", {})
-    if optimizer.get("lr_schedule") is None and optimizer.get("min_lr") is not None:  # as such plans have always meant
-        stored = stored | {"optimizer": optimizer | {"lr_schedule": "cosine"}}
     return Plan(
         family=family.name,
         model=preset.name,

@@ -61,6 +61,11 @@ def test_each_form_is_read_whole(tmp_path, record):
             "Nine.",
         ),
         ({"question": "2 + 2?", "answer": 4}, "2 + 2?", "4"),
+        ({"instruction": "q", "input": float("nan"), "output": "a"}, "q", "a"),
+        ({"instruction": "q", "input": "", "output": "a", "prompt": "### Instruction:\nq\n### Output:\na"}, "q", "a"),
+        (chat([{"type": "text", "value": "q"}], [{"type": "text", "value": "a"}]), "q", "a"),
+        (chat("q", "a<|im_end|>"), "q", "a"),
+        ({"prompt": "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n", "completion": "a<|im_end|>\n"}, "q", "a"),
         ({"input": "q", "output": "a"}, "q", "a"),
         ({"prompt": "q", "completion": "a"}, "q", "a"),
         (chat("Is <video> a tag?", "Yes, as <image> is."), "Is <video> a tag?", "Yes, as <image> is."),
@@ -126,6 +131,7 @@ def test_whatever_is_not_read_is_named_with_its_count(tmp_path):
     ("record", "complaint"),
     [
         (chat(label=False), '"label" is false'),
+        ({"instruction": "Be brief.", "question": "q", "answer": "a"}, 'both "instruction" and "question"'),
         (chat(weight=0.5), "a weight other than 0 or 1"),
         (chat(chosen="a", rejected="b"), 'with "chosen"'),
         (chat(audios=["a.wav"]), 'with "audios"'),
@@ -246,7 +252,7 @@ def test_a_stray_byte_is_refused_with_its_line_and_garbles_nothing(tmp_path):
     assert re.search("a.jsonl, line 2: not UTF-8; .*--data-encoding", refused("llm --data", path))
     found = planned("llm --skip-bad --show-samples 2 --data", path)["data"]
     assert (found["left_out"], [each["text"] for each in found["shown"]]) == (1, ["café<|end|>"])
-    assert "line 2: not UTF-8" in refused("llm --skip-bad --data-version 1 --data", path)
+    assert "has text in UTF-8, which cp1252 would garble" in refused("llm --data-encoding cp1252 --data", path)
 
 
 @pytest.mark.parametrize(
@@ -284,3 +290,31 @@ def test_the_terminal_marks_what_is_trained_and_takes_no_commands(tmp_path):
     assert "\\x1b[2J<|im_end|>" in out and "[[a<|im_end|>" in out and "1 sample; " in out
     assert "--show-samples needs --data" in refused("llm --show-samples 1")
     assert "takes a whole number" in refused("llm --show-samples 0 --data", path)
+
+
+def test_a_number_keeps_its_spelling(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"question": 1e3, "answer": 1.10}')
+    (found,) = planned(f"{TIED} --show-samples 1 --data", path)["data"]["shown"]
+    assert found["text"] == marked_up(("user", "1e3"), ("assistant", "1.10"))
+
+
+@pytest.mark.parametrize(
+    ("content", "documents"),
+    [
+        (b"One.\nTwo.\n", ["One.", "Two."]),
+        ("One\r\nand a half.\r\n \r\n\r\nTwo.".encode("utf-16"), ["One\nand a half.", "Two."]),
+        (b"\xef\xbb\xbf[1] A note.\n\n", ["[1] A note."]),
+        (b'{"text": "JSON under another name."}\n', ["JSON under another name."]),
+    ],
+)
+def test_a_text_file_is_a_corpus_of_paragraphs_or_lines(tmp_path, content, documents):
+    (tmp_path / "a.TXT").write_bytes(content)
+    found = planned("llm --show-samples 9 --data", tmp_path / "a.TXT")["data"]["shown"]
+    assert [each["text"] for each in found] == [f"{each}<|end|>" for each in documents]
+
+
+def test_a_folder_of_text_files_is_one_corpus(tmp_path):
+    for name in ("a.txt", "more/b.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("One.\nTwo.")
+    assert planned("llm --data", tmp_path)["data"]["samples"] == 4

@@ -168,10 +168,8 @@ def test_a_table_as_spreadsheets_save_it(tmp_path, photos, content, encoding):
     shutil.copytree(photos, tmp_path, dirs_exist_ok=True)
     (tmp_path / "Metadata.CSV").write_bytes(content.encode(encoding))
     assert captions_in(tmp_path, encoding) == [("coffee.png", 'café, "noir"; hot'), ("rocket.png", "b")]
-    assert (
-        "leaves out 2 files: astronaut.png, chelsea.png"
-        in dry_run("flux --data-encoding cp1252 --data", tmp_path).stderr
-    )
+    said = dry_run("flux --data-encoding cp1252 --data", tmp_path).stderr
+    assert ("cp1252 would garble" if encoding == "utf-8" else "leaves out 2 files: astronaut.png, chelsea.png") in said
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ from collections import Counter
 import pytest
 
 from perf_scripts.terminal.progress import progress
-from recipes.datasets.held_out import chosen
 from recipes.datasets.media import Media
+from recipes.datasets.selection import Selection
 from tests.helpers import dry_run, faults, recipe_of
-from tests.inputs import chat, planned, refused, write_lines, write_pair
+from tests.inputs import chat, flag, planned, refused, write_lines, write_pair
 
 
 @pytest.fixture
@@ -43,17 +43,31 @@ def test_epochs_follow_a_file_that_has_changed_and_exclude_steps(chats):
 
 def test_a_held_out_image_has_no_repeat_in_training(tmp_path):
     for index in range(5):
-        write_pair(tmp_path / "3_a" / f"{index}.png", str(index))
+        write_pair(tmp_path / "3_a" / f"{index}.png", str(index), flag().rotate(index * 10))
     recipe = recipe_of("flux", data=tmp_path, val_fraction=0.4)
     media = Media(recipe)
-    trained, held = (
-        Counter(media[place].caption for place in chosen(media.records, range(15), recipe.data, each))
-        for each in (False, True)
-    )
+    trained, held = (Counter(sample.caption for sample in Selection(media, None, each)) for each in (False, True))
     assert (list(trained.values()), list(held.values())) == ([3, 3, 3], [1, 1]) and len(trained + held) == 5
     found = planned("flux --val-fraction 0.4 --data", tmp_path)["data"]
     assert (found["samples"], found["validation_samples"]) == (9, 2)
-    assert planned("flux --data", tmp_path, "--val-data", tmp_path)["data"]["validation_samples"] == 5
+    assert "is in --val-data too" in refused("flux --data", tmp_path, "--val-data", tmp_path)
+
+
+def test_a_held_out_picture_is_not_trained_on_from_a_subfolder_or_as_a_copy(tmp_path):
+    for index, name in enumerate(["a", "b", "val/c", "val/d"]):
+        write_pair(tmp_path / f"{name}.png", name, flag().rotate(index * 10))
+    write_pair(tmp_path / "copy of c.png", "another caption", flag().rotate(20))
+    found = planned("flux --show-samples 9 --data", tmp_path, "--val-data", tmp_path / "val")
+    assert [each["caption"] for each in found["data"]["shown"]] == ["a", "b"]
+    assert found["data"]["validation_samples"] == 2 and "not training on 3 duplicates" in found["said"]
+
+
+def test_a_held_out_chat_has_no_duplicate_in_training(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", [chat(answer=str(number)) for number in range(10)] * 5)
+    found = planned("llm --val-fraction 0.2 --show-samples 50 --data", path)
+    assert (found["data"]["samples"], found["data"]["validation_samples"]) == (40, 2)
+    assert len({each["text"] for each in found["data"]["shown"]}) == 8
+    assert "not training on 8 duplicates" in found["said"]
 
 
 def test_held_out_data_is_checked_as_the_rest_is(tmp_path, chats):

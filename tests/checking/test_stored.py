@@ -29,6 +29,16 @@ def test_a_run_folder_of_version_1_opens():
     assert result["losses"] == [step["loss"] for step in folder.steps()] == pytest.approx([2.27356, 2.30897], abs=1e-3)
 
 
+def test_a_plan_of_version_2_opens():
+    plan = read_plan(VERSION_1.with_name("plan-v2.json"))
+    assert (plan.model, plan.tuning.token_ids, plan.data.start_token, plan.data.pack) == (
+        "tiny",
+        [259, 261],
+        True,
+        False,
+    )
+
+
 def test_the_launch_flags_of_version_1_open(tmp_path):
     for source, name in (
         (VERSION_1 / "plan.json", "plan.json"),

@@ -1,5 +1,6 @@
 """Each model is the one that it claims to be, and has its own objective."""
 
+from functools import partial
 from statistics import mean
 
 import pytest
@@ -151,21 +152,32 @@ def test_wan_never_builds_the_score_matrix():
     assert not any("softmax" in name for name in operators)
 
 
-def router_gradients_without_the_language_loss(model, trainer):
+def router_gradients_without_the_language_loss(trained, model, trainer):
     data_step = model.data_step
 
     def masked(batches):
         batch = data_step(batches)
-        return batch | {"loss_mask": batch["loss_mask"] * 0}
+        batch["loss_mask"][:, trained:] = 0
+        return batch
 
     model.data_step = masked
+    model.module.module.output_layer.own_loss = lambda logits, labels: 0 * logits.sum(dim=2)
     weights = {name: weight for name, weight in model.module.named_parameters() if "router" in name or "output" in name}
     return lambda: {name.split(".")[-2]: float(weight.main_grad.norm()) for name, weight in weights.items()}
 
 
-def test_llama4s_routers_learn_from_the_balance_loss():
-    gradients = probed(recipe_of("llama4", **ONE_BATCH), router_gradients_without_the_language_loss)
-    assert gradients["router"] > 0 == gradients["output_layer"]
+def test_llama4s_balance_loss_has_one_weight_whatever_share_of_the_tokens_is_trained():
+    recipe = recipe_of("llama4", text_only=True, **ONE_BATCH)
+    few, many = (probed(recipe, partial(router_gradients_without_the_language_loss, count)) for count in (8, 128))
+    assert many["router"] > 0 == many["output_layer"]
+    assert few["router"] == pytest.approx(many["router"], rel=1e-4)
+
+
+@pytest.mark.parametrize("layout", [{"num_gpus": 1}, {"pp": 2, "recompute": "full"}, {"tp": 2}, {"cp": 2}], ids=str)
+def test_llama4s_balance_loss_is_reported(layout):
+    """A new router spreads its scores almost evenly, for which the loss is 1."""
+    steps = trained(recipe_of("llama4", max_steps=2, **layout)).steps
+    assert [step["balance_loss"] for step in steps] == pytest.approx([1, 1], abs=0.15)
 
 
 def qwen_positions():

@@ -42,6 +42,7 @@ VALUES = {"gpu": "gb200", "gpus_per_node": 4, "frames": 9, "min_lr": 1e-5, "free
 VALUES |= {"profile_steps": "2-3", "profile_ranks": "1"}
 VALUES |= {"ema": 0.9, "lora_dropout": 0.1, "adam_beta1": 0.8, "adam_beta2": 0.9, "lr_schedule": "linear"}
 VALUES |= {"data_encoding": "cp1252", "pack": True, "val_fraction": 0.5}
+VALUES |= {"warmup_ratio": 0.5, "max_tokens": 10**6}
 VALUES |= {"sample_prompt": "a cat", "per_device_batch_size": 3}
 VALUES["finetune"] = "lora"  # "full" changes defaults that twins pin, so it has a test of its own
 # These two decide whether a plan is refused, and test_rules.py shows that they do.
@@ -49,7 +50,9 @@ CHECKS_ONLY = {"gpu_memory_gb", "memory_check"}
 # This chooses the classes that a process builds, and test_kernels.py shows that it does.
 FOR_THE_PROCESS = {"kernels"}
 # These name files that are loaded, and test_data.py shows that training follows what is in them.
-LOADED = {"encoders", "tokenizer", "image_folder", "hf_tokenizer"}
+LOADED = {"encoders", "tokenizer", "image_folder", "hf_tokenizer", "chat_template"}
+# These act on chats and plain text, and test_templates.py and test_migration.py show how.
+LOADED |= {"start_token", "family_markup", "pad_to_length"}
 # test_objectives.py trains with each of these.
 OF_THE_STEP = {"objective", "zero_snr", "flow_shift", "timesteps"}
 # test_sampling.py trains with each of these.
@@ -57,7 +60,7 @@ SAMPLING = set(SAMPLE_OPTIONS)
 # test_sizes.py and test_customize.py train with each of these.
 CUSTOM = {option.name for option in options_of(Custom)}
 # test_resume.py and test_published.py train with each of these.
-SAVING = {option.name for option in options_of(Saving)}
+SAVING = {option.name for option in options_of(Saving)} | {"lora_tokens"}
 
 
 def other_value(option, current):

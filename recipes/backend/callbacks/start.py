@@ -85,7 +85,7 @@ class Start(pl.Callback):
         weights, tiles = PublishedTiles(self.plan), [held.tile for held in held_state(trainer) if held.kind == WEIGHT]
         weights.fill(tiles)
         if self.plan.saving.init_adapter:
-            fill_from_adapter(weights.model, tiles)
+            fill_from_adapter(weights, tiles)
         self.published = weights.source.config
         if self.plan.tuning.finetune == "lora":
             self.base = weights.source.fingerprint()

@@ -91,6 +91,10 @@ class StepRecorder(pl.Callback):
             counts = sent(torch.tensor([taken[name] for name in COUNTED]))
             torch.distributed.all_reduce(counts, group=parallel_state.get_data_parallel_group())
             values |= zip(COUNTED, _to_host(counts), strict=True)
+        parts = [chunk.step_metrics() for chunk in trainer.strategy.megatron_parallel]
+        for name in parts[0]:
+            torch.distributed.all_reduce(total := sum(part[name] for part in parts))
+            values[name] = _to_host(total)
         self.pending.append(Step(trainer.global_step, values, _waited(trainer) - self.waited, self.start, now()))
 
     def on_train_end(self, *args: Any) -> None:

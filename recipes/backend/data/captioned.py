@@ -1,6 +1,7 @@
 """A denoiser's samples as tensors, and synthetic ones in their place."""
 
 import torch
+from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 
 from recipes.backend.data.module import SYNTHETIC_SAMPLES, Sample
@@ -8,7 +9,7 @@ from recipes.backend.data.usable import usable
 from recipes.backend.seeds import generator_for
 from recipes.backend.strategy import dtype_of
 from recipes.datasets.features import SIZE, packed_shape
-from recipes.datasets.images import cropped
+from recipes.datasets.images import cropped, open_rgb
 from recipes.datasets.media import Media, Raw
 from recipes.datasets.records import Tensor
 from recipes.models.buckets import Size
@@ -36,7 +37,12 @@ class CaptionedSamples:
     def _raw(self, item: Raw, size: Size) -> Sample:
         frames = self.media.frames_of(item)
         pixels = torch.stack([pil_to_tensor(cropped(frame, size)) for frame in frames], dim=1).squeeze(1)
-        return {"pixels": pixels, "caption": item.caption, SIZE: torch.tensor(frames[0].size[::-1]).float()}
+        sample = {"pixels": pixels, "caption": item.caption, SIZE: torch.tensor(frames[0].size[::-1]).float()}
+        if item.mask:
+            height, width = self.media.model.shapes_at(self.media.data, size)["latents"][-2:]
+            grey = cropped(open_rgb(item.mask).convert("L"), size).resize((width, height), Image.Resampling.BOX)
+            sample["mask"] = pil_to_tensor(grey)[0] / 255
+        return sample
 
     def _stored(self, item: dict[str, Tensor], size: Size) -> Sample:
         sample, shapes = {SIZE: torch.tensor(size).float()}, self.media.model.shapes_at(self.media.data, size)

@@ -106,5 +106,5 @@ class EncodeOnce(pl.Callback):
 
 def _features(model: Any, sample: Sample) -> Sample:
     batch = model.with_features(to_device(collate([sample])))
-    kept = (*model.plan.architecture.feature_shapes(model.plan.data), SIZE)
+    kept = (*model.plan.architecture.feature_shapes(model.plan.data), SIZE, *batch.keys() & {"mask"})
     return {name: batch[name][0].cpu().contiguous() for name in kept} | {"size": torch.tensor(sample["size"])}

@@ -64,6 +64,8 @@ def collate(samples: Sequence[Sample], length_for: Callable[[int], int] = lambda
     if "tokens" in samples[0]:
         length = length_for(max(len(sample["tokens"]) for sample in samples))
         samples = [padded(sample, length) for sample in samples]
+    if masks := [sample["mask"] for sample in samples if "mask" in sample]:
+        samples = [{"mask": torch.ones_like(masks[0])} | sample for sample in samples]
     fields: dict[str, list[Any]] = {}
     for sample in samples:
         for name, value in sample.items():

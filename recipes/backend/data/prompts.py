@@ -3,7 +3,6 @@
 from recipes.datasets.indexed import token_prefix
 from recipes.datasets.text.documents import holds_plain_text
 from recipes.datasets.text.forms import MEDIUM, USER
-from recipes.datasets.text.template import Template, template_for
 from recipes.datasets.text.vocabulary import Vocabulary
 from recipes.models.transformer import LanguagePlan
 
@@ -17,9 +16,8 @@ def trains_on_chats(plan: LanguagePlan) -> bool:
 def prompted(plan: LanguagePlan, words: Vocabulary, prompt: str, image: list[int]) -> tuple[list[int], list[int]]:
     """The tokens of a question about `image`, or of the start of a text; and the tokens that end what follows."""
     if not trains_on_chats(plan):
-        return words.markup(prompt), words.end
-    is_first = plan.data.data_version == 1
-    template = Template({"default": template_for(plan.architecture.chat)}, {}) if is_first else words.template
-    asked = template.render([{"role": USER, "content": MEDIUM * bool(image) + prompt}], prompt=True)
+        return words.started(words.markup(prompt)), words.end
+    asked = words.template.render([{"role": USER, "content": MEDIUM * bool(image) + prompt}], prompt=True)
     before, _, after = asked.partition(MEDIUM)
-    return words.markup(before) + image + words.markup(after), words.end + words.end_of_answer()
+    tokens = words.markup(before) + image + words.markup(after)
+    return words.started(tokens) if plan.architecture.vision else tokens, words.end + words.end_of_answer

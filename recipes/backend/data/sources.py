@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 import numpy
 
-from recipes.backend.data import first_version
 from recipes.backend.data.module import Samples
-from recipes.backend.data.text import ImagePreprocessor, Pixels, Sequences, Windows
+from recipes.backend.data.text import Pixels, Sequences, Windows
 from recipes.backend.data.tokenizers import LoadedVocabulary
 from recipes.backend.data.usable import usable
 from recipes.datasets.held_out import token_span
@@ -21,7 +20,6 @@ def text_samples(
     plan: LanguagePlan,
     held_out: bool,
     load_vocabulary: Callable[[], LoadedVocabulary],
-    picture: ImagePreprocessor | None,
     pixels: Pixels,
 ) -> Samples:
     model, data = plan.architecture, plan.data
@@ -29,15 +27,10 @@ def text_samples(
         file = read_token_file(prefix)
         stored = numpy.memmap(file.path, file.type_code, mode="r")[token_span(file.count, data, held_out)]
         return Windows(stored, data.seq_length, model.vocabulary, wraps=not held_out)
-    vocabulary, is_first = load_vocabulary(), data.data_version == 1
+    vocabulary = load_vocabulary()
     reader = TextSamples(plan, vocabulary)
     documents = usable(reader, data, held_out, sized=bool(data.pack) or pads_by_step(plan))
     if documents[0].is_plain and data.pack is None:
-
-        def tokenize(text: str) -> list[int]:
-            return first_version.words(vocabulary, text) + vocabulary.end if is_first else vocabulary.document(text)
-
-        return Windows(token_stream(documents, tokenize), data.seq_length, model.vocabulary, wraps=not held_out)
-    if is_first:
-        return first_version.Dialogues(documents, vocabulary, data.seq_length, picture)
+        tokens = token_stream(documents, vocabulary.document)
+        return Windows(tokens, data.seq_length, model.vocabulary, wraps=not held_out)
     return Sequences(reader, documents, pixels)

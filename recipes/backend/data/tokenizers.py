@@ -1,11 +1,12 @@
 """A family's tokenizer, and that of the tiny twins, which needs no download."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from recipes.datasets.text.vocabulary import END, PAD, Vocabulary, tokenizer_of_bytes, twin_tokens
+from recipes.datasets.text.vocabulary import END, PAD, Vocabulary, processor_template, tokenizer_of_bytes, twin_tokens
 from recipes.files.text import DataError
 from recipes.models.transformer import LanguagePlan
 from recipes.stored.hub import Repository
@@ -21,7 +22,9 @@ def byte_tokenizer(special: Sequence[str] = (), closed: bool = False) -> PreTrai
 
 
 def published_tokenizer(source: str, subfolder: str = "") -> PreTrainedTokenizerFast:
-    return AutoTokenizer.from_pretrained(Repository(source).tokenizer(subfolder))
+    folder = Repository(source).tokenizer(subfolder)
+    # diffusers' pipelines take CLIP's slow tokenizer, which also straightens quotes.
+    return AutoTokenizer.from_pretrained(folder, use_fast=not (subfolder and (folder / "merges.txt").is_file()))
 
 
 class LoadedVocabulary(Vocabulary):
@@ -33,6 +36,7 @@ class LoadedVocabulary(Vocabulary):
         try:
             self.tokenizer = byte_tokenizer(twin_tokens(model.chat)) if source is None else published_tokenizer(source)
             settings = self.tokenizer.special_tokens_map | {"chat_template": self.tokenizer.chat_template}
-            super().__init__(Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str()), settings, model)
+            settings |= processor_template(Path(self.tokenizer.name_or_path), plan) if source else {}
+            super().__init__(Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str()), settings, plan)
         except (OSError, ValueError, WeightsError, DataError) as error:
             raise DataError(f"cannot use --tokenizer {source}: {error}") from error

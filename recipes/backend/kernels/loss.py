@@ -1,6 +1,6 @@
 """Cross entropy, fused with the output layer. The logits are made a chunk at a time, and never exist whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -70,35 +70,49 @@ class _CrossEntropy(torch.autograd.Function):
 
     Forward takes chunks of tokens. Under a frozen layer it also finds the gradient of each token, so that backward has
     only to scale it. A trained layer makes the logits again, in chunks of the vocabulary, so that each row of its own
-    gradient comes from one product.
+    gradient comes from one product. `added` goes onto the logits in `columns`, for the tokens that LoRA trains.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, group: Any, passes: Passes, count: int
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        added: Tensor | None,
+        columns: Tensor | None,
+        labels: Tensor,
+        group: Any,
+        passes: Passes,
+        count: int,
     ) -> Tensor:
         ctx.passes, ctx.is_trained, ctx.count = passes, ctx.needs_input_grad[1], count
         labels = labels - group.rank() * len(weight)
-        totals, gradients = [], []
-        for tokens, wanted in zip(hidden.chunk(count), labels.chunk(count), strict=True):
+        totals, gradients, of_added = [], [], []
+        for number, (tokens, wanted) in enumerate(zip(hidden.chunk(count), labels.chunk(count), strict=True)):
             logits = tokens @ weight.T
+            if added is not None:
+                logits.index_add_(1, columns, added.chunk(count)[number])
             totals.append(_over_ranks(passes.totals(logits, wanted), group))
             if ctx.needs_input_grad[0] and not ctx.is_trained:
                 log_sums = totals[-1][0]
-                gradients.append(passes.slopes(logits, wanted, log_sums, torch.ones_like(log_sums)) @ weight)
+                logits = passes.slopes(logits, wanted, log_sums, torch.ones_like(log_sums))
+                gradients.append(logits @ weight)
+                of_added += [] if added is None else [logits.index_select(1, columns)]
             del logits  # before the next are made
         log_sums, of_labels = torch.cat(totals, dim=1)
         if ctx.is_trained:
             ctx.save_for_backward(hidden, weight, labels, log_sums)
         elif gradients:
-            ctx.save_for_backward(torch.cat(gradients))
+            ctx.save_for_backward(torch.cat(gradients), torch.cat(of_added) if of_added else None)
         return log_sums - of_labels
 
     @staticmethod
     def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.is_trained:
-            (gradients,) = ctx.saved_tensors
-            return (gradients * scales.unsqueeze(1)).to(gradients.dtype), None, None, None, None, None
+            scaled = (
+                None if each is None else (each * scales.unsqueeze(1)).to(each.dtype) for each in ctx.saved_tensors
+            )
+            return next(scaled), None, next(scaled), *[None] * 5
         hidden, weight, labels, log_sums = ctx.saved_tensors
         of_hidden, of_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
         size, scales = -(-len(weight) // (SIDE * ctx.count)) * SIDE, scales.contiguous()
@@ -108,7 +122,7 @@ class _CrossEntropy(torch.autograd.Function):
             of_hidden += slopes @ rows
             torch.mm(slopes.T, hidden, out=of_weight[start : start + size])
             del slopes
-        return of_hidden.to(hidden.dtype), of_weight, None, None, None, None
+        return of_hidden.to(hidden.dtype), of_weight, *[None] * 6
 
 
 def _over_ranks(totals: Tensor, group: Any) -> Tensor:
@@ -126,12 +140,16 @@ class Head(ColumnParallelLinear):
     passes: Passes
     own_loss: Callable[[Tensor, Tensor], Tensor] | None  # a user's, which takes the whole logits
     trained: numpy.ndarray | None = None  # [batch, sequence]: the tokens whose loss counts. Others may get zero.
+    token_rows: Sequence[nn.Module] = ()  # those of --lora-tokens; in a list, since they may be the embeddings' child
 
     def forward(self, hidden: Tensor, weight: Tensor | None = None, labels: Tensor | None = None, **rest: Any) -> Any:
         if labels is None:
             return super().forward(hidden, weight, **rest)
         if self.own_loss:
             logits, _ = super().forward(hidden, weight, runtime_gather_output=True)
+            for rows in self.token_rows:
+                whole = gather_from_sequence_parallel_region(hidden, False) if self.sequence_parallel else hidden
+                logits = logits.index_add(2, rows.ids, rows(whole))
             if (losses := self.own_loss(logits.transpose(0, 1).float(), labels)).shape != labels.shape:
                 raise ValueError(f"the loss must be each token's, of shape {[*labels.shape]}, not {[*losses.shape]}")
             return losses.contiguous()
@@ -143,11 +161,15 @@ class Head(ColumnParallelLinear):
         """Prompts and padding get no logits, but for those that fill up the last product."""
         total, chunks = len(labels), loss_chunks(len(labels))
         if self.trained is None or (count := max(-(-int(self.trained.sum()) // SIDE), 1) * SIDE) >= total:
-            return _CrossEntropy.apply(hidden, weight, labels, self.tp_group, self.passes, chunks)
+            return self._cross_entropy(hidden, weight, labels, chunks)
         rows = sent(torch.from_numpy((~self.trained.T.ravel()).argsort(kind="stable")[:count]))
         hidden, labels, chunks = hidden.index_select(0, rows), labels[rows], -(-chunks * count // total)
-        losses = _CrossEntropy.apply(hidden, weight, labels, self.tp_group, self.passes, chunks)
+        losses = self._cross_entropy(hidden, weight, labels, chunks)
         return losses.new_zeros(total).index_copy(0, rows, losses)
+
+    def _cross_entropy(self, hidden: Tensor, weight: Tensor, labels: Tensor, chunks: int) -> Tensor:
+        added = next(((rows(hidden, whole=False), rows.columns) for rows in self.token_rows), (None, None))
+        return _CrossEntropy.apply(hidden, weight, *added, labels, self.tp_group, self.passes, chunks)
 
 
 def fuse_loss(decoder: nn.Module, compiled: bool, own_loss: Callable | None = None, dynamic: bool = False) -> None:

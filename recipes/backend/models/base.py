@@ -105,6 +105,10 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         """
         raise NotImplementedError
 
+    def step_metrics(self) -> dict[str, Tensor]:
+        """Further figures of the step that has just ended. Each is summed over all ranks and chunks."""
+        return {}
+
     def configure_model(self, vp_stage: int | None = None) -> None:
         if hasattr(self, "module"):
             return

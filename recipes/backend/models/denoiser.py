@@ -67,7 +67,22 @@ class DenoiserModel(RecipeModel):
         """The mean squared error, or the mean of the user's own loss. The first axis is that of the samples."""
         if self.own_loss:
             return self.own_loss(predicted.float(), target, batch).mean()
-        return torch.nn.functional.mse_loss(predicted.float(), target)
+        if "mask" not in batch:
+            return torch.nn.functional.mse_loss(predicted.float(), target)
+        return self.masked((predicted.float() - target).square(), batch).mean()
+
+    def masked(self, losses: torch.Tensor, batch: Sample) -> torch.Tensor:
+        """The losses, each times its place's value in the mask, as in kohya's scripts and OneTrainer."""
+        if "mask" not in batch:
+            return losses
+        latents, mask = batch["latents"], batch["mask"]
+        return losses * self.arranged(
+            mask.view(len(mask), *[1] * (latents.ndim - 3), *mask.shape[1:]).expand_as(latents)
+        )
+
+    def arranged(self, latents: torch.Tensor) -> torch.Tensor:
+        """A batch of latents in the form of the network's output."""
+        return latents
 
     def with_features(self, batch: Sample) -> Sample:
         """The batch with latents and text embeddings for every sample.

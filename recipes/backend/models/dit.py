@@ -113,21 +113,23 @@ class Model(VideoModel):
             pos_embedder=Positions,
         )
 
+    def arranged(self, latents: Tensor) -> Tensor:
+        return own_part(rearrange(latents, "b c t (h y) (w x) -> b (t h w) (y x c)", y=2, x=2), dim=1)
+
     def forward_step(self, batch: Sample) -> Tensor:
         edm = EDMPipeline(net=self, sigma_data=self.config.sigma_data)
         edm.tensor_kwargs = {"device": batch["latents"].device, "dtype": torch.float32}
         noise, level = batch["noise"], batch["level"]
-        clean, noise = (
-            own_part(rearrange(tensor, "b c t (h y) (w x) -> b (t h w) (y x c)", y=2, x=2), dim=1)
-            for tensor in (batch["latents"] * edm.sigma_data, noise)
-        )
+        clean, noise = map(self.arranged, (batch["latents"] * edm.sigma_data, noise))
         sigma = (edm.p_mean + edm.p_std * level).exp()
         condition = {
             "crossattn_emb": batch["prompt_embeds"].to(dtype_of(self.plan)),
             "grid": [side // 2 for side in batch["latents"].shape[3:]],
         }
         outputs, _, losses = edm.compute_loss_with_epsilon_and_sigma(batch, clean, clean, condition, noise, sigma)
-        return self.loss(outputs["model_pred"]["x0_pred"], clean, batch) if self.own_loss else losses.mean()
+        if self.own_loss:
+            return self.loss(outputs["model_pred"]["x0_pred"], clean, batch)
+        return self.masked(losses, batch).mean()
 
     def forward(self, x: Tensor, **inputs: Any) -> Tensor:
         return self.module(x=x.to(dtype_of(self.plan)), **inputs)

@@ -88,12 +88,13 @@ class Model(DenoiserModel, MegatronFluxModel):
         sigma = self.shifted(self.scheduler.sigmas[place])
         return {"noise": noise, "timestep": sigma * steps, "sigma": sigma}
 
+    def arranged(self, latents: Tensor) -> Tensor:
+        return rearrange(latents, "b c (h y) (w x) -> b (h w) (c y x)", y=2, x=2)
+
     def forward_step(self, batch: Sample) -> Tensor:
         """Flow matching, as in NeMo's own step. That one draws as it goes, and reads each timestep on the host."""
         latents, text, count = batch["latents"], batch["prompt_embeds"], len(batch["latents"])
-        clean, noise = (
-            rearrange(each, "b c (h y) (w x) -> (h w) b (c y x)", y=2, x=2) for each in (latents, batch["noise"])
-        )
+        clean, noise = (self.arranged(each).transpose(0, 1).contiguous() for each in (latents, batch["noise"]))
         predicted = self(
             img=(1 - batch["sigma"]) * clean + batch["sigma"] * noise,
             txt=text.transpose(0, 1),

@@ -34,6 +34,7 @@ from recipes.backend.patches.nemo import finish_vision_config
 from recipes.backend.patches.torch import weight_behind
 from recipes.backend.seeds import generator_for
 from recipes.backend.strategy import dtype_of
+from recipes.backend.tokens import train_tokens
 from recipes.backend.weights.shedding import Shedding
 from recipes.datasets.held_out import validation_plan
 from recipes.datasets.mixture import mixed
@@ -175,6 +176,8 @@ class LanguageModel(RecipeModel):
         own_loss = (lambda logits, labels: loss(logits, labels, self.batch)) if loss else None
         fuse_loss(decoder, self.plan.kernels.compile, own_loss, dynamic=self.plan.data.pack is not None)
         self.heads = [decoder.output_layer] if decoder.post_process else []  # in a list, or it would be a child twice
+        if ids := self.plan.tuning.token_ids:
+            train_tokens(decoder, ids)
         route_locally(network)
         if self.plan.data.pack:
             decoder.config.apply_rope_fusion = False  # that kernel takes the same angles for every row
@@ -190,7 +193,7 @@ class LanguageModel(RecipeModel):
 
     def varies_in_size(self, tower: str) -> bool:
         data = self.plan.data
-        return data.varies_in_size if tower == "language" else data.data_version > 1  # any number of images
+        return data.varies_in_size if tower == "language" else bool(data.path)  # any number of images
 
     def tower_roots(self, network: nn.Module) -> Mapping[str, nn.Module | None]:
         if self.plan.architecture.vision is None:
@@ -242,13 +245,13 @@ class LanguageModel(RecipeModel):
     def samples(self, held_out: bool = False) -> Samples:
         plan = validation_plan(self.plan) if held_out else self.plan
         model, data = plan.architecture, plan.data
-        picture = self.picture if model.vision else None
         if data.path is None:
+            picture = self.picture if model.vision else None
             side = isqrt(model.most_image_tokens(data)) * 2 * PATCH if model.vision else 0
             # With images, the words are bytes, which no special token is mistaken for.
             words = 256 if model.vision else len(self.vocabulary.tokenizer) if data.hf_tokenizer else model.vocabulary
             return SyntheticText(words, data.seq_length, self.plan.training.seed, picture, side)
-        return mixed(plan, lambda one: text_samples(one, held_out, lambda: self.vocabulary, picture, self.pixels))
+        return mixed(plan, lambda one: text_samples(one, held_out, lambda: self.vocabulary, self.pixels))
 
 
 def _shards(module: nn.Module) -> Iterator[ShardedTensor]:

@@ -1,13 +1,16 @@
 """NeMo's Llama 4, with its vision tower or without."""
 
+import torch
+from megatron.core.transformer.moe.router import TopKRouter
 from nemo.collections.llm.gpt.model.llama import Llama4Config
 from nemo.collections.vlm.llama4.model.base import Llama4OmniBaseModel, Llama4OmniConfig
 from nemo.collections.vlm.llama4.model.vision import Llama4VisionConfig
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor, nn
-from torchvision.transforms.functional import to_tensor
 
 from recipes.backend.data.module import Sample
+from recipes.backend.data.processors import llama4_processor
+from recipes.backend.device import own_device
 from recipes.backend.kernels.layers import has_transformer_engine
 from recipes.backend.models.base import shared_config
 from recipes.backend.models.images import WithImages
@@ -66,6 +69,36 @@ class Model(LanguageModel):
             scale_rotary_embedding(getattr(network, "language_model", network))
         return network
 
+    def tune(self, network: nn.Module) -> None:
+        super().tune(network)
+        # Its gradient is the sum of the balance losses, which gets them out of compiled and recomputed blocks.
+        self.trained_share, self.routed_tokens = torch.ones((), device=own_device(), requires_grad=True), 0
+        for layer in network.modules():
+            if isinstance(layer, TopKRouter):
+                layer.trained_share = self.trained_share
+
+    def forward_step(self, batch: Sample) -> Tensor:
+        share, tokens = (batch["loss_mask"] * (batch["tokens"] >= 0)).mean(), batch["tokens"].numel()
+
+        def start_backward(_: Tensor) -> None:
+            self.trained_share.data.copy_(share)  # again, since a pipeline has run other micro batches meanwhile
+            self.routed_tokens += tokens
+
+        self.trained_share.data.copy_(share)
+        if (output := super().forward_step(batch)).requires_grad:
+            output.register_hook(start_backward)
+        return output
+
+    def step_metrics(self) -> dict[str, Tensor]:
+        """The mean balance loss of the layers, before its weight. It is 1 where the experts are evenly loaded."""
+        if self.plan.kernels.cuda_graphs:  # which keep no gradient but those of the weights
+            return {}
+        llama, total = self.plan.architecture, self.trained_share.grad
+        layers = llama.text.layers // 2 if llama.dense_every_other else llama.text.layers
+        count = BALANCE_LOSS_WEIGHT * layers * self.routed_tokens * self.plan.data_parallel_size
+        self.trained_share.grad, self.routed_tokens = None, 0
+        return {"balance_loss": self.trained_share.new_zeros(()) if total is None else total / count}
+
     def pixels(self, frames: list[Image.Image], grid: Grid) -> Sample:
-        side = self.plan.architecture.image_size
-        return {"images": [to_tensor(ImageOps.pad(frames[0], (side, side)))[None] * 2 - 1]}  # a single tile
+        processor = llama4_processor(self.plan.architecture.image_size)
+        return {"images": [processor(frames, return_tensors="pt")["pixel_values"].float()]}

@@ -2,12 +2,11 @@
 
 from nemo.collections.vlm.neva.model.base import MCoreNevaModel, NevaConfig
 from nemo.collections.vlm.vision.clip_vit import CLIPViTL_14_336_Config
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor, nn
-from torchvision.transforms.functional import normalize, to_tensor
-from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from recipes.backend.data.module import Sample
+from recipes.backend.data.processors import neva_processor
 from recipes.backend.models.base import shared_config
 from recipes.backend.models.images import WithImages
 from recipes.backend.models.language import LanguageModel, projector_config, stage_of, vision_config
@@ -46,6 +45,5 @@ class Model(LanguageModel):
         return Network(self.config, **stage_of(vp_stage))
 
     def pixels(self, frames: list[Image.Image], grid: Grid) -> Sample:
-        side, grey = self.plan.architecture.image_size, tuple(round(255 * mean) for mean in OPENAI_CLIP_MEAN)
-        square = ImageOps.pad(frames[0], (side, side), color=grey)  # as LLaVA 1.5 does, so that nothing is cropped away
-        return {"images": [normalize(to_tensor(square), OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)[None]]}
+        processor = neva_processor(self.plan.architecture.image_size)
+        return {"images": [processor(frames, return_tensors="pt", input_data_format="channels_last")["pixel_values"]]}

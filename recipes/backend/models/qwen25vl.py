@@ -10,9 +10,11 @@ from nemo.collections.llm.gpt.model.qwen2 import Qwen2Config
 from nemo.collections.vlm.qwen2vl.model.base import MCoreQwen2VLModel, Qwen2VLConfig, Qwen25VLVisionConfig
 from PIL import Image
 from torch import Tensor, nn
-from transformers import Qwen2_5_VLConfig, Qwen2VLImageProcessor
+from torchvision.transforms.functional import InterpolationMode, pil_to_tensor, resize
+from transformers import Qwen2_5_VLConfig
 
 from recipes.backend.data.module import Sample
+from recipes.backend.data.processors import qwen_processor
 from recipes.backend.device import sent
 from recipes.backend.models.base import shared_config
 from recipes.backend.models.images import WithImages, placed
@@ -23,8 +25,6 @@ from recipes.models.qwen25vl import FRAMES, MERGED, TOKEN_SIDE, Qwen25VL
 from recipes.models.transformer import PATCH, Grid
 from recipes.spec.data import SizedImages
 from recipes.spec.plan import Plan
-
-PROCESSOR = Qwen2VLImageProcessor(do_resize=False)
 
 
 class Network(WithImages, MCoreQwen2VLModel):
@@ -71,9 +71,13 @@ class Model(LanguageModel):
         return tower == "vision" or super().varies_in_size(tower)
 
     def pixels(self, frames: list[Image.Image], grid: Grid) -> Sample:
-        size = grid.columns * TOKEN_SIDE, grid.rows * TOKEN_SIDE
-        resized = [frame.resize(size, Image.Resampling.BICUBIC) for frame in frames]
-        patches = PROCESSOR(resized, return_tensors="pt", input_data_format="channels_last")["pixel_values"]
+        # As transformers' processor resizes. It would choose the size itself, and knows nothing of our clips.
+        size = [grid.rows * TOKEN_SIDE, grid.columns * TOKEN_SIDE]
+        resized = [resize(pil_to_tensor(frame), size, InterpolationMode.BICUBIC) for frame in frames]
+        processor = qwen_processor(self.plan.data.max_image_tokens)
+        patches = processor(resized, do_resize=False, return_tensors="pt", input_data_format="channels_first")[
+            "pixel_values"
+        ]
         if len(frames) > 1:  # the processor has filled each patch with copies of one frame
             single = patches.view(grid.slices, FRAMES, -1, 3, FRAMES, PATCH**2)[:, :, :, :, 0]
             patches = single.permute(0, 2, 3, 1, 4).flatten(2).flatten(0, 1)

@@ -23,6 +23,8 @@ class VideoModel(DenoiserModel):
     plan: Plan[VideoTransformer, CaptionedClips]
 
     def encoders(self, pipeline: Pipeline) -> Encode:
+        from diffusers.pipelines.wan.pipeline_wan import prompt_clean  # slow to import, and a cache has no need of it
+
         vae = pipeline.video_vae(VIDEO_CHANNELS)
         mean, std = (
             torch.tensor(vae.config[name]).view(-1, 1, 1, 1).cuda() for name in ("latents_mean", "latents_std")
@@ -32,7 +34,7 @@ class VideoModel(DenoiserModel):
 
         def encode(batch: Sample) -> Sample:
             pixels = batch["pixels"] if self.plan.data.frames > 1 else batch["pixels"].unsqueeze(2)
-            text = tokenize(tokenizer, batch["caption"], self.plan.data.text_length)
+            text = tokenize(tokenizer, list(map(prompt_clean, batch["caption"])), self.plan.data.text_length)
             return {
                 "latents": (vae.encode(pixels).latent_dist.mode() - mean) / std,
                 # As in Wan's own pipeline, padding is zeros.

@@ -66,12 +66,13 @@ def traceable_balance_loss() -> Changes:
     """The router logs its loss by layer number, to a table that NeMo never reads, so each layer would compile anew.
 
     It also scales the loss by a variable of a class, which torch cannot trace. For a loss that is summed, that is one.
+    And it counts the loss for every token, while the sum is divided by the trained ones: `trained_share` mends that.
     """
     attach = router.TopKRouter.attach_and_log_load_balancing_loss
 
     def attach_plainly(self: Any, scores: Tensor, weight: float, loss: Tensor, *more: Any) -> Tensor:
-        if torch.compiler.is_compiling() and self.calculate_per_token_loss:
-            return _AlsoMinimized.apply(scores, loss * len(scores))
+        if hasattr(self, "trained_share"):
+            return _AlsoMinimized.apply(scores, loss * len(scores) * self.trained_share)
         return attach(self, scores, weight, loss, *more)
 
     yield router.TopKRouter, "attach_and_log_load_balancing_loss", attach_plainly

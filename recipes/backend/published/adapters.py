@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from recipes.backend.published.base import PublishedModel
+from recipes.backend.published.importing import PublishedTiles
 from recipes.backend.published.links import Link
 from recipes.backend.weights.tiles import Tile
 from recipes.stored.adapters import Adapter
@@ -63,17 +64,23 @@ def in_kohyas_keys(model: PublishedModel, layers: Mapping[str, Factors], dtype: 
     return tensors
 
 
-def fill_from_adapter(model: PublishedModel, tiles: Iterable[Tile]) -> None:
+def token_rows_of(link: Link) -> str:
+    """Our name for what --lora-tokens would add to this tensor."""
+    return link.ours.removesuffix("weight") + "lora_tokens.weight"
+
+
+def fill_from_adapter(weights: PublishedTiles, tiles: Iterable[Tile]) -> None:
     """Start our adapters, and what was trained beside them, from --init-adapter. Spare ranks stay as they are."""
     sources = defaultdict(list)
-    for source in _as_ours(model, Adapter(str(model.plan.saving.init_adapter))):
+    for source in _as_ours(weights, Adapter(str(weights.model.plan.saving.init_adapter))):
         sources[source.name].append(source)
     for tile in tiles:
         for source in sources[tile.name]:
             tile.take(source)
 
 
-def _as_ours(model: PublishedModel, adapter: Adapter) -> Iterator[Tile]:
+def _as_ours(weights: PublishedTiles, adapter: Adapter) -> Iterator[Tile]:
+    model = weights.model
     stored = {key: tensor.float() for key, tensor in load_file(adapter.file).items()}
     links, tuning = defaultdict(list), model.plan.tuning
     for link in model.linked:
@@ -86,6 +93,11 @@ def _as_ours(model: PublishedModel, adapter: Adapter) -> Iterator[Tile]:
 
     for name, key in adapter.whole.items():
         yield Tile.whole(links_of(name, stored[key].shape)[0].ours, stored[key])
+    for name, key in adapter.rows.items():
+        for link in links[model.stored_name(f"{name}.weight")]:  # none for a tied output layer
+            added = stored[key] - weights.tensor(link.theirs)[adapter.token_ids[name]]
+            for token, row in zip(adapter.token_ids[name], added, strict=True):
+                yield replace(Tile.whole(token_rows_of(link), row[None]), row=tuning.token_ids.index(token))
     parts: dict[str, dict[int, list[Factors]]] = defaultdict(lambda: defaultdict(list))  # by layer and first row
     for name, layer in adapter.layers.items():
         for link in links_of(f"{name}.weight", adapter.shape(name)):

@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from recipes.backend.published.adapters import Factors, in_kohyas_keys, of_one_rank, summed
+from recipes.backend.published.adapters import Factors, in_kohyas_keys, of_one_rank, summed, token_rows_of
 from recipes.backend.published.base import published_model
 from recipes.backend.published.importing import PublishedTiles
 from recipes.backend.published.links import Link
 from recipes.backend.weights.files import StoredTiles, write_tensors
 from recipes.backend.weights.tiles import AVERAGE, MOMENTS, SPARE, WEIGHT
 from recipes.files.atomic import drafted, write_json
+from recipes.stored.adapters import TOKENS
 from recipes.stored.checkpoints import Checkpoint
 from recipes.stored.exports import Form
 from recipes.stored.weights import WeightsError
@@ -47,7 +48,9 @@ class Exporter:
         if unused := [name for name in self.names if name not in used and ".lora_" not in name]:
             raise WeightsError(f"the published model has no place for {unused[0]}")
         base = checkpoint.manifest.get("base")
-        self.base = PublishedTiles(self.plan, base) if base and not form.adapter_only else None
+        self.base = (
+            PublishedTiles(self.plan, base) if base and (self.plan.tuning.token_ids or not form.adapter_only) else None
+        )
         self.averaged = set(self.stored.names(AVERAGE) if form.ema else ())
         self._held = lru_cache(maxsize=1)(self._weight)  # the parts of a joined layer come one after another
 
@@ -81,6 +84,11 @@ class Exporter:
             adapters |= {f"{layer}.lora_A.weight": down.to(self.dtype), f"{layer}.lora_B.weight": up.to(self.dtype)}
         trained = set(self.stored.names(MOMENTS[0]))
         whole = {link.theirs: self._tensor(link.theirs) for link in self.model.linked if link.ours in trained}
+        for link in self.model.linked:
+            if token_rows_of(link) in self.names:  # peft keeps the rows themselves, and not what was added
+                whole[link.theirs.removesuffix("weight") + TOKENS] = self._tensor(link.theirs)[
+                    self.plan.tuning.token_ids
+                ]
         self.model.save_adapters(folder, adapters, whole)
 
     def _bytes(self, name: str) -> int:
@@ -107,6 +115,8 @@ class Exporter:
                 link.view(tensor).copy_(link.part(self._held(link.ours)))
             if factors := self._factors(link):
                 link.view(tensor).add_(factors.up @ factors.down)
+            if (rows := token_rows_of(link)) in self.names:
+                tensor[self.plan.tuning.token_ids] += self._weight(rows)
         return tensor.to(self.dtype)
 
     def _factors(self, link: Link) -> Factors | None:

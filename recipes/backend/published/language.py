@@ -1,6 +1,5 @@
 """What transformers' language and vision-language models share."""
 
-import contextlib
 import copy
 import shutil
 from functools import cached_property
@@ -12,27 +11,21 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from recipes.backend.data.prompts import prompted
+from recipes.backend.data.prompts import prompted, trains_on_chats
 from recipes.backend.data.tokenizers import LoadedVocabulary
 from recipes.backend.published.base import PublishedModel, Request
 from recipes.backend.published.links import Links, attention, gated_mlp, layers, norms
 from recipes.backend.weights.files import write_tensors
 from recipes.datasets.images import open_rgb
-from recipes.datasets.text.template import template_for
+from recipes.datasets.text.template import taking_parts
 from recipes.files.atomic import write_json
 from recipes.files.text import DataError
 from recipes.models.transformer import LanguagePlan
+from recipes.spec.data import FIXED_LENGTH
 from recipes.spec.recording import REPLY_TOKENS
-from recipes.stored.hub import Repository
+from recipes.stored.adapters import TOKENS
+from recipes.stored.hub import COMPANIONS, NotCachedError, Repository
 from recipes.stored.weights import WeightsError
-
-COMPANIONS = (
-    "generation_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "processor_config.json",
-    "chat_template.json",
-)
 
 
 class PublishedLanguage(PublishedModel):
@@ -89,35 +82,67 @@ class PublishedLanguage(PublishedModel):
     def vocabulary(self) -> LoadedVocabulary:
         return LoadedVocabulary(self.plan)
 
+    @property
+    def is_chat(self) -> bool:
+        data = self.plan.data
+        is_padded = any(map(self.plan.settings.get, FIXED_LENGTH)) and trains_on_chats(self.plan)
+        return bool(data.pack is not None or is_padded or self.plan.architecture.vision)
+
+    def image_mark(self) -> str | None:
+        """The text that the model's processor takes for an image. None if the tokenizer has none."""
+        return None
+
+    def templates(self) -> dict[str, str]:
+        template, mark = self.vocabulary.template, self.image_mark()
+        needs_parts = mark and not template.takes_parts()
+        return {name: taking_parts(each, str(mark)) if needs_parts else each for name, each in template.sources}
+
+    def save_processor(self, folder: Path) -> None:
+        """Write the settings that training made its pixels with, over those of the published model."""
+
     def save_config(self, folder: Path, dtype: torch.dtype) -> list[str]:
         config, left_out = self.skeleton.config, []
         try:
             tokenizer = self.vocabulary.tokenizer
-            if self.plan.data.pack is not None and not tokenizer.chat_template and not self.vocabulary.lacking():
-                tokenizer.chat_template = template_for(self.plan.architecture.chat)  # what its chats were written in
+            if self.is_chat or self.vocabulary.has_template:
+                templates = self.templates()  # those that its chats were written in
+                tokenizer.chat_template = templates if len(templates) > 1 else templates["default"]
             tokenizer.save_pretrained(folder)
         except DataError as error:
+            if self.plan.data.path:  # without its tokenizer, a trained model is of no use
+                raise WeightsError(str(error)) from None
             left_out.append(f"the tokenizer: {error}")
+        has_tokenizer = not left_out
         if self.plan.saving.init_vision:
             config.update(self.image_tokens())
-        elif not (self.given_config or left_out):
+        elif has_tokenizer and not self.given_config:
             config.update(self.image_tokens())
             config.get_text_config().update(
                 {"bos_token_id": None, "eos_token_id": self.vocabulary.tokenizer.eos_token_id}
             )
         config.update({"architectures": [type(self.skeleton).__name__], "dtype": dtype})
         config.save_pretrained(folder)
-        self._copy_companions(folder)
-        if not left_out:
+        left_out += self._copy_companions(folder)
+        if has_tokenizer:
+            self.save_processor(folder)
             self._save_generation_config(folder)
         return left_out
 
-    def _copy_companions(self, folder: Path) -> None:
-        """The files of the published model that training does not change."""
-        for name in COMPANIONS if self.plan.saving.init_from else ():
-            with contextlib.suppress(WeightsError):  # a whole checkpoint outlives the model that it started from
-                if file := Repository(str(self.plan.saving.init_from)).file("", name):
-                    shutil.copyfile(file, folder / name)
+    def _copy_companions(self, folder: Path) -> list[str]:
+        """The files of the published model that training does not change. A whole checkpoint may outlive that model."""
+        if not (name := self.plan.saving.init_from):
+            return []
+        try:
+            repository = Repository(name)
+            for file in filter(None, (repository.file("", each) for each in COMPANIONS)):
+                shutil.copyfile(file, folder / file.name)
+            if (folder / COMPANIONS[0]).exists() or not isinstance(
+                error := repository.lacks(COMPANIONS[0]), NotCachedError
+            ):
+                return []
+        except WeightsError as found:
+            error = found
+        return [f"the published model's own settings for generation: {error}"]
 
     def _save_generation_config(self, folder: Path) -> None:
         """Generation also stops at the token that ends the answers that were trained on."""
@@ -128,22 +153,25 @@ class PublishedLanguage(PublishedModel):
             else GenerationConfig.from_model_config(self.skeleton.config)
         )
         own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-        is_chat = self.plan.data.pack is not None or self.plan.architecture.vision
-        ends = [*own, *self.vocabulary.end, *(self.vocabulary.end_of_answer() if is_chat else ())]
+        ends = [*own, *self.vocabulary.end, *(self.vocabulary.end_of_answer if self.is_chat else ())]
         config.eos_token_id = [end for end in dict.fromkeys(ends) if end is not None]
         write_json(folder / COMPANIONS[0], config.to_diff_dict() | {"_from_model_config": False})
 
     def save_adapters(self, folder: Path, adapters: dict[str, Tensor], trained: dict[str, Tensor]) -> None:
         """Write the adapters in PEFT's layout."""
         rank = next(len(tensor) for name, tensor in adapters.items() if ".lora_A." in name)
-        config = {
+        with_tokens = [name.removesuffix(f".{TOKENS}") for name in trained if name.endswith(TOKENS)]
+        config: dict[str, Any] = {
             "peft_type": "LORA",
             "base_model_name_or_path": self.plan.saving.init_from,
             "r": rank,
             "lora_alpha": rank,
             "target_modules": sorted({name.rsplit(".", 2)[0] for name in adapters}),
-            "modules_to_save": sorted({name.rpartition(".")[0] for name in trained}) or None,
+            "modules_to_save": sorted({name.rpartition(".")[0] for name in trained if not name.endswith(TOKENS)})
+            or None,
         }
+        if with_tokens:
+            config["trainable_token_indices"] = dict.fromkeys(with_tokens, self.plan.tuning.token_ids)
         write_json(folder / "adapter_config.json", config)
         tensors = {f"base_model.model.{name}": tensor for name, tensor in (adapters | trained).items()}
         write_tensors(folder / "adapter_model.safetensors", tensors)

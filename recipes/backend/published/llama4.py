@@ -1,14 +1,17 @@
 """transformers' Llama 4. A run on text alone carries the vision tower of published weights along, unchanged."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import Llama4ForCausalLM, Llama4ForConditionalGeneration
+from transformers import AutoTokenizer, Llama4ForCausalLM, Llama4ForConditionalGeneration, Llama4Processor
 
+from recipes.backend.data.processors import llama4_processor
 from recipes.backend.published.language import PublishedLanguage
 from recipes.backend.published.links import Link, Links, attention, gated_mlp, layer, layers, norms, plain_mlp
 from recipes.models.llama4 import Llama4
+from recipes.models.transformer import PATCH
 from recipes.spec.data import TextOrConversations
 from recipes.spec.plan import Plan
 
@@ -39,6 +42,17 @@ class Model(PublishedLanguage):
             "eoi_token_index": "<|image_end|>",
         }
         return {key: self.vocabulary.markup(token)[0] for key, token in tokens.items() if self.plan.architecture.vision}
+
+    def image_mark(self) -> str | None:
+        return "<|image|>" if self.plan.architecture.vision else None
+
+    def save_processor(self, folder: Path) -> None:
+        if self.plan.architecture.vision:
+            images, tokenizer = (
+                llama4_processor(self.plan.architecture.image_size),
+                AutoTokenizer.from_pretrained(folder),
+            )
+            Llama4Processor(images, tokenizer, PATCH, chat_template=tokenizer.chat_template).save_pretrained(folder)
 
     def links(self) -> Links:
         prefix = "language_model." if self.network_class() is Llama4ForConditionalGeneration else ""

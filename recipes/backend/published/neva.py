@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import ClassVar
 
-import torch
-from transformers import AutoTokenizer, LlavaForConditionalGeneration, LlavaImageProcessor, LlavaProcessor
+from transformers import AutoTokenizer, LlavaForConditionalGeneration, LlavaProcessor
 
+from recipes.backend.data.processors import neva_processor
 from recipes.backend.published import llama3
 from recipes.backend.published.links import Link, Links, attention, layers, norms, plain_mlp
 from recipes.models.neva import Neva
@@ -31,16 +31,17 @@ class Model(llama3.Model):
         model = self.plan.architecture
         return {"image_token_index": model.vocabulary - 1, "image_seq_length": model.most_image_tokens()}
 
-    def save_config(self, folder: Path, dtype: torch.dtype) -> list[str]:
-        """A model that did not start as a LLaVA gets a processor, whose token for an image is the config's."""
-        left_out = super().save_config(folder, dtype)
-        if not left_out and not (folder / "preprocessor_config.json").exists():
-            tokenizer, side = AutoTokenizer.from_pretrained(folder), self.plan.architecture.image_size
-            if mark := tokenizer.convert_ids_to_tokens(self.skeleton.config.image_token_id):
-                images = LlavaImageProcessor(do_pad=True, size={"shortest_edge": side}, crop_size=side)
-                settings = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
-                LlavaProcessor(images, tokenizer, PATCH, image_token=mark, **settings).save_pretrained(folder)
-        return left_out
+    def save_processor(self, folder: Path) -> None:
+        if mark := self.image_mark():
+            images, tokenizer = neva_processor(self.plan.architecture.image_size), AutoTokenizer.from_pretrained(folder)
+            settings = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+            settings |= {"image_token": mark, "chat_template": tokenizer.chat_template}
+            LlavaProcessor(images, tokenizer, PATCH, **settings).save_pretrained(folder)
+
+    def image_mark(self) -> str | None:
+        is_llava = self.given_config and not self.plan.saving.init_vision
+        number = self.skeleton.config.image_token_id if is_llava else self.image_tokens()["image_token_index"]
+        return self.vocabulary.core.id_to_token(number)
 
     def links(self) -> Links:
         yield from self.decoder("model.language_model", "lm_head")

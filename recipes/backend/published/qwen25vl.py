@@ -1,11 +1,13 @@
 """transformers' Qwen2.5-VL."""
 
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers import Qwen2_5_VLForConditionalGeneration
 
+from recipes.backend.data.processors import qwen_processor
 from recipes.backend.published.language import PublishedLanguage
 from recipes.backend.published.links import Links, gated_mlp, layer, layers, norms, qkv_rows
 from recipes.models.qwen25vl import MERGED, Qwen25VL
@@ -38,6 +40,12 @@ class Model(PublishedLanguage):
         # A twin's tokenizer has no placeholder, and does not use the last id.
         image = self.vocabulary.tokenizer.get_vocab().get("<|image_pad|>", self.plan.architecture.vocabulary - 1)
         return {"vision_start_token_id": start, "vision_end_token_id": end, "image_token_id": image}
+
+    def image_mark(self) -> str:
+        return "<|image_pad|>".join(self.plan.architecture.chat.image[::2])
+
+    def save_processor(self, folder: Path) -> None:
+        qwen_processor(self.plan.data.max_image_tokens).save_pretrained(folder)
 
     def image_inputs(self, fields: dict[str, Any]) -> dict[str, Tensor]:
         return {

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from recipes.files.paths import is_litter
 
+SHEET, SHEET_MARK = "samples.png", "megarecipes contact sheet"  # its name, and a text in its header
 MOST_WATCHED = 200  # files of one sample each
 HOLDS_MANY = re.compile(r"\.(tar|tgz|tfrec|parquet|arrow|safetensors|jsonl|csv|tsv)", re.IGNORECASE)
 TICK, COARSE_TICK = 0.012, 1.0  # seconds between two times that a file system tells apart
@@ -55,9 +56,20 @@ def _file_names(parent: str, children: list[str]) -> Iterator[str]:
             if is_litter(entry.name):
                 continue
             if not (os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()):
-                yield entry.name
+                if _may_be_data(entry):
+                    yield entry.name
             elif not (os.path.isfile(f"{entry.path}/plan.json") and os.path.isdir(f"{entry.path}/logs")):
                 children.append(entry.path)
+
+
+def _may_be_data(entry: os.DirEntry) -> bool:
+    """Not a pipe, whose reading would never end, and not our contact sheet. The check names a broken link."""
+    if entry.is_symlink():
+        return os.path.isfile(entry.path) or not os.path.exists(entry.path)
+    if entry.name == SHEET and entry.is_file() and os.access(entry.path, os.R_OK):
+        with open(entry.path, "rb") as file:
+            return SHEET_MARK.encode() not in file.read(256)
+    return entry.is_file()
 
 
 def state_of(paths: Iterable[str | Path]) -> int:

@@ -10,10 +10,11 @@ from recipes.datasets import files
 from recipes.datasets.fields import Fields
 from recipes.datasets.files import Flaw
 from recipes.datasets.formats import is_marked, leave_out_splits, open_shards, training_split
+from recipes.datasets.index.stamps import files_below, suffix_of
 from recipes.datasets.indexed import token_prefix
 from recipes.datasets.json_records import JsonRecords, read_records
 from recipes.datasets.records import Blob, Listed, Record, RecordSource
-from recipes.datasets.text import first_version
+from recipes.datasets.text.corpus import open_corpus
 from recipes.datasets.text.forms import FORMS, Document, Medium, document_of
 from recipes.files.paths import is_litter
 from recipes.files.text import DataError
@@ -27,13 +28,19 @@ def _open(data: Text, first_only: bool) -> RecordSource:
     """Open shards, a JSON file, or the one JSON file in a folder that is not a held-out split."""
     path = data.location
     if not os.path.exists(path):
-        raise refusal("data", f"--data {path} does not exist", "name a JSON or JSON Lines file, or shards")
+        raise refusal("data", f"--data {path} does not exist", "name a JSON, JSON Lines or text file, or shards")
     names = (entry.name for entry in os.scandir(path)) if path.is_dir() else ()
     found = sorted(path / name for name in names if name.lower().endswith((".json", ".jsonl")) and not is_litter(name))
     if (len(found) != 1 or is_marked(path)) and (
         shards := open_shards(path, first_only, data.data_encoding)
     ) is not None:
         return shards
+    if not found and (texts := _text_files(path, data)):
+        texts, held_out = training_split(texts, path)
+        corpus = open_corpus(texts, data.data_encoding, first_only)
+        if held_out:
+            leave_out_splits(corpus, held_out, path)
+        return corpus
     found, held_out = training_split(found, path)
     if path.is_dir() and len(found) != 1:
         message = f"--data {path} holds {some([each.name for each in found]) or 'no JSON file'}"
@@ -43,11 +50,23 @@ def _open(data: Text, first_only: bool) -> RecordSource:
         records = Listed(islice(read_records(file, data), LOOKED_AT)) if first_only else JsonRecords(file, data)
     except DataError as error:
         fix = files.fix_for(error, "save it as JSON Lines or as a JSON list")
-        raise refusal("data", f"cannot read {error}", fix) from None
+        raise refusal("data", f"cannot read {error.message}", fix) from None
     records.files = [file]
     if held_out:
         leave_out_splits(records, held_out, path)
     return records
+
+
+def _text_files(path: Path, data: Text) -> list[Path]:
+    """The .txt files at or below the path, unless it is one that holds JSON."""
+    if path.is_dir():
+        return sorted(Path(each) for each in files_below(path) if suffix_of(each) == ".txt")
+    if path.suffix.lower() != ".txt":
+        return []
+    with contextlib.suppress(DataError):
+        if isinstance(next(read_records(path, data), None), Record):
+            return []
+    return [path]
 
 
 def holds_plain_text(data: Text) -> bool | None:
@@ -86,9 +105,7 @@ class Documents:
 
     def as_written(self, record: Record) -> Document:
         fields = Fields(record.fields, record.place, self.data.data_encoding)
-        return (
-            first_version.document_of(fields) if self.data.data_version == 1 else document_of(fields, self.takes_clips)
-        )
+        return document_of(fields, self.takes_clips)
 
     def _found(self, medium: Medium, beside: Path) -> Path | Blob:
         if isinstance(medium.source, Blob):

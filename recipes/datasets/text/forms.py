@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from recipes.datasets.fields import Fields
+from recipes.datasets.fields import Fields, is_text
 from recipes.datasets.files import Flaw, lower_keys, whole_text
 from recipes.datasets.records import Blob, media_of
 from recipes.spec.faults import plural, shown
@@ -19,9 +19,11 @@ ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), TOOL),
 }
 LIST_KEYS: tuple[str, ...] = ("conversations", "messages", "conversation")
-PROMPT_KEYS = ("instruction", "input", "prompt", "context", "question", "query")  # joined in this order
+PROMPT_KEYS = ("instruction", "input", "prompt", "context", "question", "query")  # in the order that they are joined in
+ALPACA_KEYS = ("instruction", "input")
+QUESTION_KEYS: tuple[str, ...] = ("question", "query", "prompt")
 ANSWER_KEYS = ("output", "completion", "answer", "response")
-WEIGHT_KEYS = ("weight", "loss", "loss_mask", "train", "training")
+WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training")
 OTHER_OBJECTIVES = ("chosen", "rejected", "rejected_response", "audio", "audios")
 IMAGE, VIDEO = "image", "video"
 PART_KINDS = {"text": PLAIN, "image": IMAGE, "image_url": IMAGE, "video": VIDEO, "video_url": VIDEO}
@@ -102,21 +104,33 @@ class _Reading:
     def _add_pair(self) -> bool:
         """Add Alpaca's earlier exchanges, its question and its answer."""
         fields = self.fields
-        for name in fields.left.keys() & {*PROMPT_KEYS, *ANSWER_KEYS}:
-            if type(fields.left[name]) in (int, float):
-                fields.left[name] = str(fields.left[name])
         if not all(fields.left.keys() & keys for keys in (PROMPT_KEYS, ANSWER_KEYS)):
             return False
         history = self._json(fields.take("history") or [], "history")
         if not isinstance(history, list) or not all(isinstance(each, list) and len(each) == 2 for each in history):
             raise self._flaw('whose "history" is not a list of pairs', "give each as [question, answer]")
-        prompt = "\n\n".join(filter(None, map(fields.text, PROMPT_KEYS)))
-        for question, answer in (*history, (prompt or None, fields.text(*ANSWER_KEYS))):
+        reply = fields.text(*ANSWER_KEYS)
+        for question, answer in (*history, (self._question(reply), reply)):
             if not (isinstance(question, str) and isinstance(answer, str)):
                 raise self._flaw("whose question or answer is not text", FORMS)
             self._add_turn(Fields({"role": USER, "content": question}, fields.place))
             self._add_turn(Fields({"role": ANSWER, "content": answer}, fields.place))
         return True
+
+    def _question(self, answer: str | None) -> str | None:
+        """Alpaca's instruction and input, or else one other column; each with its context."""
+        fields = self.fields
+        found = [name for name in PROMPT_KEYS if is_text(fields.left.get(name))]
+        main = [name for name in found if name in ALPACA_KEYS] or [name for name in QUESTION_KEYS if name in found][:1]
+        texts = {name: fields.text(name) or "" for name in found}
+        for name, text in texts.items():
+            if name not in (*main, "context"):
+                # A column that was made from the others is left over. Any other might be a part of the question.
+                if not (texts[main[0]].strip() in text or (answer and text.rstrip().endswith(answer.strip()))):
+                    fix = 'join them in one column; or call them "instruction" and "input", which are joined'
+                    raise self._flaw(f'with both "{main[0]}" and "{name}" for its question', fix)
+                fields.left[name] = text
+        return "\n\n".join(text for name, text in texts.items() if name not in fields.left) or None
 
     def _add_turn(self, turn: Fields, may_be_trained: bool = True) -> None:
         speaker = (turn.text("from", "role") or "").strip().lower()
@@ -153,9 +167,9 @@ class _Reading:
         if kind is None or (kind != PLAIN and role == ANSWER):
             raise self._flaw(f"with a part of type {shown(typed, 20)} in a turn of the {role}", "remove those parts")
         if kind == PLAIN:
-            text = self._part(fields.take("text") or part.get("text") or "", role)  # white space counts here
+            text = self._part(fields.text("text", "value") or part.get("text") or "", role)  # white space counts here
         else:
-            text, source = MEDIUM, fields.take(kind, f"{kind}_url", "url", "path", "index")
+            text, source = MEDIUM, fields.take(kind, f"{kind}_url", "url", "path", "index", "value")
             if isinstance(source, dict) and "url" in source:
                 self.document.unused += [f"{name} of a part" for name in Fields(source, "").left if name != "url"]
                 source = source["url"]

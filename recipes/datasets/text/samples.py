@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
-from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from recipes.datasets import images, videos
 from recipes.datasets.files import Flaw
+from recipes.datasets.held_out import validation_plan
+from recipes.datasets.parts import WithParts
 from recipes.datasets.reader import Facts, Note, Reader
-from recipes.datasets.records import Blob, Record
+from recipes.datasets.records import Blob, Record, start_of
 from recipes.datasets.summary import ShownText
 from recipes.datasets.text.documents import Documents
 from recipes.datasets.text.forms import ANSWER, IMAGE, MEDIUM, PLAIN, VIDEO, Document, Medium
@@ -24,7 +25,7 @@ from recipes.models.transformer import PATCH, Grid, LanguagePlan
 from recipes.spec.data import Text
 
 if TYPE_CHECKING:
-    from recipes.datasets.text.template import Marked
+    from recipes.datasets.text.answers import Marked
     from recipes.datasets.text.vocabulary import Vocabulary
 
 MARKUP, PROMPT, SIGHT = "markup", "prompt", "sight"  # with ANSWER, the kinds of token
@@ -72,7 +73,7 @@ class Tokens:
 
 
 class TextSamples(Reader):
-    """Without a vocabulary, and under --data-version 1, documents are examined and not tokenized."""
+    """Without a vocabulary, documents are examined and not tokenized."""
 
     data: Text
 
@@ -80,10 +81,15 @@ class TextSamples(Reader):
         self, plan: LanguagePlan, vocabulary: "Vocabulary | None", quick: bool = False, exact: bool = False
     ) -> None:
         """Each chat of a large set is measured if the reader is `exact`; or if the run needs that, unless `quick`."""
-        self.model, self.data, self.vocabulary = plan.architecture, plan.data, vocabulary
+        self.plan, self.model, self.data, self.vocabulary = plan, plan.architecture, plan.data, vocabulary
         self.documents = Documents(plan.data, takes_clips=bool(self.model.frames_in_a_slice))
-        self.records, data = self.documents.records, plan.data
-        is_large = vocabulary and data.data_version > 1 and len(self) > MOST_TOKENIZED
+        self.records = self.documents.records
+        if vocabulary and self.documents.are_plain() is False and vocabulary.chats.rewrites_answers():
+            subject = plan.data.path, vocabulary.identity
+            self.records = WithParts(
+                self.records, lambda each: len(self._parts(self.documents.as_written(each))), subject
+            )
+        is_large = vocabulary and MOST_TOKENIZED < len(self) == self.records.distinct
         self.goes_by_shape = bool(is_large and not self.model.vision and self.documents.are_plain() is False)
         self.skims = self.goes_by_shape and not exact and (quick or not needs_lengths(plan))
         self.at_once = 32 if self.model.vision else 2048 if self.goes_by_shape else 256
@@ -93,10 +99,25 @@ class TextSamples(Reader):
         return self.model, self.data.pack is None, self.skims, self.vocabulary and self.vocabulary.identity
 
     def __getitem__(self, index: int) -> Document:
-        document = self.documents[index]
-        if self.data.data_version > 1 and sum(len(turn.text) for turn in document.turns) > MOST_CHARACTERS:
+        records = self.records
+        document = self.documents[records.original(index)]
+        if sum(len(turn.text) for turn in document.turns) > MOST_CHARACTERS:
             raise _too_long(document)
-        return document
+        return self._parts(document)[records.part(index)] if isinstance(records, WithParts) else document
+
+    def _parts(self, document: Document) -> list[Document]:
+        assert self.vocabulary
+        return self.vocabulary.chats.parts_of(document)
+
+    def content(self, index: int) -> Iterator[bytes]:
+        document = self.documents[index]
+        yield from (
+            f"{turn.role} {turn.text.strip()} {turn.more.get('tool_calls')}".encode() for turn in document.turns
+        )
+        yield from (start_of(each.source) for each in document.media)
+
+    def of_val_data(self) -> "TextSamples":
+        return TextSamples(validation_plan(self.plan), None)
 
     def examine(self, index: int) -> Facts:
         document = self[index]
@@ -108,7 +129,7 @@ class TextSamples(Reader):
         sights = [self._sight(each, document, facts, decode=True) for each in document.media]
         if document.is_plain and self.data.pack is None:
             facts.size = len(document.turns[0].text)  # tokenizing a corpus would take too long
-        elif self.vocabulary and self.data.data_version > 1:
+        elif self.vocabulary:
             tokens = self._tokens(self.vocabulary, document, sights, facts)
             facts.size, facts.image_tokens = len(tokens.ids) - 1, sum(each.grid.tokens for each in tokens.sights)
         return facts
@@ -121,7 +142,8 @@ class TextSamples(Reader):
     @cached_property
     def _skimmer(self) -> Skimmer:
         assert self.vocabulary
-        looked_for = self.vocabulary.template.looked_for()
+        template, marks = self.vocabulary.template, (*self.vocabulary.chats.openers, *self.vocabulary.chats.enders)
+        looked_for = {*template.looked_for(), *marks, template.asking.strip()} - {""}
         return Skimmer(self.data.seq_length, looked_for, None if self.skims else self._length)
 
     def _length(self, record: Record) -> int:
@@ -159,10 +181,13 @@ class TextSamples(Reader):
             if self.data.pack is None:  # it is a part of one stream
                 return tokens
         else:
-            marked = vocabulary.template.mark_up(document)
+            marked = vocabulary.chats.mark_up(document)
             if len(marked.text) > 2 * MOST_CHARACTERS:  # with its tools and calls
                 raise _too_long(document)
-            tokens, facts.unused = _tokenized(vocabulary, marked, sights), [*facts.unused, *marked.unused]
+            # A processor adds the start token to a chat that lacks it. A tokenizer does not.
+            has_start = not self.model.vision or marked.text.startswith(vocabulary.chats.start)
+            tokens = _tokenized(vocabulary, marked, sights, [] if has_start else vocabulary.start)
+            facts.unused = [*facts.unused, *marked.unused]
         if len(tokens.ids) > (room := self.data.seq_length + 1) and ANSWER in tokens.kinds:
             facts.notes.append(CUT)
             tokens.cut_to(room)
@@ -175,7 +200,7 @@ class TextSamples(Reader):
         if medium.kind == VIDEO:
             return Sight(medium.source, self._clip_grid(medium.source, document.place, decode))
         size = images.upright_size(medium.source, decode)
-        if not size or (self.data.data_version == 1 and prod(size) > images.PILLOWS_MOST_PIXELS):
+        if not size:
             raise Flaw(IMAGE, "cannot be read", medium.source, "replace or remove each")
         grid, pattern = self.model.image_grid(self.data, *size), self.model.coordinates
         is_scaled = size != (2 * PATCH * grid.rows, 2 * PATCH * grid.columns)
@@ -194,7 +219,7 @@ class TextSamples(Reader):
         if not videos.can_read_clips():
             raise Flaw(VIDEO, "cannot be read without PyAV", file, "pip install '.[data]' in the checkout")
         try:
-            if first := videos.examine_clip(file, 1, None):
+            if first := videos.examine_clip(file, 1, rate=1):
                 grid = self.model.clip_grid(self.data, first.height, first.width, videos.seconds_of(file))
                 per_slice = self.model.frames_in_a_slice
                 if not decode or videos.examine_clip(file, grid.slices * per_slice, per_slice / grid.seconds):
@@ -208,9 +233,9 @@ def _too_long(document: Document) -> Flaw:
     return Flaw("record", f"above the limit of {MOST_CHARACTERS:,} characters", document.place, "split or remove each")
 
 
-def _tokenized(vocabulary: "Vocabulary", marked: "Marked", sights: list[Sight]) -> Tokens:
+def _tokenized(vocabulary: "Vocabulary", marked: "Marked", sights: list[Sight], opening: list[int]) -> Tokens:
     """The text between the images is tokenized piece by piece, as it would be between special tokens."""
-    tokens, start = Tokens(sights=sights), 0
+    tokens, start = Tokens(list(opening), [MARKUP] * len(opening), sights), 0
     for index, piece in enumerate(marked.text.split(MEDIUM)):
         if index:
             image = vocabulary.image(sights[index - 1].grid.tokens)

@@ -29,5 +29,4 @@ def token_stream(documents: Selection, tokenize: Callable[[str], list[int]]) -> 
                 progress.add(count)
         return {}
 
-    data = documents.reader.data
-    return documents.derived("tokens", write, (data.data_version, data.data_encoding), of_sizes=False).column("tokens")
+    return documents.derived("tokens", write, documents.reader.data.data_encoding, of_sizes=False).column("tokens")

@@ -1,9 +1,9 @@
-"""A tokenizer's chat template, rendered as transformers renders it. Importing that would bring in torch."""
+"""A chat template, rendered as transformers renders it. Importing that would bring in torch."""
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import chain
 from os.path import commonprefix
@@ -12,11 +12,12 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from recipes.datasets.files import Flaw
-from recipes.datasets.text.forms import ANSWER, MEDIUM, Document
+from recipes.datasets.text.forms import ANSWER, MEDIUM, USER
 from recipes.models.transformer import Chat
 
-OTHER_TEMPLATE = "give a --tokenizer whose template has them, or remove them"
+ERRORS = (TemplateError, TypeError, ValueError, LookupError, ArithmeticError)  # that a template can raise
+QUESTION, REPLY = "\ufdd1", "\ufdd2"  # texts that no template writes, to see where it puts those of a chat
+Message = Mapping[str, Any]
 
 
 def template_for(chat: Chat) -> str:
@@ -34,14 +35,28 @@ def template_for(chat: Chat) -> str:
     return re.sub("|".join(texts), lambda name: texts[name[0]], "".join(lines))
 
 
-@dataclass
-class Marked:
-    """A conversation as one text, with the characters of its prompts and of what is trained on."""
+def ending_answers(source: str, end: str) -> str:
+    """The template, with `end` after each answer."""
+    mark, content = json.dumps(end), "message['content']"
+    ended = f"{content} + ({mark} if {content} is string else [{{'type': 'text', 'text': {mark}}}])"
+    return _changing_content(source, f"message['role'] == 'assistant' and {content}", ended)
 
-    text: str
-    prompts: list[range] = field(default_factory=list)
-    answers: list[range] = field(default_factory=list)
-    unused: list[str] = field(default_factory=list)  # the fields of turns that the template does not read
+
+def taking_parts(source: str, image_mark: str) -> str:
+    """A template of plain turns, made to take a processor's typed parts too."""
+    joined = f"message['content'] | map(attribute='text', default={json.dumps(image_mark)}) | join"
+    return _changing_content(source, "message['content'] and message['content'] is not string", joined)
+
+
+def _changing_content(source: str, condition: str, content: str) -> str:
+    statements = [
+        "set changed = namespace(messages=[])",
+        "for message in messages",
+        f"set changed.messages = changed.messages + [dict(message, content={content}) if {condition} else message]",
+        "endfor",
+        "set messages = changed.messages",
+    ]
+    return "".join(f"{{% {each} %}}" for each in statements) + "{{ '' }}" + source
 
 
 class Template:
@@ -56,6 +71,10 @@ class Template:
         self.templates = {
             name: environment.from_string(_without_generation_tags(each)) for name, each in sources.items()
         }
+        self.image_mark = self._image_mark()  # None unless it takes only typed parts, as a processor's template does
+        self.opening = self.asking = ""  # what stands before the first question, and between it and its answer
+        with contextlib.suppress(*ERRORS):
+            self.opening, _, self.asking = self.render([said(USER, QUESTION)], prompt=True).partition(QUESTION)
 
     def looked_for(self) -> set[str]:
         """The texts that it searches for or splits by. A turn that has one may be written in another way."""
@@ -69,67 +88,47 @@ class Template:
         texts = (each.value for each in found if isinstance(each, nodes.Const))
         return {text for text in texts if isinstance(text, str) and text.strip()}
 
-    def render(
-        self, messages: Sequence[Mapping[str, Any]], tools: list[Any] | None = None, prompt: bool = False
-    ) -> str:
+    def render(self, messages: Sequence[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        """Each content is a text, with MEDIUM for an image. So is the result."""
+        if self.image_mark is None:
+            return self._rendered(messages, tools, prompt)
+        text = self._rendered([{**each, "content": _parts(each["content"])} for each in messages], tools, prompt)
+        has_images = self.image_mark and any(MEDIUM in each["content"] for each in messages)
+        return text.replace(self.image_mark, MEDIUM) if has_images else text
+
+    def after_an_answer(self) -> str:
+        with contextlib.suppress(*ERRORS):
+            return self.render([said(USER, QUESTION), said(ANSWER, REPLY)]).partition(REPLY)[2]
+        return ""
+
+    def takes_parts(self) -> bool:
+        with contextlib.suppress(*ERRORS):
+            return QUESTION in (text := self._rendered([said(USER, _parts(QUESTION))])) and "'type'" not in text
+        return False
+
+    def _rendered(self, messages: Sequence[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         template = self.templates["tool_use" if tools and "tool_use" in self.templates else "default"]
         return template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=prompt)
 
-    def mark_up(self, document: Document) -> Marked:
-        """Raises a Flaw for a conversation that the template refuses, or of which it leaves something out."""
-        messages = [{**turn.more, "role": turn.role, "content": turn.text} for turn in document.turns]
-        try:
-            marked = Marked(self.render(messages, document.tools))
-            self._find_unread(marked, messages, document)
-            self._find_turns(marked, messages, document)
-        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
-            problem = f"refused by the tokenizer's chat template ({' '.join(str(error).split())[:120]})"
-            raise Flaw("record", problem, document.place, "correct or remove each") from None
-        return marked
+    def _image_mark(self) -> str | None:
+        with contextlib.suppress(*ERRORS):
+            if QUESTION in self._rendered([said(USER, QUESTION)]):
+                return None
+        with contextlib.suppress(*ERRORS):
+            plain, pictured = (self._rendered([said(USER, _parts(text))]) for text in (QUESTION, MEDIUM + QUESTION))
+            start, end = (len(commonprefix([plain[::way], pictured[::way]])) for way in (1, -1))  # noqa: RUF071  no paths
+            return pictured[start : len(pictured) - end].strip() if QUESTION in plain else None
+        return None
 
-    def _find_unread(self, marked: Marked, messages: list[dict[str, Any]], document: Document) -> None:
-        """A field is unread if the text is the same without it."""
-        if document.tools and self.render(messages) == marked.text:
-            raise Flaw("record", "with tools, which the chat template leaves out", document.place, OTHER_TEMPLATE)
-        for name in {name for turn in document.turns for name in turn.more}:
-            without = [{key: value for key, value in each.items() if key != name} for each in messages]
-            try:
-                is_read = self.render(without, document.tools) != marked.text
-            except (TemplateError, TypeError):
-                is_read = True
-            if not is_read and name == "tool_calls":
-                raise Flaw(
-                    "record", "with tool calls, which the chat template leaves out", document.place, OTHER_TEMPLATE
-                )
-            marked.unused += [] if is_read else [f"{name} of a turn"]
 
-    def _find_turns(self, marked: Marked, messages: list[dict[str, Any]], document: Document) -> None:
-        """An answer runs from where the model would be asked to speak, to where a conversation that ends in it ends."""
-        text, place, cursor = marked.text, document.place, 0
-        for index, turn in enumerate(document.turns):
-            if turn.is_trained:
-                asked = self.render(messages[:index], document.tools, prompt=True)
-                answered = text if index == len(messages) - 1 else self.render(messages[: index + 1], document.tools)
-                start = len(asked if text.startswith(asked) else commonprefix([asked, text]))  # noqa: RUF071  no paths
-                if start < cursor or not text.startswith(answered):
-                    problem = "whose earlier turns the chat template rewrites"
-                    raise Flaw("record", problem, place, "keep one answer in each, or give the text marked up")
-                marked.answers.append(range(cursor := start, len(answered)))
-            said = turn.text.strip()
-            # Llama's template quotes what a tool returned.
-            spelled = next(
-                (each for each in (said, json.dumps(said, ensure_ascii=False)[1:-1]) if text.find(each, cursor) >= 0),
-                None,
-            )
-            if spelled is None:
-                raise Flaw(
-                    "record", f"with {turn.role} turns whose text the chat template leaves out", place, OTHER_TEMPLATE
-                )
-            start = text.find(spelled, cursor)
-            cursor = start + len(spelled)
-            marked.prompts += [] if turn.role == ANSWER else [range(start, cursor)]
-        if text.count(MEDIUM) != len(document.media):
-            raise Flaw("record", "with images that the chat template leaves out or repeats", place, OTHER_TEMPLATE)
+def said(role: str, content: Any) -> dict[str, Any]:
+    return {"role": role, "content": content}
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    """The template puts its own line break after an image."""
+    pieces = re.split(f"\n?({MEDIUM})\n?", text)
+    return [{"type": "image"} if each == MEDIUM else {"type": "text", "text": each} for each in pieces if each]
 
 
 def _refuse(message: str) -> NoReturn:

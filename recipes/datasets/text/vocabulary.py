@@ -1,6 +1,5 @@
 """A tokenizer with its chat template and its family's marks for images."""
 
-import contextlib
 import hashlib
 import json
 import re
@@ -11,13 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from recipes.datasets.text.forms import ANSWER, MEDIUM, USER
-from recipes.datasets.text.template import Template, template_for
+from recipes.datasets.text.answers import Chats
+from recipes.datasets.text.template import Template, ending_answers, template_for
 from recipes.files.text import DataError, read_text
-from recipes.models.transformer import Chat, Language
+from recipes.models.transformer import Chat, LanguagePlan
+from recipes.spec.data import Text
 
+PROCESSOR_TEMPLATE = "chat_template.json"
+MOST_TEMPLATE_BYTES = 2**20
+CLIP_WORD = r"'(?:s|t|re|ve|m|ll|d)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 END, PAD = "<|end|>", "<|pad|>"
 PLACEHOLDER = -200  # the token that an image's embedding replaces. No text can spell it.
 
@@ -47,50 +50,84 @@ def read_tokenizer(file: Path) -> Tokenizer:
     return tokenizer
 
 
+def caption_tokenizer(folder: Path) -> Tokenizer:
+    """That of a text encoder. CLIP's has no tokenizer.json, only its words and merges."""
+    if (folder / "tokenizer.json").is_file():
+        return read_tokenizer(folder / "tokenizer.json")
+    try:
+        tokenizer = Tokenizer(
+            models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"), end_of_word_suffix="</w>")
+        )
+    except Exception as error:  # the library raises no narrower type
+        raise DataError(f"{folder}: {error}") from None
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
+    words = pre_tokenizers.Split(Regex(CLIP_WORD), "removed", invert=True)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False)])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "start $A end", None, [("start", 0), ("end", 0)]
+    )  # only counted
+    return tokenizer
+
+
 def digest_of(tokenizer: Tokenizer) -> str:
     return hashlib.blake2b(tokenizer.to_str().encode()).hexdigest()
 
 
 class Vocabulary:
-    def __init__(self, core: Tokenizer, settings: Mapping[str, Any], model: Language) -> None:
+    def __init__(self, core: Tokenizer, settings: Mapping[str, Any], plan: LanguagePlan) -> None:
         """`settings` are those of tokenizer_config.json. `core` becomes this object's own."""
+        model, data = plan.architecture, plan.data
         if (size := core.get_vocab_size()) > model.vocabulary:
-            raise DataError(f"it has {size:,} tokens, and the model {model.vocabulary:,}")
-        core.post_processor = None  # it would trim the offsets of spaces
+            message = f"the tokenizer has {size:,} tokens, and the model {model.vocabulary:,}"
+            fix = "name this model's tokenizer; for added tokens, save the model after resize_token_embeddings"
+            raise DataError(message, fix)
         core.no_padding()
         core.no_truncation()
+        added = core.encode("a")
+        self.start = added.ids[: added.special_tokens_mask.index(0)] if data.start_token and len(added) > 1 else []
+        core.post_processor = None  # it would trim the offsets of spaces
         self.core, self.chat = core, model.chat
         special = {
             name: _content(value) for name, value in settings.items() if name.endswith("_token") and _content(value)
         }
-        self.end: list[int] = self.markup(special.get("eos_token") or "")
-        sources = settings.get("chat_template")
-        self.has_template = bool(sources)
+        self.end: list[int] = self.markup(end := special.get("eos_token") or "")
+        sources = _given_template(data) or (None if data.family_markup else settings.get("chat_template"))
+        self.has_template, self._is_own = bool(sources), bool(sources) and sources == settings.get("chat_template")
+        self._learned = f"{settings.get('chat_template')} {special.get('bos_token')} {end}"
         if isinstance(sources, list):
             sources = {each["name"]: each["template"] for each in sources}
+        sources = sources if isinstance(sources, dict) else {"default": sources or template_for(self.chat)}
         try:
-            self.template = Template(
-                sources if isinstance(sources, dict) else {"default": sources or template_for(self.chat)}, special
-            )
+            self.template = Template(sources, special)
         except TemplateError as error:
-            raise DataError(f"its chat template is not valid: {error}") from None
+            fix = "correct it" if data.chat_template else "give another in --chat-template"
+            raise DataError(f"the chat template is not valid: {error}", fix) from None
+        self.end_of_answer = self._marks_in(self.template.after_an_answer())[:1]
+        if adds_ends := bool(end and not self.end_of_answer):  # or the model could not learn to stop
+            self.template = Template({name: ending_answers(each, end) for name, each in sources.items()}, special)
+            self.end_of_answer = self.end
+        marks = self.start, self.start + self._marks_in(self.template.opening), self.end_of_answer + self.end
+        start, openers, enders = (tuple(map(core.id_to_token, each)) for each in marks)
+        self.chats = Chats(self.template, "".join(start), openers, enders, adds_ends)
 
     @cached_property
     def identity(self) -> str:
         """The same for two that make the same tokens, however they were loaded. A template may write today's date."""
-        example = None
-        with contextlib.suppress(TemplateError, TypeError, ValueError, LookupError, ArithmeticError):
-            example = len(self.markup(self.template.render([{"role": USER, "content": "?"}], prompt=True)))
-        return hashlib.blake2b(
-            repr((digest_of(self.core), self.template.sources, self.end, example)).encode()
-        ).hexdigest()
+        facts = (
+            digest_of(self.core),
+            self.template.sources,
+            self.start,
+            self.end,
+            len(self.markup(self.template.opening)),
+        )
+        return hashlib.blake2b(repr(facts).encode()).hexdigest()
 
     @classmethod
-    def of_bytes(cls, model: Language) -> "Vocabulary":
-        return cls(tokenizer_of_bytes(twin_tokens(model.chat)), {"eos_token": END}, model)
+    def of_bytes(cls, plan: LanguagePlan) -> "Vocabulary":
+        return cls(tokenizer_of_bytes(twin_tokens(plan.architecture.chat)), {"eos_token": END}, plan)
 
     @classmethod
-    def read(cls, folder: Path, model: Language) -> "Vocabulary":
+    def read(cls, folder: Path, plan: LanguagePlan) -> "Vocabulary":
         """From a folder with tokenizer.json. Later files win over earlier ones, as in transformers."""
         settings: dict[str, Any] = {}
         try:
@@ -99,7 +136,7 @@ class Vocabulary:
             if (folder / "chat_template.jinja").is_file():
                 more = {each.stem: read_text(each) for each in folder.glob("additional_chat_templates/*.jinja")}
                 settings["chat_template"] = {"default": read_text(folder / "chat_template.jinja"), **more}
-            return cls(read_tokenizer(folder / "tokenizer.json"), settings, model)
+            return cls(read_tokenizer(folder / "tokenizer.json"), settings | processor_template(folder, plan), plan)
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise DataError(f"its settings cannot be read ({error})") from None
 
@@ -107,26 +144,52 @@ class Vocabulary:
         """Tokenize text in which special tokens count."""
         return self.core.encode(text, add_special_tokens=False).ids
 
+    def started(self, tokens: list[int]) -> list[int]:
+        return tokens if tokens[: len(self.start)] == self.start else self.start + tokens
+
     def document(self, text: str) -> list[int]:
-        """Plain text, with the end token once."""
-        tokens = self.markup(text)
-        return tokens if tokens[-1:] == self.end else tokens + self.end
+        """Plain text, started and ended once. One that is templated already has ended with its last turn."""
+        return self.started(self.markup(text)) + ([] if text.rstrip().endswith(self.chats.enders) else self.end)
 
     def image(self, count: int) -> list[int]:
         """The tokens of an image or a clip: its placeholders, in the family's frame."""
         opening, _, closing = self.chat.image or ("", "", "")
         return self.markup(opening) + [PLACEHOLDER] * count + self.markup(closing)
 
-    def end_of_answer(self) -> list[int]:
-        """The special token that the template puts after an answer, if there is one."""
-        text = self.template.render([{"role": USER, "content": "?"}, {"role": ANSWER, "content": MEDIUM}])
-        special = self.core.get_added_tokens_decoder()
-        return [token for token in self.markup(text.partition(MEDIUM)[2]) if token in special][:1]
-
     def lacking(self) -> list[str]:
         """The special tokens of the family's markup that chats would be written in, and that this tokenizer lacks."""
         marks = [] if self.has_template else special_tokens(self.chat.start, self.chat.header, self.chat.end_of_turn)
         return [mark for mark in marks if self.core.token_to_id(mark) is None]
+
+    def new_marks(self) -> dict[int, str]:
+        """The special tokens of a chat that are neither in the model's own template, nor its start or end of a text."""
+        text = self.template.opening + self.template.asking + self.template.after_an_answer()
+        marks = {token: self.core.id_to_token(token) for token in sorted(self._marks_in(text))}
+        return {token: mark for token, mark in marks.items() if not (self._is_own or mark in self._learned)}
+
+    def _marks_in(self, text: str) -> list[int]:
+        added = self.core.get_added_tokens_decoder()
+        return [token for token in self.markup(text) if token in added and added[token].content.strip()]
+
+
+def processor_template(folder: Path, plan: LanguagePlan) -> dict[str, Any]:
+    """A model with a vision tower is prompted through its processor, which may have a template of its own."""
+    has_own = plan.architecture.vision and (folder / PROCESSOR_TEMPLATE).is_file()
+    return {"chat_template": json.loads(read_text(folder / PROCESSOR_TEMPLATE))["chat_template"]} if has_own else {}
+
+
+def _given_template(data: Text) -> str | None:
+    if not data.chat_template:
+        return None
+    fix = "name a Jinja file, or a JSON file with the key chat_template"
+    try:
+        text = read_text(Path(data.chat_template), MOST_TEMPLATE_BYTES).removeprefix("\ufeff")
+        source = json.loads(text)["chat_template"] if data.chat_template.lower().endswith(".json") else text
+    except (DataError, ValueError, LookupError, TypeError, RecursionError) as error:
+        raise DataError(f"cannot read --chat-template: {error}", fix) from None
+    if not source:
+        raise DataError(f"--chat-template {data.chat_template} is empty", fix)
+    return source
 
 
 def twin_tokens(chat: Chat) -> list[str]:

@@ -8,6 +8,8 @@ BROKEN = [
     ("lora", "llm --lora-dropout 0.1", "without LoRA"),
     ("lora", "llm --finetune lora --lora-targets modulation", "no modulation layers"),
     ("lora", "diffusion --model tiny-dit --finetune lora --lora-targets mlp", "gates start at zero"),
+    ("lora", "flux --finetune lora --lora-tokens 1", "needs a language model"),
+    ("lora", "llm --model tiny --finetune lora --init-from some/model --lora-tokens 1,320", "from 0 to 319"),
     ("ema", "flux --ema 0.9 --no-save", "saves no checkpoint"),
     ("init-vision", "neva --init-vision some/clip", "needs a language model"),
 ]

@@ -7,4 +7,4 @@ BROKEN = [
     ("saving", "llm --stop-after 21", "after --max-steps 20"),
     ("init-from", "diffusion --model tiny-dit --init-from some/model", "neither transformers nor diffusers"),
 ]
-ON_FILES = ["resume", "resume-course", "resume-changes", "config-keys", "customize"]
+ON_FILES = ["resume", "resume-course", "resume-changes", "resume-reading", "config-keys", "customize"]

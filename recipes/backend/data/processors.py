@@ -1,0 +1,23 @@
+"""transformers' image processors, with the settings that training uses and an export carries."""
+
+from functools import cache
+
+from transformers import Llama4ImageProcessorFast, LlavaImageProcessor, Qwen2VLImageProcessorFast
+
+from recipes.models.qwen25vl import TOKEN_SIDE
+
+
+@cache
+def neva_processor(side: int) -> LlavaImageProcessor:
+    """It pads to a square, as LLaVA 1.5 does, so that nothing is cropped away."""
+    return LlavaImageProcessor(do_pad=True, size={"shortest_edge": side}, crop_size=side)
+
+
+@cache
+def llama4_processor(side: int) -> Llama4ImageProcessorFast:
+    return Llama4ImageProcessorFast(size={"height": side, "width": side}, max_patches=1)  # a single tile
+
+
+@cache
+def qwen_processor(most_tokens: int) -> Qwen2VLImageProcessorFast:
+    return Qwen2VLImageProcessorFast(min_pixels=TOKEN_SIDE**2, max_pixels=most_tokens * TOKEN_SIDE**2)

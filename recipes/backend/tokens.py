@@ -1,0 +1,48 @@
+"""--lora-tokens: a few rows of the frozen embeddings and output layer are trained, as what is added to them."""
+
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, scatter_to_sequence_parallel_region
+from torch import Tensor, nn
+
+
+class TokenRows(nn.Module):
+    """Every tensor parallel rank has all the rows, and finds their whole gradient."""
+
+    def __init__(self, ids: list[int], table: Tensor) -> None:
+        """`table` is this rank's part of the vocabulary."""
+        super().__init__()
+        first = parallel_state.get_tensor_model_parallel_rank() * len(table)
+        own = [place for place, token in enumerate(ids) if 0 <= token - first < len(table)]
+        self.weight = nn.Parameter(table.new_zeros(len(ids), table.shape[1]))
+        self.own = slice(own[0], own[-1] + 1) if own else slice(0)
+        self.register_buffer("ids", torch.tensor(ids, device=table.device), persistent=False)
+        self.register_buffer("columns", self.ids[self.own] - first, persistent=False)  # in this rank's logits
+
+    def forward(self, given: Tensor, whole: bool = True) -> Tensor:
+        """What is added to the embeddings of tokens, or to the logits of hidden states: all, or this rank's."""
+        if not given.is_floating_point():
+            return (given.unsqueeze(-1) == self.ids).to(self.weight.dtype) @ self.weight
+        return given @ (self.weight if whole else copy_to_tensor_model_parallel_region(self.weight)[self.own]).T
+
+
+def train_tokens(decoder: nn.Module, ids: list[int]) -> None:
+    if decoder.pre_process:
+        layer = decoder.embedding.word_embeddings
+        layer.lora_tokens = TokenRows(ids, layer.weight)
+        layer.register_forward_hook(_with_rows)
+    if decoder.post_process and decoder.share_embeddings_and_output_weights:
+        decoder.output_layer.token_rows = [decoder.embedding.word_embeddings.lora_tokens]
+    elif decoder.post_process:
+        head = decoder.output_layer
+        head.lora_tokens = TokenRows(ids, head.weight)
+        head.token_rows = [head.lora_tokens]
+
+
+def _with_rows(layer: nn.Module, inputs: Any, embedded: Tensor) -> Tensor:
+    added = layer.lora_tokens(inputs[0])
+    if layer.reduce_scatter_embeddings:
+        added = scatter_to_sequence_parallel_region(added.transpose(0, 1).contiguous())
+    return embedded + added
