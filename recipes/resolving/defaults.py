@@ -221,7 +221,8 @@ def _imply_learning(settings: Settings, preset: Preset, architecture: Architectu
     if (ratio := settings["warmup_ratio"]) is not None:
         steps = settings["max_steps"]
         settings.imply("warmup_steps", min(ceil(round(ratio * steps, 6)), steps - 1), "--warmup-ratio")
-    if settings["finetune"] != "none" and getattr(architecture, "guidance", False) and "guidance" not in implied:
+    is_tuned = settings["finetune"] != "none" and (settings["data"] or not preset.is_twin)
+    if is_tuned and getattr(architecture, "guidance", False) and "guidance" not in implied:
         settings.imply("guidance", 1.0, "fine-tuning")
 
 

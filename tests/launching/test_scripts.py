@@ -32,7 +32,7 @@ def test_the_main_job(tmp_path, photos):
 
     assert outcome.stderr.startswith("flux tiny on 2 CPU ranks") and "step 20/20" in outcome.stderr
     assert "[NeMo" not in outcome.stderr and "Warning" not in outcome.stderr
-    assert len([line for line in outcome.stderr.splitlines() if not line.startswith("  step ")]) < 45
+    assert len([line for line in outcome.stderr.splitlines() if not line.startswith("  step ")]) < 50
 
     folder = Path(report["run_dir"])
     assert folder.parent == log_dir

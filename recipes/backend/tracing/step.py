@@ -10,7 +10,9 @@ import lightning.pytorch as pl
 import torch
 
 from recipes.backend.callbacks.validation import Validator
+from recipes.backend.data import sources
 from recipes.backend.data.module import Sample, Samples
+from recipes.backend.patches import Changes, Patch
 from recipes.backend.patches.megatron_fsdp.hooks import shards_unchecked
 from recipes.backend.tracing.weights import without_weights
 from recipes.backend.train import train
@@ -20,10 +22,16 @@ from recipes.spec.plan import Plan
 STEPS = 2  # the second finds Adam's moments in place, as all later ones do
 
 
+@Patch
+def with_lengths() -> Changes:
+    """A rank loads the lengths of its chats only if it pads by them. A trace needs them, to take the longest."""
+    yield sources, "pads_by_step", lambda plan: True
+
+
 def traced(plan: Plan, record_step: Any, result: str) -> None:
     """The work of a traced rank. No step is recorded, since neither its time nor its loss means anything."""
     try:
-        with without_weights, shards_unchecked:
+        with without_weights, shards_unchecked, with_lengths:
             train(plan, Path(result).parent, lambda step: None, [_Short(plan)])
         found: dict[str, Any] = {
             "tensor_bytes": torch.cuda.max_memory_allocated(),
