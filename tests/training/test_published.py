@@ -177,7 +177,7 @@ def test_a_sample_has_the_recipes_size_and_text_length(tmp_path, models, twin):
     # The twins' tokenizer takes a byte for a token, and ends each text with one more.
     prompts = ["a red cat, sitting", "a red cat, sitting", "a red dog, sitting", "a red cat, standing"]
     (reports,) = on_ranks(1, samples_of, tmp_path, *(["--prompt", prompt, "--steps", 2] for prompt in prompts))
-    frames = [first_frames(r["output"], 5) if twin == WAN else [Image.open(r["output"])] for r in reports]
+    frames = [first_frames(r["output"], 5, rate=16) if twin == WAN else [Image.open(r["output"])] for r in reports]
     assert (len(frames[0]), frames[0][0].size) == (5 if twin == WAN else 1, (64, 32))
     first, again, other, longer = (each[-1].tobytes() for each in frames)
     # FLUX's CLIP reads 77 tokens, whatever the length of T5's text.

@@ -10,7 +10,7 @@ from nemo.collections.llm.gpt.model.qwen2 import Qwen2Config
 from nemo.collections.vlm.qwen2vl.model.base import MCoreQwen2VLModel, Qwen2VLConfig, Qwen25VLVisionConfig
 from PIL import Image
 from torch import Tensor, nn
-from torchvision.transforms.functional import InterpolationMode, pil_to_tensor, resize
+from torchvision.transforms.v2.functional import InterpolationMode, pil_to_tensor, resize
 from transformers import Qwen2_5_VLConfig
 
 from recipes.backend.data.module import Sample
