@@ -186,12 +186,12 @@ def test_a_sample_has_the_recipes_size_and_text_length(tmp_path, models, twin):
 
 @pytest.mark.parametrize("twin", [NEVA, LLAMA4, QWEN], ids="-".join)
 def test_a_model_answers_what_it_has_learnt(tmp_path, photos, twin):
-    record = {"image": str(photos / "chelsea.png"), "input": "What?", "output": "a cat"}
+    record = {"image": str(photos / "chelsea.png"), "input": "What?", "output": "my cat"}
     (tmp_path / "one.json").write_text(json.dumps([record]))
     options = {"global_batch_size": 1, "max_steps": 40, "lr": 0.005, "num_gpus": 1}
     trained_in(tmp_path, recipe_of(*twin, data=tmp_path / "one.json", **options))
     ((report,),) = on_ranks(1, samples_of, tmp_path, ["--prompt", "What?", "--image", record["image"]])
-    assert report["text"] == "a cat"
+    assert report["text"] == "my cat"
 
 
 def bytes_as_built(recipe):
@@ -278,7 +278,7 @@ def as_others_load_it(run):
 def test_an_export_has_its_processor_and_stops_where_an_answer_ends(tmp_path, models, conversations):
     on_ranks(1, add_processor, source := shutil.copytree(models.joinpath(*QWEN), tmp_path / "source"))
     trained_in(tmp_path, recipe_of(*QWEN, init_from=source, data=conversations, max_steps=1, **ONE_BATCH))
-    # After the 256 bytes come <|pad|>, <|end|>, <|im_start|> and <|im_end|>.
+    # An image has the run's 36 tokens at most. After the 256 bytes come <|pad|>, <|end|>, <|im_start|>, <|im_end|>.
     assert on_ranks(1, as_others_load_it, tmp_path) == [
-        (9999, 0.3, [7, 257, 259], "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n")
+        (36 * 28**2, 0.3, [7, 257, 259], "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n")
     ]
