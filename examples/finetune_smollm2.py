@@ -31,7 +31,10 @@ def megarecipes(*arguments: str) -> dict:
 @torch.no_grad()
 def loss_of(source: str) -> float:
     """transformers' loss on the two samples that training cuts from the text. The last wraps round to the start."""
-    tokenizer, model = AutoTokenizer.from_pretrained(source), AutoModelForCausalLM.from_pretrained(source)
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(source),
+        AutoModelForCausalLM.from_pretrained(source, dtype="float32"),
+    )
     tokens = torch.tensor([*tokenizer.encode(TEXT), tokenizer.eos_token_id] * 2)
     samples = torch.stack([tokens[start : start + LENGTH + 1] for start in (0, LENGTH)])
     return float(model(samples, labels=samples).loss)

@@ -38,8 +38,7 @@ def patch_imports() -> None:
     """For a process that uses transformers or diffusers. `load` calls this too."""
     from recipes.backend.patches import imports
 
-    for patch in (imports.import_on_demand, imports.transformers_without_sklearn, imports.diffusers_without_torchao):
-        patch.apply()
+    imports.import_on_demand.apply()
 
 
 def _import_and_patch() -> None:

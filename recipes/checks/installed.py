@@ -14,7 +14,7 @@ from recipes.spec.plan import Plan
 PYTHONS = ("3.11", "3.12")
 OLDEST_TORCH, NEWEST_TORCH = "2.9", "2.14"
 # The backend reaches into these packages, so it runs only on these releases, and on later ones of their series.
-REQUIRED = {"nemo_toolkit": "2.7.3", "megatron-core": "0.15.3", "diffusers": "0.36.0", "transformers": "4.57.0"}
+REQUIRED = {"nemo_toolkit": "2.7.3", "megatron-core": "0.15.3", "diffusers": "0.43.0", "transformers": "5.27.0"}
 TE_SERIES = "2.9"  # the one that this megatron-core declares
 REPORTED = ("torch", "torchvision", *REQUIRED, "nemo_run", "lightning", TE, "apex")
 

@@ -191,7 +191,7 @@ class Language(Architecture):
     def tower_of(self, layer: str) -> str:
         if re.search(r"projector\.|merger\.mlp\.", layer):
             return "projector"
-        return "vision" if re.search(r"\b(vision_model|visual)\.", layer) else "language"
+        return "vision" if re.search(r"\b(vision_model|vision_tower|visual)\.", layer) else "language"
 
     def fp8_sides(self, data: Any, layout: Parallelism) -> dict[str, int]:
         text, experts = self.text, self.expert_dimensions()
@@ -217,7 +217,7 @@ class Language(Architecture):
 
     def following_decoder(self, config: Mapping[str, Any]) -> Self:
         """The inverse of `published_decoder`."""
-        settings = {"tied": config["tie_word_embeddings"], "norm_eps": config["rms_norm_eps"]}
+        settings = {"tied": config.get("tie_word_embeddings", False), "norm_eps": config["rms_norm_eps"]}
         return replace(self, text=self.text.following(config), vocabulary=config["vocab_size"], **settings)
 
     def flaws(self) -> Iterator[str]:

@@ -1,25 +1,48 @@
 """The options that follow from what is at --data."""
 
 import contextlib
+import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from recipes.datasets.cache import is_cache, read_manifest
+from recipes.datasets.hub import fetched
 from recipes.datasets.indexed import token_prefix
 from recipes.datasets.media import holds_features
 from recipes.datasets.summary import Summary
 from recipes.datasets.text.documents import holds_plain_text
 from recipes.files.memo import remembered
+from recipes.files.paths import is_hub_id
 from recipes.reading import summarize
 from recipes.reading.text import vocabulary_of
 from recipes.resolving.earlier import Implied
-from recipes.spec.data import FIXED_LENGTH, Captioned, Data, Text, TextOrConversations
+from recipes.spec.data import FIXED_LENGTH, Captioned, Data, Text, TextOrConversations, weighted
 from recipes.spec.faults import RecipeError
 from recipes.spec.options import make_part
 from recipes.spec.plan import Plan
-from recipes.stored.hub import Repository
+from recipes.stored.hub import Repository, cache_folder, may_fetch
 from recipes.stored.weights import WeightsError
+
+FILE_NAME = re.compile(r"\.(jsonl?|txt|csv|tar|parquet|arrow|tfrec\w*|bin|idx|toml)$", re.IGNORECASE)
+
+
+def with_hub_data(given: Mapping[str, Any]) -> dict[str, Any]:
+    """--data and --val-data, with a folder for each id of the Hub in them."""
+
+    def local(name: str, held_out: bool) -> str:
+        # A path with a slip in it must not be sent to the Hub.
+        if not is_hub_id(name) or os.path.exists(name.partition("/")[0]) or FILE_NAME.search(name):
+            return name
+        home = cache_folder().parent / "megarecipes-data"
+        return remembered(("hub data", name, held_out), lambda: str(fetched(name, home, held_out, may_fetch())))
+
+    found = {}
+    for option in filter(given.get, ("data", "val_data")):
+        named = weighted(given[option]) or [(given[option], "")]
+        found[option] = ",".join(local(name, option != "data") + (weight and f"={weight}") for name, weight in named)
+    return found
 
 
 def implied_by_data(kind: type[Data], settings: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:

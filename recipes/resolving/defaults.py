@@ -61,6 +61,10 @@ def resolve(
     """
     if given.get("micro_batch_size") == AUTO:
         given = {**given, "micro_batch_size": 1}  # until the sizer has the rest of the recipe to go by
+    if any("/" in given.get(name, "") for name in ("data", "val_data")):
+        from recipes.resolving.data import with_hub_data  # only when there is data, to keep a dry run quick
+
+        given = {**given, **with_hub_data(given)}
     implied = _start(preset, given, inherited(given, family))
     again = partial(_resolve, family, preset, given, detected or {}, implied)  # with what has been implied since
     plan = again()

@@ -37,7 +37,7 @@ def has_weight(text: str) -> bool:
     return re.search(f".{WEIGHT}$", text) is not None
 
 
-def _weighted(text: str) -> list[tuple[str, str]]:
+def weighted(text: str) -> list[tuple[str, str]]:
     """The paths and weights of `a=3,b=1`. None at all for one path, even if it looks so."""
     *items, rest = re.split(f"{WEIGHT}(?:, *|$)", text)
     is_mixture = len(items) > 2 and not rest and all(items) and not os.path.exists(os.path.expanduser(text))
@@ -65,13 +65,13 @@ def _whole(path: str) -> str:
 
 
 def _whole_paths(text: str) -> str:
-    if not (weighted := _weighted(text)):
+    if not (pairs := weighted(text)):
         return _whole(text)
-    _draws([weight for _, weight in weighted])
-    paths = [_whole(path) for path, _ in weighted]
+    _draws([weight for _, weight in pairs])
+    paths = [_whole(path) for path, _ in pairs]
     if twice := [path for path in paths if paths.count(path) > 1]:
         raise refusal("value", f"--data names {twice[0]} twice", "name it once, with the sum of its weights")
-    joined = ",".join(f"{path}={weight}" for path, (_, weight) in zip(paths, weighted, strict=True))
+    joined = ",".join(f"{path}={weight}" for path, (_, weight) in zip(paths, pairs, strict=True))
     if len(joined) > MOST_CHARACTERS:
         message = f"the whole paths of --data have {len(joined):,} characters, and the limit is {MOST_CHARACTERS:,}"
         raise refusal("value", message, "name them through a shorter link")
@@ -93,7 +93,7 @@ class Data:
 
     path: str | None = option(
         None,
-        "training data, or several with their weights, as a=3,b=1; batches are synthetic without it",
+        "training data: a path, a Hugging Face id, or several with weights, as a=3,b=1; synthetic without it",
         name="data",
         path=True,
         normalize=_whole_paths,
@@ -121,9 +121,9 @@ class Data:
 
     @property
     def sources(self) -> list[Source]:
-        if not (weighted := _weighted(self.path or "")):
+        if not (pairs := weighted(self.path or "")):
             return [Source(self.path)] if self.path else []
-        paths, weights = zip(*weighted, strict=True)
+        paths, weights = zip(*pairs, strict=True)
         return list(map(Source, paths, _draws(list(weights))))
 
     @property

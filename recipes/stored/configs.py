@@ -12,6 +12,7 @@ Config = Mapping[str, Any]
 # Each key of the libraries' configs, with its default. A test keeps it current.
 DEFAULTS = Path(__file__).with_name("config_defaults.json")
 SECTIONS = ("text_config", "vision_config")
+TIED = "tie_word_embeddings"
 ROPE_TYPES = ("default", "mrope", "linear", "llama3")  # those that change nothing but the frequencies
 # Keys of related models and newer releases, with the value at which each changes nothing.
 FOREIGN: dict[str, Any] = dict.fromkeys(("sliding_window", "attn_logit_softcapping", "final_logit_softcapping"))
@@ -29,12 +30,14 @@ def kind_of(config: Config) -> str | None:
 
 
 def in_known_form(config: Config) -> dict[str, Any]:
-    """The config as transformers 4 has it. Release 5 moves the rotary settings to a key that 4 passes over."""
+    """The config as published models and our checkpoints have it. transformers 5 reads that, but moves some keys."""
     known = {key: in_known_form(v) if key in SECTIONS and isinstance(v, dict) else v for key, v in config.items()}
     if isinstance(known.get("rope_parameters"), dict):
         scaling = dict(known.pop("rope_parameters"))
         known |= {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
-        known["rope_scaling"] = None if scaling in ({}, {"rope_type": "default"}) else scaling
+        known["rope_scaling"] = None if scaling in ({}, {"rope_type": "default"}, {"rope_type": "axial"}) else scaling
+    if isinstance(known.get("text_config"), dict) and TIED in known:
+        known["text_config"] = {TIED: known[TIED]} | known["text_config"]
     return known
 
 

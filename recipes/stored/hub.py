@@ -20,9 +20,8 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model", "vocab.txt")
 BESIDE_VOCABULARIES: tuple[str, ...] = ("merges.txt", "special_tokens_map.json", "added_tokens.json", CONFIG)
 BESIDE_VOCABULARIES += ("chat_template.jinja", "chat_template.json")
-# The files of a language model that an export carries on.
-COMPANIONS: tuple[str, ...] = ("generation_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-COMPANIONS += ("processor_config.json",)
+VIDEO_PROCESSOR = "video_preprocessor_config.json"
+COMPANIONS = ("generation_config.json", VIDEO_PROCESSOR)  # the files of a language model that an export carries on
 
 _unreachable: set[str] = set()  # the ids that the Hub did not answer for. Each further try would wait as long.
 _may_fetch = ContextVar("may_fetch", default=True)
@@ -35,6 +34,10 @@ def fetching(is_allowed: bool) -> Iterator[None]:
         yield
     finally:
         _may_fetch.reset(token)
+
+
+def may_fetch() -> bool:
+    return _may_fetch.get()
 
 
 class NotCachedError(WeightsError):

@@ -149,7 +149,8 @@ class Towers(Source):
 
     def tensors(self) -> dict[str, Stored]:
         text, vision = (part.tensors() for part in self._parts.values())
-        tower = {f"vision_tower.{name}": each for name, each in vision.items() if name.startswith("vision_model.")}
+        own = [name for name in vision if name.startswith("vision_model.")] or vision  # transformers 5 has no prefix
+        tower = {f"vision_tower.{name}": vision[name] for name in own}
         return {f"language_model.{name}": each for name, each in text.items()} | tower
 
 

@@ -7,6 +7,9 @@ import pytest
 from tests.gpu.combinations import combination
 from tests.gpu.runs import CARDS
 from tests.gpu.test_losses import BF16, CHATS, PAIR, case_name
+from tests.inputs import write_pair
+from tests.ranks import on_ranks
+from tests.training.test_chat_marks import save_base
 
 FP8 = {"precision": "fp8"}
 OTHER_SHAPES = {"data": CHATS, "val_fraction": 0.2, "sample_prompt": "Hello", "sample_steps": 2, "seq_length": 256}
@@ -91,3 +94,18 @@ def test_an_accepted_combination_runs(runs, real_data, seed):
     """benchmarks/accepted.py tries many more."""
     family, model, options = combination(seed, real_data)
     assert len(runs.train(family, model, **options).losses) == options["max_steps"]
+
+
+def test_masks_and_encoding_once(runs, tmp_path):
+    write_pair(tmp_path / "a.png")
+    write_pair(tmp_path / "a-masklabel.png", None)
+    write_pair(tmp_path / "b.png")
+    runs.train("flux", **BF16, compile=False, data=tmp_path, encode_once=True, caption_dropout=0.5).assert_steady()
+
+
+def test_chat_marks_are_trained_under_lora(runs, tmp_path):
+    on_ranks(1, save_base, tmp_path, False)
+    options = {"init_from": tmp_path, "finetune": "lora", "data": CHATS, "pack": True, "fsdp_double_buffer": True}
+    run = runs.train("llm", **BF16, **PAIR, **options, compile=False)
+    assert run.folder.recipe().tuning.token_ids == [259, 260, 261]
+    run.assert_steady()

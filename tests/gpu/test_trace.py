@@ -89,6 +89,12 @@ def test_the_users_data_is_trained_validated_sampled_and_saved_and_nothing_is_le
     assert not [key for key in found if "loss" in key or "second" in key]
 
 
+def test_a_model_whose_encoders_do_not_fit_beside_it_is_traced_without_them(photos):
+    line = "flux --model flux-dev --arch joint_blocks=1 --arch single_blocks=1 --no-compile --num-gpus 1 --gpu l4"
+    found = traced(f"{line} --global-batch-size 1 --encode-once --no-save --data", photos)
+    assert found["tensor_bytes"] < found["estimated_tensor_bytes"] + 2e9  # they would add 10 GB
+
+
 def encoder_parameters(family, model):
     from unittest import mock
 

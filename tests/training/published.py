@@ -13,6 +13,7 @@ SCALED = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 SCALED["original_max_position_embeddings"] = 32
 LLAMA4 = TEXT | {"intermediate_size": 96, "intermediate_size_mlp": 192, "num_local_experts": 4, "head_dim": 16}
 LLAMA4 |= {"interleave_moe_layer_step": 2, "rope_scaling": SCALED}
+VISION = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 2}
 PLACEHOLDER = 319
 
 
@@ -25,18 +26,28 @@ def _make(family, model):
     if family == "llm":
         return hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA, rope_scaling=SCALED))
     if family == "neva":
-        clip = hf.CLIPVisionConfig(32, 128, num_hidden_layers=3, num_attention_heads=2, image_size=56, patch_size=14)
-        return hf.LlavaForConditionalGeneration(hf.LlavaConfig(clip, hf.LlamaConfig(**LLAMA), PLACEHOLDER))
+        clip = hf.CLIPVisionConfig(**VISION, image_size=56, patch_size=14)
+        return hf.LlavaForConditionalGeneration(
+            hf.LlavaConfig(vision_config=clip, text_config=hf.LlamaConfig(**LLAMA), image_token_index=PLACEHOLDER)
+        )
     if family == "llama4":
-        vision = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 2}
-        vision |= {"image_size": 112, "vision_output_dim": 64, "projector_input_dim": 64, "projector_output_dim": 64}
-        return hf.Llama4ForConditionalGeneration(hf.Llama4Config(vision, LLAMA4, image_token_index=264))
+        vision = VISION | {
+            "image_size": 112,
+            "vision_output_dim": 64,
+            "projector_input_dim": 64,
+            "projector_output_dim": 64,
+        }
+        return hf.Llama4ForConditionalGeneration(
+            hf.Llama4Config(vision_config=vision, text_config=LLAMA4, image_token_index=264)
+        )
     if family == "vlm":
         vision = {"depth": 6, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
         text = TEXT | {"intermediate_size": 192, "rms_norm_eps": 1e-6}
         text["rope_scaling"] = {"type": "mrope", "mrope_section": [2, 3, 3]}
         tokens = {"image_token_id": PLACEHOLDER, "vision_start_token_id": 260}
-        config = hf.Qwen2_5_VLConfig(text, vision | {"fullatt_block_indexes": [2, 5]}, **tokens)
+        config = hf.Qwen2_5_VLConfig(
+            text_config=text, vision_config=vision | {"fullatt_block_indexes": [2, 5]}, **tokens
+        )
         return hf.Qwen2_5_VLForConditionalGeneration(config)
     if family == "flux":
         sizes = {"joint_attention_dim": 64, "pooled_projection_dim": 32, "num_attention_heads": 2}
@@ -86,6 +97,7 @@ def outputs(family, network, batch, inputs, ours):
         if "grids" in batch
         else None,
     }
+    images["mm_token_type_ids"] = (batch["tokens"] < 0).int() if "grids" in batch else None
     tokens = torch.where(batch["tokens"] < 0, getattr(network.config, "image_token_id", 0), batch["tokens"])
     logits = network(input_ids=tokens, **{name: value for name, value in images.items() if value is not None}).logits
     theirs = torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch["labels"], reduction="none")

@@ -38,8 +38,6 @@ def write_family_tokenizer(folder, family):
         str(folder / "tokenizer.json")
     )
     config = {"eos_token": "<|end|>", "pad_token": "<|pad|>", "tokenizer_class": "PreTrainedTokenizerFast"}
-    if family == "vlm":  # whose processor takes only this class
-        config |= {"tokenizer_class": "Qwen2Tokenizer", "unk_token": None}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
 

@@ -83,7 +83,7 @@ def test_encoding_once_gives_the_same_losses_and_leaves_no_features(tmp_path, re
     recipe = recipe_of(family, model, data=real_data(family, model), max_steps=3, global_batch_size=2, **options)
     once, live = trained_in(tmp_path, recipe.replace(encode_once=True)), trained(recipe)
     assert once.losses == pytest.approx(live.losses, rel=1e-5)
-    assert once.steps[-1].get("val_loss") == pytest.approx(live.steps[-1].get("val_loss"), rel=1e-5)
+    assert once.steps[-1].get("val_loss", 0) == pytest.approx(live.steps[-1].get("val_loss", 0), rel=1e-5)
     assert not (tmp_path / "encoded").exists()
 
 

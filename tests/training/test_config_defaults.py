@@ -7,10 +7,15 @@ from inspect import signature
 from recipes.stored.configs import DEFAULTS
 from tests.ranks import on_ranks
 
+# The keys that every config has. Those of transformers 4 stay, since published files have them.
+COMMON = set(json.loads(DEFAULTS.read_text())["common"]) - {"tie_word_embeddings"}
+
 
 def defaults_of(cls, **sections):
     parameters = signature(cls.__init__).parameters.values()
-    found = {each.name: each.default for each in parameters if each.default is not each.empty}
+    found = {
+        each.name: each.default for each in parameters if each.default is not each.empty and each.name not in COMMON
+    }
     return found | {name: defaults_of(section) for name, section in sections.items()}
 
 
@@ -25,7 +30,7 @@ def tables():
         hf.Qwen2_5_VLConfig: (hf.Qwen2_5_VLTextConfig, Qwen2_5_VLVisionConfig),
     }
     denoisers = (diffusers.FluxTransformer2DModel, diffusers.UNet2DConditionModel, diffusers.WanTransformer3DModel)
-    found = {"common": sorted({*hf.PretrainedConfig().to_dict(), "torch_dtype", "quantization_config"})}
+    found = {"common": sorted({*hf.PretrainedConfig().to_dict(), *COMMON, "tie_word_embeddings"})}
     found |= {cls.model_type: defaults_of(cls) for cls in (hf.LlamaConfig, hf.Llama4TextConfig)}
     found |= {cls.model_type: defaults_of(cls, text_config=a, vision_config=b) for cls, (a, b) in composite.items()}
     found |= {cls.__name__: defaults_of(cls) for cls in denoisers}

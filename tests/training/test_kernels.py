@@ -51,7 +51,7 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(is_trained, to_co
 
     def run():
         passes = Passes(_totals, _slopes) if to_compile else Passes()
-        losses = _CrossEntropy.apply(ours, rows, labels, group, passes, loss_chunks(tokens))
+        losses = _CrossEntropy.apply(ours, rows, None, None, labels, group, passes, loss_chunks(tokens))
         torch.testing.assert_close(losses, expected)
         losses.backward(scales)
 

@@ -182,8 +182,6 @@ def test_llama4s_balance_loss_is_reported(layout):
 
 def qwen_positions():
     """Of an image, a clip of three slices of two seconds, and another image."""
-    from types import SimpleNamespace
-
     import torch
     from transformers import Qwen2_5_VLConfig, Qwen2_5_VLModel
 
@@ -193,9 +191,9 @@ def qwen_positions():
     config = Qwen2_5_VLConfig(image_token_id=9, video_token_id=10, vision_start_token_id=8)
     tokens = torch.tensor([[1, 2, 8, *[9] * 15, 7, 3, 8, *[10] * 6, 7, 8, 9, 9, 7, 4]])
     images, clips = torch.tensor([[1, 6, 10], [1, 4, 2]]), torch.tensor([[3, 2, 4]])
-    expected, _ = Qwen2_5_VLModel.get_rope_index(
-        SimpleNamespace(config=config), tokens, images, clips, torch.tensor([2])
-    )
+    with torch.device("meta"):
+        model = Qwen2_5_VLModel(config)
+    expected, _ = model.get_rope_index(tokens, (tokens - 8).clamp(min=0), images, clips, torch.tensor([2]))
     grids = [Grid(3, 5), Grid(1, 2, slices=3, seconds=2), Grid(2, 1)]
     return positions(tokens >= 9, grids, config.vision_config.tokens_per_second).tolist(), expected.tolist()
 

@@ -155,6 +155,7 @@ def clip_losses(recipe):
     clip = Qwen2VLVideoProcessor(do_resize=False, do_sample_frames=False)(videos=[frames], return_tensors="pt")
     with torch.no_grad():
         tokens = torch.where(batch["tokens"] < 0, PLACEHOLDER - 1, batch["tokens"])
+        clip["mm_token_type_ids"] = 2 * (tokens == network.config.video_token_id)
         logits = network(input_ids=tokens, **clip, second_per_grid_ts=torch.ones(1)).logits
         theirs = torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch["labels"], reduction="none")
         ours = model.forward_step(batch)

@@ -36,7 +36,9 @@ def tensors_of(folder):
     from safetensors.numpy import load_file
 
     files = Path(folder).glob("*.safetensors")
-    return {name: (array.shape, array.tobytes()) for file in files for name, array in load_file(file).items()}
+    tensors = {name: (array.shape, array.tobytes()) for file in files for name, array in load_file(file).items()}
+    # An export has the names of published LLaVAs, which transformers 5 shortens.
+    return {name.replace("vision_tower.vision_model.", "vision_tower."): each for name, each in tensors.items()}
 
 
 def fit_and_compare(recipe, folder, source):
@@ -272,7 +274,7 @@ def as_others_load_it(run):
     asked = processor.tokenizer.apply_chat_template(
         [{"role": "user", "content": "a"}], tokenize=False, add_generation_prompt=True
     )
-    return processor.image_processor.max_pixels, generation.temperature, generation.eos_token_id, asked
+    return processor.image_processor.size["longest_edge"], generation.temperature, generation.eos_token_id, asked
 
 
 def test_an_export_has_its_processor_and_stops_where_an_answer_ends(tmp_path, models, conversations):

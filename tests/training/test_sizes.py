@@ -44,13 +44,17 @@ def random_model(kind, pick):
         llama = hf.LlamaConfig(**decoder(pick), **biases, rope_scaling=pick([None, dict(SCALED)]))
         if kind == "llm":
             return hf.LlamaForCausalLM(llama)
-        return hf.LlavaForConditionalGeneration(hf.LlavaConfig(hf.CLIPVisionConfig(**vision), llama, PLACEHOLDER))
+        return hf.LlavaForConditionalGeneration(
+            hf.LlavaConfig(vision_config=vision, text_config=llama, image_token_index=PLACEHOLDER)
+        )
     if kind == "llama4":
         text = decoder(pick) | {"num_hidden_layers": pick([2, 4]), "interleave_moe_layer_step": pick([1, 2])}
         text |= {"intermediate_size_mlp": 56, "num_local_experts": pick([2, 3]), "use_qk_norm": pick([False, True])}
         vision |= dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), pick([16, 40]))
         vision["intermediate_size"] = 4 * vision["hidden_size"]  # which the library's adapter takes for granted
-        return hf.Llama4ForConditionalGeneration(hf.Llama4Config(vision, text, image_token_index=264))
+        return hf.Llama4ForConditionalGeneration(
+            hf.Llama4Config(vision_config=vision, text_config=text, image_token_index=264)
+        )
     if kind == "vlm":
         text = decoder(pick, head_sizes=(16, 32))
         size = text.pop("head_dim")
@@ -58,7 +62,9 @@ def random_model(kind, pick):
         text["rope_scaling"] = {"type": "mrope", "mrope_section": [size // 8, 3 * size // 16, 3 * size // 16]}
         tower = {"depth": 3, "hidden_size": 8 * heads, "intermediate_size": 24, "num_heads": heads}
         tower |= {"out_hidden_size": text["hidden_size"], "fullatt_block_indexes": pick([[1], [2], [0, 1, 2]])}
-        config = hf.Qwen2_5_VLConfig(text, tower, image_token_id=PLACEHOLDER, vision_start_token_id=260)
+        config = hf.Qwen2_5_VLConfig(
+            text_config=text, vision_config=tower, image_token_id=PLACEHOLDER, vision_start_token_id=260
+        )
         return hf.Qwen2_5_VLForConditionalGeneration(config)
     if kind == "flux":
         sizes = {"num_layers": pick([1, 2]), "num_single_layers": pick([1, 3]), "num_attention_heads": pick([1, 2])}
@@ -82,10 +88,12 @@ def random_model(kind, pick):
     )
 
 
-def as_transformers_5_writes_it(file):
+def as_transformers_4_wrote_it(file):
     config = json.loads(file.read_text())
-    scaling = config.pop("rope_scaling") or {"rope_type": "default"}
-    file.write_text(json.dumps(config | {"rope_parameters": scaling | {"rope_theta": config.pop("rope_theta")}}))
+    rotary = config.pop("rope_parameters")
+    base = rotary.pop("rope_theta")
+    scaling = None if rotary["rope_type"] == "default" else rotary
+    file.write_text(json.dumps(config | {"rope_theta": base, "rope_scaling": scaling}))
 
 
 def distance_to_the_library(kind, seed):
@@ -100,7 +108,7 @@ def distance_to_the_library(kind, seed):
         weight.add_(torch.randn_like(weight) * (0.2 if weight.ndim == 1 else 0.7 * weight[0].numel() ** -0.5))
     network.save_pretrained("source")
     if kind == "llm" and seed % 2:
-        as_transformers_5_writes_it(Path("source/config.json"))
+        as_transformers_4_wrote_it(Path("source/config.json"))
     family = "diffusion" if kind in ("wan", "sdxl") else kind
     recipe = recipe_of(family, None, init_from="source", save=False, lr=0, max_steps=1, num_gpus=1, global_batch_size=1)
     model, data, trainer, _ = recipe.build()
@@ -176,7 +184,7 @@ def first_loss_and_the_librarys(name):
     recipe = recipe_of("llm", None, init_from=name, gpu="cpu", finetune="lora", save=False, **sizes)
     sample = Stream(make_model(recipe).samples(), recipe.training.seed)[0]
     with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(name)(sample["tokens"][None]).logits[0]
+        logits = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(sample["tokens"][None]).logits[0]
     # Past the rule that keeps such a size off CPU ranks.
     return train_in(Path(), recipe).losses[0], float(torch.nn.functional.cross_entropy(logits, sample["labels"]))
 

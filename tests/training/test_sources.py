@@ -90,7 +90,9 @@ def save_towers(folder):
     byte_tokenizer([*marks, *(f"<|reserved_{n}|>" for n in range(58))]).save_pretrained(folder / "llama")
     hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA, initializer_range=0.2)).save_pretrained(folder / "llama")
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4, "num_attention_heads": 2}
-    hf.CLIPModel(hf.CLIPConfig(sizes, sizes | {"image_size": 42, "patch_size": 14})).save_pretrained(folder / "clip")
+    hf.CLIPModel(
+        hf.CLIPConfig(text_config=sizes, vision_config=sizes | {"image_size": 42, "patch_size": 14})
+    ).save_pretrained(folder / "clip")
 
 
 def image_tokens_of(export):
@@ -109,7 +111,11 @@ def test_neva_starts_from_a_llama_and_a_clip(tmp_path, conversations, tuning):
     assert (recipe.architecture.vision.layers, recipe.architecture.image_size) == (3, 42)
     ((distances, export),) = on_ranks(1, fit_and_compare, recipe, tmp_path / "run", None)
     found, llama, clip = map(tensors_of, (export, *sources.values()))
-    tower = {f"vision_tower.{name}": each for name, each in clip.items() if name.startswith("vision_model.")}
+    tower = {
+        f"vision_tower.{name.removeprefix('vision_model.')}": each
+        for name, each in clip.items()
+        if name.startswith("vision_model.")
+    }
     published = tower | {f"language_model.{name}": each for name, each in llama.items()}
     assert distances["export"] < 1e-4 and {name: found[name] for name in published} == published
     assert any(found["multi_modal_projector.linear_2.weight"][1]) and on_ranks(1, image_tokens_of, export) == [9]

@@ -45,7 +45,7 @@ class Pipeline:
 
     def published(self, subfolder: str, cls: Any, small: Callable[[], nn.Module], dtype: torch.dtype) -> nn.Module:
         folder, variant = Repository(str(self.source)).model(subfolder, encoder_stem(subfolder))
-        return cls.from_pretrained(folder, torch_dtype=dtype, use_safetensors=True, variant=variant)
+        return cls.from_pretrained(folder, dtype=dtype, use_safetensors=True, variant=variant)
 
     def tokenizer(self, subfolder: str) -> Any:
         with self._loading(subfolder):

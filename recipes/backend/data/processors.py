@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from transformers import Llama4ImageProcessorFast, LlavaImageProcessor, Qwen2VLImageProcessorFast
+from transformers import Llama4ImageProcessor, LlavaImageProcessor, Qwen2VLImageProcessor
 
 from recipes.models.qwen25vl import TOKEN_SIDE
 
@@ -14,10 +14,10 @@ def neva_processor(side: int) -> LlavaImageProcessor:
 
 
 @cache
-def llama4_processor(side: int) -> Llama4ImageProcessorFast:
-    return Llama4ImageProcessorFast(size={"height": side, "width": side}, max_patches=1)  # a single tile
+def llama4_processor(side: int) -> Llama4ImageProcessor:
+    return Llama4ImageProcessor(size={"height": side, "width": side}, max_patches=1)  # a single tile
 
 
 @cache
-def qwen_processor(most_tokens: int) -> Qwen2VLImageProcessorFast:
-    return Qwen2VLImageProcessorFast(min_pixels=TOKEN_SIDE**2, max_pixels=most_tokens * TOKEN_SIDE**2)
+def qwen_processor(most_tokens: int) -> Qwen2VLImageProcessor:
+    return Qwen2VLImageProcessor(min_pixels=TOKEN_SIDE**2, max_pixels=most_tokens * TOKEN_SIDE**2)

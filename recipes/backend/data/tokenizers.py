@@ -22,9 +22,7 @@ def byte_tokenizer(special: Sequence[str] = (), closed: bool = False) -> PreTrai
 
 
 def published_tokenizer(source: str, subfolder: str = "") -> PreTrainedTokenizerFast:
-    folder = Repository(source).tokenizer(subfolder)
-    # diffusers' pipelines take CLIP's slow tokenizer, which also straightens quotes.
-    return AutoTokenizer.from_pretrained(folder, use_fast=not (subfolder and (folder / "merges.txt").is_file()))
+    return AutoTokenizer.from_pretrained(Repository(source).tokenizer(subfolder))
 
 
 class LoadedVocabulary(Vocabulary):

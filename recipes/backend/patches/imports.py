@@ -44,19 +44,6 @@ def import_on_demand() -> Changes:
     yield sys, "meta_path", [_Finder(), *sys.meta_path]
 
 
-@Patch
-def transformers_without_sklearn() -> Changes:
-    """transformers imports scikit-learn, and so SciPy and pandas, for a heuristic of assisted generation."""
-    yield import_module("transformers.utils.import_utils"), "_sklearn_available", False
-
-
-@Patch
-def diffusers_without_torchao() -> Changes:
-    """Beside torchao 0.16 or newer, which many images have, diffusers fails as it imports its quantizers."""
-    if find_spec("torchao"):
-        yield import_module("diffusers.utils.import_utils"), "_torchao_available", False
-
-
 class _Finder(MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name in CATALOGUES and (spec := PathFinder.find_spec(name, path)) and spec.origin:

@@ -40,7 +40,8 @@ class Exporter:
         self.stored, self.plan, self.form = StoredTiles(checkpoint), checkpoint.plan, form
         self.model = published_model(self.plan, checkpoint.manifest["published"])
         self.dtype = DTYPES[form.dtype] if form.dtype else self.model.dtype
-        self.names, self.spare = set(self.stored.names(WEIGHT)), set(self.stored.names(SPARE))
+        self.names = set(self.stored.names(WEIGHT))
+        self.spare = {self.model.stored_name(name): name for name in self.stored.names(SPARE)}
         self.links: dict[str, list[Link]] = defaultdict(list)
         for link in self.model.linked:
             self.links[link.theirs].append(link)
@@ -104,8 +105,8 @@ class Exporter:
         yield names
 
     def _tensor(self, name: str) -> Tensor:
-        if name in self.spare:
-            return self.stored.whole(SPARE, name).to(self.dtype)
+        if spare := self.spare.get(self.model.stored_name(name)):
+            return self.stored.whole(SPARE, spare).to(self.dtype)
         # One without links takes no part in the output. It stays zero unless the run started from published weights.
         tensor = torch.zeros(self.model.shapes[name])
         if self.base and not self.base.is_seeded(name):

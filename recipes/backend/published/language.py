@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from recipes.backend.data.prompts import prompted, trains_on_chats
 from recipes.backend.data.tokenizers import LoadedVocabulary
@@ -24,6 +23,7 @@ from recipes.models.transformer import LanguagePlan
 from recipes.spec.data import FIXED_LENGTH
 from recipes.spec.recording import REPLY_TOKENS
 from recipes.stored.adapters import TOKENS
+from recipes.stored.configs import TIED, in_known_form
 from recipes.stored.hub import COMPANIONS, NotCachedError, Repository
 from recipes.stored.weights import WeightsError
 
@@ -40,7 +40,7 @@ class PublishedLanguage(PublishedModel):
         """The config's ids of the tokens that stand for an image, or frame it."""
         return {}
 
-    def image_inputs(self, fields: dict[str, Any]) -> dict[str, Tensor]:
+    def image_inputs(self, fields: dict[str, Any], is_image: Tensor) -> dict[str, Tensor]:
         """The model's arguments, from the fields that an image adds to one of our samples."""
         return {"pixel_values": torch.cat(fields["images"]).to(self.dtype)}
 
@@ -52,10 +52,11 @@ class PublishedLanguage(PublishedModel):
         if not self.given_config:
             config.get("text_config", config).update(self.positions())
         config.pop("model_type", None)
+        config[TIED] = self.plan.architecture.tied
         return self.network_class()(self.network_class().config_class.from_dict(config))
 
     def full_config(self) -> dict[str, Any]:
-        return self.skeleton.config.to_dict()
+        return in_known_form(self.skeleton.config.to_dict())
 
     def decoder(self, theirs: str, head: str) -> Links:
         yield from layers(
@@ -74,8 +75,8 @@ class PublishedLanguage(PublishedModel):
     def adopt(self, network: nn.Module) -> None:
         """Set the rotary frequencies from the config. They differ between Llama 3.1 and Llama 3, and between Scouts."""
         config = self.skeleton.config.get_text_config()
-        scaling = config.rope_scaling or {}
-        frequencies, _ = ROPE_INIT_FUNCTIONS[scaling.get("rope_type", scaling.get("type", "default"))](config, "cpu")
+        rotary = next(each for each in self.skeleton.get_decoder().modules() if hasattr(each, "inv_freq"))
+        frequencies = type(rotary)(config).inv_freq.clone()
         network.rotary_pos_emb.inv_freq = frequencies.to(network.rotary_pos_emb.inv_freq.device)
 
     @cached_property
@@ -97,8 +98,8 @@ class PublishedLanguage(PublishedModel):
         needs_parts = mark and not template.takes_parts()
         return {name: taking_parts(each, str(mark)) if needs_parts else each for name, each in template.sources}
 
-    def save_processor(self, folder: Path) -> None:
-        """Write the settings that training made its pixels with, over those of the published model."""
+    def processor(self, folder: Path, tokenizer: Any) -> Any:
+        """The library's processor, with the settings that training made its pixels with. None for text alone."""
 
     def save_config(self, folder: Path, dtype: torch.dtype) -> list[str]:
         config, left_out = self.skeleton.config, []
@@ -124,7 +125,10 @@ class PublishedLanguage(PublishedModel):
         config.save_pretrained(folder)
         left_out += self._copy_companions(folder)
         if has_tokenizer:
-            self.save_processor(folder)
+            if processor := self.processor(folder, tokenizer):
+                processor.chat_template = tokenizer.chat_template
+                processor.save_pretrained(folder)
+                processor.image_processor.save_pretrained(folder)  # in a file of its own too, as servers expect
             self._save_generation_config(folder)
         return left_out
 
@@ -179,19 +183,22 @@ class PublishedLanguage(PublishedModel):
     def sample(self, export: Path, request: Request) -> str:
         """The likeliest answer, or continuation, to the prompt as training would have marked it up."""
         network = self.network_class().from_pretrained(export, dtype=self.dtype).cuda()
-        words, image, inputs = self.vocabulary, [], {}
+        words, image = self.vocabulary, []
         if request.image:
             from recipes.backend.models.base import make_model  # it imports NeMo, which an export does not need
 
             picture = make_model(self.plan).picture(open_rgb(Path(request.image)))
-            image = [token if token >= 0 else network.config.image_token_id for token in picture.tokens]
-            inputs = self.image_inputs(picture.fields)
+            image = picture.tokens
         tokens, ends = prompted(self.plan, words, request.prompt, image)
         if (room := self.plan.data.seq_length - len(tokens)) < 1:
             raise DataError(
                 f"the prompt takes {len(tokens)} tokens, and the run's --seq-length is {len(tokens) + room}"
             )
-        inputs |= {"input_ids": torch.tensor([tokens]), "attention_mask": torch.ones(1, len(tokens), dtype=torch.long)}
+        ids = torch.tensor([tokens])
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if request.image:
+            inputs |= self.image_inputs(picture.fields, is_image := ids < 0)
+            inputs["input_ids"] = ids.masked_fill(is_image, network.config.image_token_id)
         limits = {
             "max_new_tokens": min(request.steps or REPLY_TOKENS, room),
             "eos_token_id": ends,

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import AutoTokenizer, Llama4ForCausalLM, Llama4ForConditionalGeneration, Llama4Processor
+from transformers import Llama4ForCausalLM, Llama4ForConditionalGeneration, Llama4Processor
 
 from recipes.backend.data.processors import llama4_processor
 from recipes.backend.published.language import PublishedLanguage
@@ -46,13 +46,9 @@ class Model(PublishedLanguage):
     def image_mark(self) -> str | None:
         return "<|image|>" if self.plan.architecture.vision else None
 
-    def save_processor(self, folder: Path) -> None:
-        if self.plan.architecture.vision:
-            images, tokenizer = (
-                llama4_processor(self.plan.architecture.image_size),
-                AutoTokenizer.from_pretrained(folder),
-            )
-            Llama4Processor(images, tokenizer, PATCH, chat_template=tokenizer.chat_template).save_pretrained(folder)
+    def processor(self, folder: Path, tokenizer: Any) -> Any:
+        llama = self.plan.architecture
+        return llama.vision and Llama4Processor(llama4_processor(llama.image_size), tokenizer, patch_size=PATCH)
 
     def links(self) -> Links:
         prefix = "language_model." if self.network_class() is Llama4ForConditionalGeneration else ""

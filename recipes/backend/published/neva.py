@@ -1,9 +1,9 @@
 """transformers' LLaVA. CLIP's last block and final norm take no part in it, and have no links."""
 
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from transformers import AutoTokenizer, LlavaForConditionalGeneration, LlavaProcessor
+from transformers import LlavaForConditionalGeneration, LlavaProcessor
 
 from recipes.backend.data.processors import neva_processor
 from recipes.backend.published import llama3
@@ -13,7 +13,7 @@ from recipes.models.transformer import PATCH
 from recipes.spec.data import Conversations
 from recipes.spec.plan import Plan
 
-CLIP = "model.vision_tower.vision_model."
+CLIP, STORED_CLIP = "model.vision_tower.", "vision_tower.vision_model."
 EMBEDDINGS = {"embeddings.patch_embedding": "conv1", "embeddings.position_embedding": "position_embeddings"}
 
 
@@ -21,6 +21,8 @@ class Model(llama3.Model):
     plan: Plan[Neva, Conversations]
     network = LlavaForConditionalGeneration
     stored_prefixes: ClassVar = {
+        # transformers 5 leaves `vision_model` out, and published files have it.
+        **dict.fromkeys((f"model.{STORED_CLIP}", CLIP, STORED_CLIP, "vision_tower."), STORED_CLIP),
         "model.language_model.": "language_model.model.",
         "lm_head.": "language_model.lm_head.",
         "model.": "",
@@ -31,12 +33,10 @@ class Model(llama3.Model):
         model = self.plan.architecture
         return {"image_token_index": model.vocabulary - 1, "image_seq_length": model.most_image_tokens()}
 
-    def save_processor(self, folder: Path) -> None:
-        if mark := self.image_mark():
-            images, tokenizer = neva_processor(self.plan.architecture.image_size), AutoTokenizer.from_pretrained(folder)
-            settings = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
-            settings |= {"image_token": mark, "chat_template": tokenizer.chat_template}
-            LlavaProcessor(images, tokenizer, PATCH, **settings).save_pretrained(folder)
+    def processor(self, folder: Path, tokenizer: Any) -> Any:
+        images, mark = neva_processor(self.plan.architecture.image_size), self.image_mark()
+        settings = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1, "image_token": mark}
+        return mark and LlavaProcessor(images, tokenizer, patch_size=PATCH, **settings)
 
     def image_mark(self) -> str | None:
         is_llava = self.given_config and not self.plan.saving.init_vision

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import Qwen2_5_VLForConditionalGeneration
+from transformers import Qwen2_5_VLForConditionalGeneration, Qwen2_5_VLProcessor, Qwen2VLVideoProcessor
 
 from recipes.backend.data.processors import qwen_processor
 from recipes.backend.published.language import PublishedLanguage
@@ -13,6 +13,7 @@ from recipes.backend.published.links import Links, gated_mlp, layer, layers, nor
 from recipes.models.qwen25vl import MERGED, Qwen25VL
 from recipes.spec.data import SizedImages
 from recipes.spec.plan import Plan
+from recipes.stored.hub import VIDEO_PROCESSOR
 
 OUTER = {
     "patch_embed.proj": "vision.conv1",
@@ -44,11 +45,14 @@ class Model(PublishedLanguage):
     def image_mark(self) -> str:
         return "<|image_pad|>".join(self.plan.architecture.chat.image[::2])
 
-    def save_processor(self, folder: Path) -> None:
-        qwen_processor(self.plan.data.max_image_tokens).save_pretrained(folder)
+    def processor(self, folder: Path, tokenizer: Any) -> Any:
+        has_own = (folder / VIDEO_PROCESSOR).exists()
+        clips = Qwen2VLVideoProcessor.from_pretrained(folder) if has_own else Qwen2VLVideoProcessor()
+        return Qwen2_5_VLProcessor(qwen_processor(self.plan.data.max_image_tokens), tokenizer, clips)
 
-    def image_inputs(self, fields: dict[str, Any]) -> dict[str, Tensor]:
+    def image_inputs(self, fields: dict[str, Any], is_image: Tensor) -> dict[str, Tensor]:
         return {
+            "mm_token_type_ids": is_image.int(),
             "pixel_values": torch.cat(fields["images"]),
             "image_grid_thw": torch.tensor(
                 [(1, MERGED * rows, MERGED * columns) for rows, columns, *_ in fields["grids"]]
