@@ -12,6 +12,7 @@ from recipes.spec.data import Captioned, Text
 from recipes.spec.faults import Change, Fix
 from recipes.spec.fixes import advice, any_of
 from recipes.spec.plan import P, Plan
+from recipes.spec.recording import SAMPLE_OPTIONS
 
 # Given options that can stand in the way of a fit, in groups that go together. None of them bears on the losses.
 OBSTACLES = (
@@ -85,8 +86,10 @@ def _fitting(plan: Plan, changes: Iterator[Change]) -> Iterator[Change]:
 
 
 def _less_work(plan: Plan) -> Iterator[Iterator[Change]]:
-    """Kinds of change that train something else on the same GPUs, each from its mildest."""
+    """Kinds of change that do less on the same GPUs, each from its mildest."""
     data = plan.data
+    if plan.records.sample_prompt:
+        yield iter([dict.fromkeys(filter(plan.was_given, SAMPLE_OPTIONS))])
     if plan.tuning.finetune == "full":
         yield iter([{"finetune": "lora"}])
     if isinstance(data, Text):

@@ -42,6 +42,8 @@ class Adapter:
         self.file, self.entries = file, tensors_in(file)
         if any(key.startswith(("lora_unet_", "lora_te")) for key in self.entries):
             raise WeightsError(f"{file} has kohya's keys; load it in diffusers, and call save_lora_adapter")
+        if any(key.startswith("diffusion_model.") for key in self.entries):
+            raise WeightsError(f"{file} has ComfyUI's keys; load it in diffusers, and call save_lora_adapter")
         variants = [name for name in VARIANTS if self.config.get(name)]
         variants += [name for name in CHANGE_THE_BASE if str(self.config.get("init_lora_weights")).startswith(name)]
         if variants:

@@ -59,7 +59,9 @@ def test_the_encoders_run_once_where_they_would_not_fit_beside_the_model(photos)
     assert "--num-gpus 1" in refusal["command"] and "--no-encode-once" not in refusal["command"]
 
 
-def test_more_gpus_are_suggested_only_where_nothing_else_fits():
+def test_more_gpus_are_suggested_only_where_nothing_else_fits(photos):
+    command = dry_run("flux -f lora --gpu rtx-5090 --num-gpus 1 --sample-prompt cat --data", photos).json["command"]
+    assert "--num-gpus 1 " in command and "--sample-prompt" not in command
     assert "--num-gpus 1 " in dry_run("llm --model llama3-8b --gpu rtx-4090 --num-gpus 1 -f full").json["command"]
     assert "--num-gpus 1 " not in dry_run("llm --model llama3-70b --gpu rtx-4090 --num-gpus 1 -f lora").json["command"]
 

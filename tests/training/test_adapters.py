@@ -126,6 +126,7 @@ def with_keys(old, new):
         (with_keys("layers.3", "layers.4"), "", "no place for the adapter's model.layers.4"),
         (with_keys("0.mlp.up_proj.lora_B", "0.mlp.up_proj.other"), "", "no pair of matrices"),
         (with_keys("base_model.model.", "lora_unet_"), "", "kohya's keys"),
+        (with_keys("base_model.model.", "diffusion_model."), "", "ComfyUI's keys"),
     ],
 )
 def test_an_adapter_that_would_not_load_whole_is_refused_before_launch(tmp_path, theirs, change, flags, said):
