@@ -53,9 +53,9 @@ def _keeping_quotes(line: str, separator: str, quotes_all: bool) -> str:
         return line
     other = f"[^{re.escape(separator)}\\n]"
     rest = f"{other}*" if separator == "\t" and not quotes_all else f" *(?! ){other}+"
-    own = rf'"(?:(?!"){other})+"(?!"){rest}'
+    own = rf' *"(?:(?!"){other})+"(?!"){rest}'
     cells = re.compile(rf'(?P<own>{own})| *"(?:[^"]|"")*+"?|{other}+')
-    return cells.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"' if cell["own"] else cell[0], line)
+    return cells.sub(lambda cell: '"' + cell[0].strip(" ").replace('"', '""') + '"' if cell["own"] else cell[0], line)
 
 
 def _header(lines: list[str], keys: tuple[str, ...], path: Path) -> tuple[int, str, list[str]]:

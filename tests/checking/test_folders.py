@@ -33,6 +33,7 @@ def in_its_own_folder(tmp_path, monkeypatch):
         ("tsv", "file_name\ttext", '"""Starry Night"", framed"', '"Starry Night", framed'),  # as pandas writes it
         ("tsv", '"file_name"\t"text"', '"a cat"', "a cat"),  # as R writes it
         ("csv", "file_name,text", '"Starry Night" by van Gogh', '"Starry Night" by van Gogh'),
+        ("csv", "file_name,text", ' "Starry Night" at dusk', '"Starry Night" at dusk'),
         ("csv", "file_name,text", '"a, ""b"", c" ', 'a, "b", c'),
     ],
 )
