@@ -20,15 +20,16 @@ FOLLOWED = (*NUMBERS, "prediction_type", "rescale_betas_zero_snr", "use_dynamic_
 
 
 def scheduler_of(plan: Plan) -> dict[str, Any]:
-    """Its config; empty if there is none. Raises WeightsError."""
+    """Its config, or the preset's for weights that come without one. Raises WeightsError."""
     if not (plan.saving.init_from and isinstance(plan.architecture, Denoiser)):
         return {}
     if plan.saving.init_from == (preset := find_family(plan.family).preset(plan.model)).published:
         return dict(preset.scheduler)  # which needs no network
     if isinstance(source := source_of(plan), SingleFile):
-        return {key: value for mark in source.others() for key, value in MARKS.get(mark, {}).items()}
+        marked = {key: value for mark in source.others() for key, value in MARKS.get(mark, {}).items()}
+        return {**preset.scheduler, **marked}
     file = Repository(plan.saving.init_from).file("scheduler", "scheduler_config.json")
-    config = json_object(file) if file else {}
+    config = json_object(file) if file else dict(preset.scheduler)
     if odd := [
         name
         for name in NUMBERS

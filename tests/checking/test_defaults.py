@@ -3,7 +3,9 @@
 import json
 import os
 
+import numpy
 import pytest
+from safetensors.numpy import save_file
 
 from tests.helpers import FAMILIES, call, dry_run, recipe_of
 from tests.inputs import chat, planned, refused, write_lines
@@ -44,6 +46,12 @@ def test_a_model_without_published_weights_is_not_fine_tuned(photos, line):
 def test_published_weights_imply_fine_tuning_and_its_rate():
     recipe = recipe_of("llm", "smollm2-135m", init_from="HuggingFaceTB/SmolLM2-135M")
     assert (recipe.tuning.finetune, recipe.optimizer.lr) == ("full", 2e-5)
+
+
+@pytest.mark.parametrize("name", ["", "flux1-dev.safetensors"])
+def test_weights_without_a_scheduler_have_the_published_shift(tmp_path, name):
+    save_file({"a": numpy.zeros(1)}, tmp_path / "flux1-dev.safetensors")
+    assert recipe_of("flux", "flux-dev", init_from=tmp_path / name).data.flow_shift == 3.16
 
 
 def test_a_projector_alone_has_the_rate_of_llavas_first_stage():

@@ -183,4 +183,4 @@ class _Chat:
 
 def _drops_a_thought(text: str, content: str) -> bool:
     thought, is_closed, _ = content.removeprefix("<think>").rpartition("</think>")
-    return bool(is_closed) and thought.strip() not in text
+    return bool(is_closed) and (is_closed not in text or thought.strip() not in text)
