@@ -133,7 +133,7 @@ def as_a_rank(run: Path) -> dict[str, float]:
     plan: Any = RunFolder(run).recipe()
     use_run_folder(run)
     started, is_text = time.process_time(), plan.family == "llm"
-    reader = TextSamples(plan, Vocabulary.of_bytes(plan.architecture)) if is_text else Media(plan)
+    reader = TextSamples(plan, Vocabulary.of_bytes(plan)) if is_text else Media(plan)
     samples = Selection(reader, Survey(reader, len(reader)), held_out=False)
     if is_text:
         packs, _ = stored_packs(samples, plan.data.seq_length)

@@ -17,7 +17,7 @@ from recipes.spec.family import family_names, find_family
 
 ROOT = Path(__file__).resolve().parents[1]
 SITE_PYTHON = (ROOT / ".venv").resolve() / "site" / "bin" / "python"
-OVERLAY = ROOT / "tests" / "fixtures" / "overlay-v1"  # the record of one, without its packages
+OVERLAY = ROOT / "tests" / "fixtures" / "overlay"  # the record of one with today's versions, without its packages
 H100_BYTES = 81_559 * 2**20  # as nvidia-smi reports it
 FAMILIES = [find_family(name) for name in family_names()]
 PRESETS = [(family.name, preset.name) for family in FAMILIES for preset in family.presets]

@@ -65,6 +65,13 @@ def write_text(folder):
     return path
 
 
+def reworded(path):
+    """A copy of the text or the conversations in which every sample differs, to be held out."""
+    copy = path.parents[1] / f"reworded-{path.name}"
+    copy.write_text(path.read_text().replace(" is ", " was ").replace("hello", "hi"))
+    return copy
+
+
 def write_tokenizer(folder):
     """One token for each byte, which stands in for a gated model's."""
     folder.mkdir(exist_ok=True)

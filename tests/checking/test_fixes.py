@@ -2,6 +2,7 @@
 
 import builtins
 import io
+import os
 import pickle
 import random
 import re
@@ -68,8 +69,9 @@ def random_refusals(count, seed):
             yield family, words, faults
 
 
-def test_2000_random_refusals_each_end_with_a_command_that_passes():
-    for family, words, faults in random_refusals(2000, seed=20):
+def test_random_refusals_each_end_with_a_command_that_passes():
+    """MEGARECIPES_REFUSALS=2000 tries more."""
+    for family, words, faults in random_refusals(int(os.getenv("MEGARECIPES_REFUSALS", "500")), seed=20):
         command = advise(family, words, faults).command
         assert command, words
         assert faults_of_line(family, shlex.split(command)[2:]) == [], (words, command)

@@ -22,9 +22,9 @@ from recipes.datasets.media import Media
 from recipes.datasets.selection import Selection
 from recipes.datasets.survey import Survey
 from recipes.datasets.text import samples
+from recipes.datasets.text.answers import Chats
 from recipes.datasets.text.documents import Documents
 from recipes.datasets.text.sequences import stored_packs
-from recipes.datasets.text.template import Template
 from recipes.datasets.text.vocabulary import Vocabulary
 from recipes.datasets.views import Without
 from recipes.files import text
@@ -274,8 +274,8 @@ def test_skimming_a_large_set_finds_all_that_tokenizing_each_chat_does(tmp_path,
     each = planned(line, path)
     monkeypatch.setattr(samples, "MOST_TOKENIZED", 10)
     monkeypatch.setattr("recipes.reading.text.MOST_TOKENIZED", 1)
-    calls, mark_up = Counter(), Template.mark_up
-    monkeypatch.setattr(Template, "mark_up", lambda *given: calls.update("n") or mark_up(*given))
+    calls, mark_up = Counter(), Chats.mark_up
+    monkeypatch.setattr(Chats, "mark_up", lambda *given: calls.update("n") or mark_up(*given))
     skimmed = planned(line, path)
     assert calls["n"] < len(odd) and each["data"]["left_out"] == 11 and each["data"]["truncated"] == 2
     for found in (each, skimmed):
@@ -291,7 +291,7 @@ def test_the_launch_measures_a_large_set_that_the_check_skimmed_and_packs_it_as_
     recipe = recipe_of("llm", data=path, seq_length=512, pack=True)
 
     def packed():
-        reader = samples.TextSamples(recipe, Vocabulary.of_bytes(recipe.architecture))
+        reader = samples.TextSamples(recipe, Vocabulary.of_bytes(recipe))
         return list(stored_packs(Selection(reader, Survey(reader, len(reader)), held_out=False), 512)[0])
 
     expected, each = packed(), planned("llm --seq-length 512 --pack --data", path)["data"]
@@ -314,7 +314,7 @@ def test_a_large_set_of_parquet_is_read_from_its_index_alone(tmp_path, monkeypat
     Documents(recipe.data)
     monkeypatch.setattr(samples, "MOST_TOKENIZED", 10)
     monkeypatch.setattr("recipes.datasets.formats.parquet._batches", lambda group: pytest.fail("it was unpacked"))
-    assert samples.TextSamples(recipe, Vocabulary.of_bytes(recipe.architecture)).goes_by_shape
+    assert samples.TextSamples(recipe, Vocabulary.of_bytes(recipe)).goes_by_shape
 
 
 def test_the_texts_that_a_template_looks_for_are_known():

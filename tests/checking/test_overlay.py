@@ -131,7 +131,7 @@ def test_an_overlay_is_made_inside_the_image(tmp_path, monkeypatch, program, fla
 def test_an_overlay_is_packed_under_its_name(tmp_path):
     assert call("overlay", OVERLAY, "--archive", tmp_path / "o.tar.xz").status == 0
     with tarfile.open(tmp_path / "o.tar.xz", "r:xz") as archive:
-        assert archive.getnames() == ["overlay-v1", "overlay-v1/overlay.json"]
+        assert archive.getnames() == ["overlay", "overlay/overlay.json"]
 
 
 @pytest.mark.parametrize("container", ["pyxis", "apptainer"])
@@ -148,6 +148,7 @@ def test_a_profiles_overlay_is_mounted_and_comes_after_the_runs_code(tmp_path, c
     [
         (f"--overlay {OVERLAY.parent}", "overlay", "is not an overlay"),
         (f"--overlay {OVERLAY.parent} -p P", "overlay", "is not an overlay"),
+        (f"--overlay {OVERLAY}-v1 -i image", "stack", "transformers 5.27.0 (found 4.57.6)"),
         (f"--overlay {OVERLAY} -p P", "overlay", "give --container-image"),
         (f"--overlay {OVERLAY} -i image --precision fp8", "stack", "needs Transformer Engine"),
         ("--overlay mine --host login", "slurm", "mine is relative"),

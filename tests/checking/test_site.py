@@ -170,9 +170,11 @@ def test_tcp_between_nodes_is_foretold_and_damaged_findings_are_forgotten(tmp_pa
     replace(SOUND, network="Socket").remember(Cluster(container_image="image"), Launch())
     assert ["over TCP" in dry_run(f"flux -i image --num-gpus {count}").stderr for count in (8, 16)] == [False, True]
     (file,) = tmp_path.rglob("*.json")
-    assert file.read_text() == (OVERLAY.parent / "findings-v2.json").read_text()
-    shutil.copy(OVERLAY.parent / "findings-v1.json", file)
-    assert Findings.remembered(Cluster(container_image="image"), Launch()) == replace(SOUND, network="Socket")
+    earlier = replace(SOUND, network="Socket", stack=Overlay.open(OVERLAY.with_name("overlay-v1")).stack)
+    for version in (1, 2):
+        shutil.copy(OVERLAY.with_name(f"findings-v{version}.json"), file)
+        found = Findings.remembered(Cluster(container_image="image"), Launch())
+        assert replace(found, lacking=tuple(found.lacking)) == earlier
     file.write_text("[")
     assert dry_run("flux -i image --num-gpus 16").json["warnings"] == []
 

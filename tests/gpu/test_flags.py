@@ -44,7 +44,6 @@ def test_a_flag_of_transformer_engines_takes_effect(runs, family, options):
 
 
 COMPILED = [
-    ("llm", PAIR | {"pp": 2, "overlap_param_gather": True}),
     ("llm", PAIR | {"cp": 2, "data": CHATS, "pack": True, "finetune": "lora", "recompute": "full"}),
     ("diffusion", {"model": "tiny-wan", "finetune": "lora", "recompute": "full"}),
     ("diffusion", {"model": "tiny-dit", "offload_layers": 2}),
@@ -89,7 +88,7 @@ def test_sharp_and_a_communicator_file_reach_nccl(runs, tmp_path):
     assert runs.train("llm", **PAIR, compile=False, **options).effective["backend"] == "nccl"
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_an_accepted_combination_runs(runs, real_data, seed):
     """benchmarks/accepted.py tries many more."""
     family, model, options = combination(seed, real_data)

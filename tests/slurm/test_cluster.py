@@ -15,6 +15,7 @@ from tests.helpers import ROOT, call, recipe_of, script
 from tests.inputs import chat, write_lines
 from tests.launching.test_failures import wait_until
 from tests.ranks import trained
+from tests.real_data import reworded
 from tests.slurm.conftest import SSH_PORT
 
 TOKEN, KEY = "hf_not0a0real0token", "0not0a0real0key"
@@ -101,7 +102,7 @@ def test_submission_through_ssh_from_a_profile(cluster, text, tmp_path):
     assert cluster.megarecipes(*flags, "--port", SSH_PORT + 1).rules == ["ssh"]
     assert cluster.megarecipes(*flags, "-hf", TOKEN).rules == ["secret"]
 
-    watched = ["--val-data", text, "--val-every", 4, "--sample-prompt", "it's $(this)", "--sample-steps", 2]
+    watched = ["--val-data", reworded(text), "--val-every", 4, "--sample-prompt", "it's $(this)", "--sample-steps", 2]
     outcome = cluster.megarecipes(*flags, "--data", text, *watched, HF_TOKEN=TOKEN)
     assert (outcome.status, outcome.json["state"]) == (0, "succeeded"), outcome.stderr
     assert outcome.json["losses"] == pytest.approx(trained(recipe_of("llm", data=text, max_steps=4, num_gpus=1)).losses)

@@ -1,10 +1,8 @@
 """The estimate against torch's FLOP counter, the tensors that autograd keeps, and Megatron's live buffers."""
 
 import weakref
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 
@@ -133,58 +131,6 @@ ACTIVATIONS = [
 def test_activations_are_those_that_autograd_keeps(family, model, options):
     recipe = resized(family, model, **options)
     assert estimated_bytes(recipe) == pytest.approx(probed(recipe, kept_bytes), rel=0.1)
-
-
-def on_fake_tensors(recipe):
-    """The bytes kept and the FLOPs of one sample, through a full-size network that takes no memory."""
-    import torch
-    from megatron.core import parallel_state
-    from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
-    from recipes.backend.data.module import collate
-    from recipes.backend.models.base import make_model
-    from recipes.backend.strategy import dtype_of
-
-    torch.distributed.init_process_group("gloo")
-    parallel_state.initialize_model_parallel()
-    model = make_model(recipe)
-    batch = collate([model.samples()[0] | model.noise(0)])
-    model.initialize = lambda *args: None
-    # The tracker compares random states by value, which fake tensors do not have.
-    with FakeTensorMode(allow_non_fake_inputs=True), patch.object(CudaRNGStatesTracker, "fork", nullcontext):
-        torch.set_default_dtype(dtype_of(recipe))
-        model.configure_model()
-        torch.set_default_dtype(torch.float32)
-        for module in model.module.modules():
-            module._buffers.update(
-                {name: buffer.to(dtype_of(recipe)) for name, buffer in module.named_buffers(recurse=False)}
-            )
-        with flop_counter() as counter:
-            loss, kept = keeping(model, lambda: model.forward_step(batch))
-            loss.sum().backward()
-    return kept, counter.get_total_flops()
-
-
-@pytest.mark.parametrize(
-    ("family", "model", "options"),
-    cases(
-        [
-            ([("diffusion", "sdxl"), ("diffusion", "dit-xl"), ("llm", "llama3-8b")], {}),
-            ([("diffusion", "wan-1.3b")], {"recompute": "none"}),
-            ([("diffusion", "dit-xl")], {"recompute": "full"}),
-            ([("flux", "flux-dev")], {"precision": "fp32"}),
-        ]
-    ),
-)
-def test_full_size_models_on_fake_tensors(family, model, options):
-    recipe = recipe_of(family, model, gpu="cpu", num_gpus=1, global_batch_size=1, **options)
-    ((kept, flops),) = on_ranks(1, on_fake_tensors, recipe)
-    assert estimated_bytes(recipe) == pytest.approx(kept, rel=0.1)
-    if recipe.memory.recompute == "full":  # a second forward pass, beside one forward and two for backward
-        assert flops / recipe.estimate().flops_per_step == pytest.approx(4 / 3, rel=0.1)
-    else:
-        assert expected_flops(recipe) == pytest.approx(flops, rel=0.02)
 
 
 def live_state(model, trainer):

@@ -106,7 +106,7 @@ def test_flux_agrees_for_twenty_steps(photos, layout):
     assert_same_training(run, trained(recipe_of("flux", data=photos, **TWENTY, num_gpus=1)))
 
 
-@pytest.mark.parametrize(("family", "model"), TWINS)
+@pytest.mark.parametrize(("family", "model"), [*LANGUAGE, WAN, DIT])  # tests/gpu trains the larger two in bf16
 def test_bf16_stays_close_to_fp32(real_data, family, model):
     shared = {"data": real_data(family, model), **(TWENTY if family == "flux" else {"max_steps": 3})}
     run = trained(recipe_of(family, model, **shared, precision="bf16", fsdp_double_buffer=True))

@@ -42,7 +42,7 @@ VALUES = {"gpu": "gb200", "gpus_per_node": 4, "frames": 9, "min_lr": 1e-5, "free
 VALUES |= {"profile_steps": "2-3", "profile_ranks": "1"}
 VALUES |= {"ema": 0.9, "lora_dropout": 0.1, "adam_beta1": 0.8, "adam_beta2": 0.9, "lr_schedule": "linear"}
 VALUES |= {"data_encoding": "cp1252", "pack": True, "val_fraction": 0.5}
-VALUES |= {"warmup_ratio": 0.5, "max_tokens": 10**6}
+VALUES |= {"lora_tokens": "1", "warmup_ratio": 0.5, "max_tokens": 10**6}
 VALUES |= {"sample_prompt": "a cat", "per_device_batch_size": 3}
 VALUES["finetune"] = "lora"  # "full" changes defaults that twins pin, so it has a test of its own
 # These two decide whether a plan is refused, and test_rules.py shows that they do.

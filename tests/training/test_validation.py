@@ -12,6 +12,7 @@ from recipes.stored.checkpoints import checkpoints_of
 from tests.helpers import call, recipe_of
 from tests.inputs import chat, write_lines
 from tests.ranks import on_ranks, trained, trained_in
+from tests.real_data import reworded
 from tests.training.published import seeded_model
 from tests.training.test_layouts import DIT, FLUX, LANGUAGE, WAN, cases
 
@@ -35,7 +36,7 @@ def validation_of(run):
 def test_a_layout_validates_as_one_rank_does_and_trains_as_without(real_data, family, model, layout):
     """Five chats, or three images, do not divide among two ranks."""
     data = real_data(family, model)
-    held_out = {"val_fraction": 0.75} if family in ("flux", "diffusion") else {"val_data": data}
+    held_out = {"val_fraction": 0.75} if family in ("flux", "diffusion") else {"val_data": reworded(data)}
     run, alone = (
         trained(recipe_of(family, model, data=data, **SHORT, **held_out, val_every=2, **each))
         for each in (layout, {"num_gpus": 1})
