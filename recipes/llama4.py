@@ -30,6 +30,13 @@ def patch_weights(plan: Plan[Llama4, TextOrConversations]) -> Findings:
         yield "--overlap-param-gather could train the vision tower on stale weights", use(overlap_param_gather=False)
 
 
+@rule_for(Llama4)
+def tiles(plan: Plan[Llama4, TextOrConversations]) -> Findings:
+    """Only the images of --data are cut into tiles."""
+    if plan.was_given("max_tiles") and not (plan.data.path and plan.architecture.vision):
+        yield "--max-tiles has no effect without images in --data", "drop --max-tiles", "data"
+
+
 def vit(layers: int, hidden: int, heads: int) -> Stack:
     return Stack(layers, hidden, 4 * hidden, heads, heads, gated=False, bias=True, layer_norm=True)
 

@@ -133,6 +133,7 @@ class CaptionedClipsKeywords(CaptionedKeywords, total=False):
 class TextKeywords(DataKeywords, total=False):
     seq_length: int | None
     tokenizer: str | PathLike[str] | None
+    added_tokens: int | None
     hf_tokenizer: bool | None
     pack: bool | None
     pad_to_length: bool | None
@@ -147,6 +148,7 @@ class ConversationsKeywords(TextKeywords, total=False):
 
 class TextOrConversationsKeywords(ConversationsKeywords, total=False):
     text_only: bool | None
+    max_tiles: int | None
 
 
 class SizedImagesKeywords(ConversationsKeywords, total=False):

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from math import prod
 from typing import Any
 
@@ -106,7 +106,9 @@ def _tensor_faults(plan: Plan, source: Source) -> Findings:
     if quantized := [key for key, entry in tensors.items() if entry.dtype not in FLOATS]:
         yield f"--init-from {name} has quantized {some(quantized, most=3)}", "name the model in bf16, fp16 or fp32"
     seeded = [group for group in plan.architecture.groups if group.tower == "projector" and plan.saving.init_vision]
-    wanted = plan.architecture.parameters + source.published.spare - sum(group.parameters for group in seeded)
+    model: Any = plan.architecture
+    model = replace(model, vocabulary=model.vocabulary - source.added_tokens) if source.added_tokens else model
+    wanted = model.parameters + source.published.spare - sum(group.parameters for group in seeded)
     count = sum(prod(entry.shape) for entry in tensors.values())
     if count < wanted or (count > wanted and own_config(source.published, source.config) is source.config):
         problem = "lacks tensors" if count < wanted else "has unexpected tensors"

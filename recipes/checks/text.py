@@ -6,13 +6,11 @@ from math import prod
 from recipes.checks.registry import nearest_multiples, rule_for
 from recipes.checks.samples import findings_in_data, has_samples
 from recipes.files.paths import is_hub_id
-from recipes.models.transformer import Language, LanguagePlan, length_factors
+from recipes.models.transformer import LEAST_TEXT_TOKENS, Language, LanguagePlan, length_factors
 from recipes.spec.data import FIXED_LENGTH, Conversations, Text
 from recipes.spec.faults import Findings
 from recipes.spec.options import as_typed
 from recipes.spec.plan import Plan
-
-LEAST_TEXT_TOKENS = 64  # room for the chat markup, a short question and an answer
 
 
 @rule_for(Text)
@@ -41,6 +39,7 @@ def sequence_room(plan: LanguagePlan) -> Findings:
             f"--seq-length {-(-least // step) * step}",
             "seq_length",
             "max_image_tokens",
+            "max_tiles",
         )
 
 

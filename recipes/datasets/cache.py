@@ -15,7 +15,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
-from recipes.datasets.formats import require_crc32c, safetensors, tfrecord
+from recipes.datasets.formats import require_tfrecord, safetensors, tfrecord
 from recipes.datasets.index.stamps import digest_of
 from recipes.datasets.records import Record, RecordSource
 from recipes.files.paths import visible_files
@@ -224,7 +224,7 @@ class Cache(RecordSource):
             message = f"{folder} is unfinished; of {self.manifest.shards:,} shards, it lacks {some(missing)}"
             raise refusal("cache", message, "run the same `megarecipes prepare` again")
         if self.manifest.format == "tfrecord":
-            require_crc32c()
+            require_tfrecord()
         self.files = [folder / name for name in (MANIFEST, *map(self.manifest.name, range(self.manifest.shards)))]
 
     @cached_property

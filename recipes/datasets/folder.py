@@ -15,7 +15,7 @@ from recipes.datasets.fields import Fields
 from recipes.datasets.files import Flaw
 from recipes.datasets.formats import in_listed_order, splits_note
 from recipes.datasets.index.file import Writer
-from recipes.datasets.index.progress import Progress
+from recipes.datasets.index.progress import progress_bar
 from recipes.datasets.index.scratch import key_of, path_of, scratch
 from recipes.datasets.index.stamps import Stamp, folders_below, suffix_of
 from recipes.datasets.index.store import stored
@@ -115,7 +115,7 @@ class _Listing:
 
     def write(self, writer: Writer) -> dict[str, Any]:
         with (
-            Progress(f"listing {self.folder}", None, "files") as self.progress,
+            progress_bar(f"listing {self.folder}", None, "files") as self.progress,
             scratch(
                 "media (file BLOB PRIMARY KEY) WITHOUT ROWID",
                 "captions (stem BLOB, rank INT, file BLOB, PRIMARY KEY (stem, rank, file)) WITHOUT ROWID",
@@ -155,7 +155,7 @@ class _Listing:
                     database.execute("INSERT INTO captions VALUES (?, ?, ?)", row)
                 elif name.lower() in TABLES:
                     self.tables.append(Path(path))
-                self.progress.add(1)
+                self.progress.update(1)
         self.tables.sort(key=in_listed_order)
         in_folder = Counter(table.parent for table in self.tables)
         if twice := [str(table) for table in self.tables if in_folder[table.parent] > 1]:
@@ -187,7 +187,7 @@ class _Listing:
                 blob = self._blob(database, {"file": str(file)}, fields)
                 entry = key_of(file), number, key_of(os.path.abspath(file)), blob
                 database.execute("INSERT INTO listed VALUES (?, ?, ?, ?)", entry)
-            self.progress.add(1)
+            self.progress.update(1)
         query = "SELECT record, file FROM listed WHERE file NOT IN held_out ORDER BY file, number"
         for record, file in database.execute(query):
             if subset := self.subsets.of(os.path.dirname(path_of(file))) if self.subsets.file else Subset():
@@ -215,7 +215,7 @@ class _Listing:
                 yield self._blob(database, {"file": path, "caption_file": path_of(caption[0])}, fields), subset
             elif subset.caption or self.data.trigger or suffix_of(path) in USUAL_SUFFIXES:  # and not an icon
                 yield self._blob(database, {"file": path}, fields | {CLASS_NAME: subset.caption}), subset
-            self.progress.add(1)
+            self.progress.update(1)
 
     def _blob(self, database: "Connection", paths: dict[str, str], fields: dict[str, Any]) -> bytes:
         query, stem = "SELECT file FROM masks WHERE stem = ?", key_of(os.path.splitext(paths["file"])[0])

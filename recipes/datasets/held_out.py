@@ -8,7 +8,7 @@ from typing import Any
 
 from recipes.datasets.index.file import Index, Writer
 from recipes.datasets.index.parallel import chunks, on_all_cores
-from recipes.datasets.index.progress import Progress
+from recipes.datasets.index.progress import progress_bar
 from recipes.datasets.index.store import stored
 from recipes.datasets.order import index_at
 from recipes.datasets.reader import Reader
@@ -81,10 +81,10 @@ def _keys(reader: Reader) -> Index:
 
     def write(writer: Writer) -> dict[str, Any]:
         keys, count = writer.column("keys"), reader.records.distinct
-        with Progress("looking for copies of held-out samples", count, "samples") as progress:
+        with progress_bar("looking for copies of held-out samples", count, "samples") as progress:
             for found in on_all_cores(lambda indices: list(map(key, indices)), chunks(range(count), AT_ONCE)):
                 keys.extend(found)
-                progress.add(len(found))
+                progress.update(len(found))
         return {}
 
     return stored("keys", (reader.data.path, type(reader.data).__name__), reader.records.state, write)

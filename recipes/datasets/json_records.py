@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from recipes.datasets.files import Flaw, lower_keys
 from recipes.datasets.index.file import Writer
-from recipes.datasets.index.progress import Progress
+from recipes.datasets.index.progress import progress_bar
 from recipes.datasets.index.stamps import digest_of
 from recipes.datasets.index.store import stored
 from recipes.datasets.records import Record, RecordSource, unreadable
@@ -100,8 +100,10 @@ class JsonRecords(RecordSource):
                 yield flaw
 
     def _bytes(self, start: int, size: int) -> bytes:
+        if self.is_copied:
+            return bytes(self.index.blobs().content[start : start + size])
         try:
-            return self.index.read(start, start + size) if self.is_copied else os.pread(self.descriptor, size, start)
+            return os.pread(self.descriptor, size, start)
         except OSError as error:
             raise unreadable(self.path, error) from None
 
@@ -116,11 +118,11 @@ class JsonRecords(RecordSource):
 
         def pieces() -> Iterator[bytes]:
             total = None if self.is_copied else self.path.stat().st_size
-            with Progress(f"finding the records of {self.path.name}", total, "bytes") as progress:
+            with progress_bar(f"finding the records of {self.path.name}", total, "bytes") as progress:
                 for piece in _pieces(self.path, self.data):
                     if self.is_copied:
                         writer.add_blob(piece)
-                    progress.add(len(piece))
+                    progress.update(len(piece))
                     yield piece
 
         count = 0

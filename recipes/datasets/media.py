@@ -111,8 +111,9 @@ class Media(Reader):
         return self._read(index)[0]
 
     def content(self, index: int) -> list[bytes]:
-        """Its image or clip, whatever the caption. Stored features are too large to be compared."""
-        return [] if self.data.encoded or not isinstance(sample := self[index], Raw) else [start_of(sample.file)]
+        """Its image or clip, or their latents, whatever the caption."""
+        sample = self[index]
+        return [start_of(sample.file) if isinstance(sample, Raw) else bytes(sample["latents"].data)]
 
     def of_val_data(self) -> "Media":
         return Media(validation_plan(self.plan))

@@ -8,7 +8,7 @@ from typing import Any
 from recipes.datasets.files import Flaw
 from recipes.datasets.index.file import Writer
 from recipes.datasets.index.parallel import chunks, on_all_cores
-from recipes.datasets.index.progress import Progress
+from recipes.datasets.index.progress import progress_bar
 from recipes.datasets.index.store import stored
 from recipes.datasets.records import Record, RecordSource
 
@@ -48,11 +48,11 @@ class WithParts(RecordSource):
 
     def _write(self, writer: Writer) -> dict[str, Any]:
         originals, numbers = writer.column("originals"), writer.column("numbers")
-        with Progress("counting the samples of each record", len(self.records), "records") as progress:
+        with progress_bar("counting the samples of each record", len(self.records), "records") as progress:
             for found in on_all_cores(self._further_parts, chunks(range(len(self.records)), AT_ONCE)):
                 originals.extend(index for index, _ in found)
                 numbers.extend(number for _, number in found)
-                progress.add(AT_ONCE)
+                progress.update(AT_ONCE)
         return {}
 
     def _further_parts(self, indices: list[int]) -> list[tuple[int, int]]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from recipes.datasets.files import Flaw
 from recipes.datasets.index.file import Writer
 from recipes.datasets.index.parallel import on_all_cores
-from recipes.datasets.index.progress import Progress
+from recipes.datasets.index.progress import progress_bar
 from recipes.datasets.index.stamps import Stamp, digest_of
 from recipes.datasets.index.store import stored
 
@@ -145,7 +145,7 @@ class Scanned(RecordSource):
         suspects, failed = writer.column("suspects"), False
         with (
             tempfile.TemporaryDirectory(dir=writer.folder, prefix=".") as folder,
-            Progress("finding the records of --data", len(self.shards), "shards") as progress,
+            progress_bar("finding the records of --data", len(self.shards), "shards") as progress,
         ):
             scans = on_all_cores(
                 lambda number: self._scan_to(Path(folder, str(number)), number), range(len(self.shards))
@@ -159,7 +159,7 @@ class Scanned(RecordSource):
                     suspects.append(writer.blobs)
                     writer.add_blob(json.dumps([None, flaw.parts]).encode())
                     failed |= flaw.parts[1] == UNREADABLE
-                progress.add(1)
+                progress.update(1)
         return {"failed": failed}  # then the next command tries again
 
     def _scan_to(self, listing: Path, number: int) -> tuple[Path, Flaw | None]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from recipes.datasets.files import Flaw
 from recipes.datasets.index.file import Index, Writer
 from recipes.datasets.index.parallel import chunks, on_all_cores
-from recipes.datasets.index.progress import Progress
+from recipes.datasets.index.progress import progress_bar
 from recipes.datasets.index.scratch import key_of, path_of, scratch
 from recipes.datasets.index.stamps import files_below, state_of, suffix_of
 from recipes.datasets.index.store import stamp_of, stored
@@ -177,9 +177,9 @@ class Survey:
 
     def _shares(self, indices: Iterable[int], total: int) -> Iterator[Share]:
         parts = chunks(indices, self.reader.at_once)
-        with Progress(f"checking {self.reader.data.path}", total, "samples") as progress:
+        with progress_bar(f"checking {self.reader.data.path}", total, "samples") as progress:
             for share in on_all_cores(partial(_examined, self.reader), parts):
-                progress.add(len(share.bad) + len(share.sizes))
+                progress.update(len(share.bad) + len(share.sizes))
                 yield share
 
 

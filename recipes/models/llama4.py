@@ -2,14 +2,26 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, ClassVar, Self
 
-from recipes.models.transformer import FREE_KEYS, PATCH, Chat, Language, Stack, held_tokens, two_layers
+from recipes.models.transformer import (
+    FREE_KEYS,
+    LEAST_TEXT_TOKENS,
+    PATCH,
+    Chat,
+    Grid,
+    Language,
+    Stack,
+    held_tokens,
+    two_layers,
+)
 from recipes.spec.architecture import Published, Weights, indivisible
 from recipes.spec.data import TextOrConversations
 from recipes.spec.work import Work
 
 ATTENTION_CHUNK = 8192
+NEXT_TILE, END_OF_ROW = "<|tile_x_separator|>", "<|tile_y_separator|>"
 # The temperature of attention rises only at the end of a chunk.
 OWN_FREE_KEYS = {"attn_temperature_tuning", "attn_scale", "output_router_logits", "vision_feature_layer"}
 
@@ -30,11 +42,17 @@ class Llama4(Language):
         "<|header_start|>{role}<|header_end|>\n\n",
         "<|eot|>",
         image=("<|image_start|><|image|>", "<|patch|>", "<|image_end|>"),
+        more=(NEXT_TILE, END_OF_ROW),
     )
     init_std = 0.01
 
     def for_data(self, data: TextOrConversations) -> Self:
-        return replace(self, vision=None) if data.text_only else self
+        return replace(super().for_data(data), vision=None if data.text_only else self.vision)
+
+    def implications(self, settings: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:
+        if self.vision and settings["data"]:  # the whole image takes the room of one more tile
+            room = (settings["seq_length"] - LEAST_TEXT_TOKENS) // self.tile_side**2 - 1
+            yield "max_tiles", max(min(settings["max_tiles"], room), 1), "--seq-length"
 
     def published(self) -> Published:
         backend, size = "recipes.backend.published.llama4", self.adapter_size
@@ -88,8 +106,31 @@ class Llama4(Language):
             yield from self.vision.vision_flaws(4, gated=False)
             yield from indivisible("image_size", self.image_size, "two patches", 2 * PATCH)
 
-    def most_image_tokens(self, data: Any = None) -> int:
-        return (self.image_size // PATCH // 2) ** 2  # pixel shuffle joins 2 x 2 patches
+    @property
+    def tile_side(self) -> int:
+        """In tokens. Pixel shuffle joins 2 x 2 patches."""
+        return self.image_size // PATCH // 2
+
+    def most_image_tokens(self, data: TextOrConversations) -> int:
+        """A synthetic image is one tile."""
+        return self.tile_side**2 * (data.max_tiles + 1 if data.path and data.max_tiles > 1 else 1)
+
+    def image_grid(self, data: TextOrConversations, height: int, width: int) -> Grid:
+        """As transformers' processor chooses: the fewest tiles that hold the image, or those that shrink it least."""
+
+        def loss(tiles: tuple[int, int]) -> tuple[int, int]:
+            scale = self.image_size * min(tiles[0] * width, tiles[1] * height)  # times the image's area
+            return max(height * width - scale, 0), prod(tiles)
+
+        most = data.max_tiles
+        tiles = min(((rows, n) for rows in range(1, most + 1) for n in range(1, most // rows + 1)), key=loss)
+        return Grid(self.tile_side, self.tile_side, prod(tiles) + (tiles != (1, 1)), tiles=tiles)
+
+    def image_markup(self, grid: Grid) -> list[str | int]:
+        rows, columns = grid.tiles if grid.slices > 1 else (0, 0)
+        tile = grid.rows * grid.columns
+        row: list[str | int] = [*(tile, NEXT_TILE) * (columns - 1), tile, END_OF_ROW]
+        return ["<|image_start|>", *row * rows, "<|image|>", tile, "<|image_end|>"]
 
     def vision_weights(self, vision: Stack) -> Iterator[Weights]:
         rows = (self.image_size // PATCH) ** 2 + 2  # the positions, with the class token's, and the class token
@@ -112,12 +153,13 @@ class Llama4(Language):
         )
 
     def count_vision_work(self, vision: Stack, data: Any, work: Mapping[str, Work]) -> None:
-        tokens, size, tp = self.most_image_tokens(), self.adapter_size, work["adapter"].layout.tp
-        patches = 4 * tokens
-        work["patch embeddings"].linear(patches, 3 * PATCH**2, vision.hidden / tp, on_data=True)
-        vision.normalize(work["patch embeddings"], 2 * (patches + 1))
-        vision.attend(work["vision blocks"], patches + 1, patches + 1)
-        vision.mlp(work["vision blocks"], patches + 1, copies=1)
+        tokens, size, tp = self.most_image_tokens(data), self.adapter_size, work["adapter"].layout.tp
+        keys = 4 * self.tile_side**2 + 1  # a tile's patches, and its class token
+        patches = tokens // self.tile_side**2 * keys
+        work["patch embeddings"].linear(4 * tokens, 3 * PATCH**2, vision.hidden / tp, on_data=True)
+        vision.normalize(work["patch embeddings"], 2 * patches)
+        vision.attend(work["vision blocks"], patches, keys)
+        vision.mlp(work["vision blocks"], patches, copies=1)
         two_layers(work["adapter"], tokens, 4 * vision.hidden, size, size)
         work["adapter"].keep(tokens * size)
         work["projector"].linear(tokens, size, self.text.hidden / tp)

@@ -15,6 +15,7 @@ from recipes.spec.work import Work
 PATCH = 14  # pixels on a side, in every vision tower
 FP8_BLOCK = 128  # the side of a block under --fp8-recipe ss
 ROUND_LENGTH = 16  # matrix products are fastest with multiples of it
+LEAST_TEXT_TOKENS = 64  # room for the chat markup, a short question and an answer
 HIDDEN = "the hidden size"
 # A decoder's keys whose values are free. The rotary settings are taken over as they are.
 FREE_KEYS = frozenset({"rope_theta", "rope_scaling", "max_position_embeddings", "initializer_range", "use_cache"})
@@ -148,12 +149,13 @@ class Chat:
 
 
 class Grid(NamedTuple):
-    """The tokens of an image, or of a clip in slices of time."""
+    """The tokens of an image, or of each of its slices: those of a clip in time, or an image's tiles."""
 
     rows: int
     columns: int
     slices: int = 1
     seconds: int = 0  # from one slice to the next
+    tiles: tuple[int, int] = (1, 1)  # rows and columns of them
 
     @property
     def tokens(self) -> int:
@@ -181,6 +183,9 @@ class Language(Architecture):
     frames_in_a_slice: ClassVar[int] = 0  # of a clip; none if it takes no clips
     coordinates: ClassVar[str | None] = None  # a pattern of the answers that point at an image's pixels
 
+    def for_data(self, data: Any) -> Self:
+        return replace(self, vocabulary=self.vocabulary + data.added_tokens)
+
     def vision_weights(self, vision: Stack) -> Iterator[Weights]:
         """The parameters of the towers "vision" and "projector"."""
         raise NotImplementedError
@@ -207,6 +212,11 @@ class Language(Architecture):
     def image_grid(self, data: Any, height: int, width: int) -> Grid:
         side = isqrt(self.most_image_tokens(data))
         return Grid(side, side)
+
+    def image_markup(self, grid: Grid) -> list[str | int]:
+        """What stands for an image among the tokens: special tokens, and counts of placeholders."""
+        opening, _, closing = self.chat.image or ("", "", "")
+        return [opening, grid.tokens, closing]
 
     def clip_grid(self, data: Any, height: int, width: int, seconds: float) -> Grid:
         raise NotImplementedError

@@ -11,7 +11,7 @@ from typing import Any
 from recipes.datasets.folder import Folder
 from recipes.datasets.index.file import Writer
 from recipes.datasets.index.parallel import chunks, on_all_cores
-from recipes.datasets.index.progress import Progress
+from recipes.datasets.index.progress import progress_bar
 from recipes.datasets.index.stamps import digest_of
 from recipes.datasets.index.store import stored
 from recipes.datasets.indexed import token_prefix
@@ -66,11 +66,11 @@ def _taken(files: Files) -> dict[str, Any]:
     for path in filter(os.path.isfile, files()):
         count, total = count + 1, total + os.path.getsize(path)
     share = total if total <= WHOLE_BYTES else max(WHOLE_BYTES // count, 2)
-    with Progress("taking the fingerprint of --data", count, "files") as progress:
+    with progress_bar("taking the fingerprint of --data", count, "files") as progress:
         parts = chunks(filter(os.path.isfile, files()), FILES_AT_ONCE)
         for digests in on_all_cores(lambda paths: [_of_file(path, share) for path in paths], parts):
             digest.update(b"".join(digests))
-            progress.add(len(digests))
+            progress.update(len(digests))
     return {"files": state, "fingerprint": digest.hexdigest() if count else None}
 
 

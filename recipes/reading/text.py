@@ -1,9 +1,11 @@
 """Reads the data of a language model, and works out what a run makes of it."""
 
+from array import array
 from collections.abc import Callable
 from importlib.util import find_spec
 from itertools import islice
 from math import ceil
+from pathlib import Path
 from statistics import mean
 from typing import TYPE_CHECKING
 
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
 MOST_FOLLOWED = 8192  # samples of a run, to find its padding
 MOST_TOKENIZED = 1000  # documents of plain text, or skimmed chats, to find their tokens
+COMPARED_TOKENS = 4096  # more than two documents have in common by chance
 MUCH_PADDING = 0.3
 CONVERSATIONS = 'give LLaVA\'s JSON: records with "image" and "conversations"'
 
@@ -85,6 +88,11 @@ def _of_token_file(plan: LanguagePlan, prefix: str) -> Summary:
                 f"{prefix}.bin has tokens from {min(tokens)} to {max(tokens)}, and the vocabulary has {vocabulary}"
             )
             found.append((message, "tokenize the text with this model's tokenizer"))
+        if data.val_data and (other := token_prefix(Path(data.val_data))) and _starts_within(other, tokens):
+            message = (
+                f"--val-data is a copy of {prefix}.bin or of a part of it, and what is held out is never trained on"
+            )
+            found.append((message, "give other tokens in --val-data, or --val-fraction in its place"))
     except DataError as error:
         found.append((str(error), "make the .bin and .idx again with Megatron's preprocess_data.py"))
     refuse(found)
@@ -93,6 +101,12 @@ def _of_token_file(plan: LanguagePlan, prefix: str) -> Summary:
     count, held = (-(-each // data.seq_length) for each in (trained, file.count - trained))
     shapes = [f"{trained:,} tokens, in sequences of {data.seq_length:,}"]
     return Summary(count, 0, True, held, count, padding_fraction=0.0, truncated=0, shapes=shapes, is_stream=True)
+
+
+def _starts_within(prefix: str, tokens: array) -> bool:
+    """Whether the start of a token file is among these tokens."""
+    start = read_token_file(prefix).first_tokens()[:COMPARED_TOKENS]
+    return array("q", start).tobytes() in array("q", tokens).tobytes()
 
 
 def vocabulary_of(plan: LanguagePlan) -> tuple["Vocabulary | None", list[Finding]]:

@@ -25,6 +25,8 @@ def implied_by_adapter(plan: Plan) -> Implied:
     }
     if tokens := sorted({token for ids in adapter.token_ids.values() for token in ids}):
         found["lora_tokens"] = tuple(map(str, tokens))
+    if adapter.whole:
+        found["freeze"] = tuple(tower for tower in plan.tuning.freeze if tower != "projector")
     if type(dropout := adapter.config.get("lora_dropout")) is float and 0 < dropout < 1:
         found["lora_dropout"] = dropout
     return {name: (value, "--init-adapter") for name, value in found.items()}

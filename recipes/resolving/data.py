@@ -4,8 +4,9 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recipes.datasets.cache import is_cache, read_manifest
 from recipes.datasets.hub import fetched
@@ -15,15 +16,19 @@ from recipes.datasets.summary import Summary
 from recipes.datasets.text.documents import holds_plain_text
 from recipes.files.memo import remembered
 from recipes.files.paths import is_hub_id
+from recipes.files.text import DataError
 from recipes.reading import summarize
 from recipes.reading.text import vocabulary_of
 from recipes.resolving.earlier import Implied
 from recipes.spec.data import FIXED_LENGTH, Captioned, Data, Text, TextOrConversations, weighted
-from recipes.spec.faults import RecipeError
+from recipes.spec.faults import RecipeError, some
 from recipes.spec.options import make_part
 from recipes.spec.plan import Plan
 from recipes.stored.hub import Repository, cache_folder, may_fetch
 from recipes.stored.weights import WeightsError
+
+if TYPE_CHECKING:
+    from recipes.datasets.text.vocabulary import Vocabulary
 
 FILE_NAME = re.compile(r"\.(jsonl?|txt|csv|tar|parquet|arrow|tfrec\w*|bin|idx|toml)$", re.IGNORECASE)
 
@@ -76,8 +81,25 @@ def measured(plan: Plan, exact: bool = False) -> dict[str, int | None]:
     return remembered(("measured", plan.data.path, exact), read)
 
 
-def implied_by_chat_marks(plan: Plan[Any, Any]) -> Implied:
-    """A model never learned the marks of a template that is not its own, and adapters alone cannot learn them."""
+def implied_by_added_tokens(plan: Plan[Any, Any]) -> Implied:
+    def read() -> int:
+        fetch_tokenizer(plan)
+        with contextlib.suppress(WeightsError, DataError, ImportError):  # the rules say why
+            from recipes.datasets.text.vocabulary import read_tokenizer, rows_to_add
+
+            folder = Repository(plan.data.tokenizer, fetches=False).tokenizer()
+            return rows_to_add(read_tokenizer(folder / "tokenizer.json"), plan.architecture.vocabulary)
+        return 0
+
+    data = plan.data
+    if not (isinstance(data, Text) and data.tokenizer and (plan.was_given("tokenizer") or plan.was_given("init_from"))):
+        return {}
+    rows = remembered(("added tokens", data.tokenizer, plan.architecture.vocabulary), read)
+    return {"added_tokens": (rows, "the tokenizer's added tokens")} if rows else {}
+
+
+def implied_by_unlearned_tokens(plan: Plan[Any, Any]) -> Implied:
+    """Adapters alone cannot learn a token that the model has never seen, such as the marks of another template."""
     data = plan.data
     if not isinstance(data, Text) or "language" in plan.tuning.freeze or not data.tokenizer:
         return {}
@@ -85,13 +107,22 @@ def implied_by_chat_marks(plan: Plan[Any, Any]) -> Implied:
     def read() -> dict[int, str]:
         fetch_tokenizer(plan)
         with contextlib.suppress(RecipeError):  # the rules say why
-            vocabulary = vocabulary_of(plan)[0] if holds_plain_text(data) is False else None
-            return vocabulary.new_marks() if vocabulary else {}
+            if vocabulary := vocabulary_of(plan)[0]:
+                return vocabulary.unlearned(_own_vocabulary(plan) or vocabulary, holds_plain_text(data) is False)
         return {}
 
-    marks = remembered(("marks", data.path, data.tokenizer, data.chat_template, data.family_markup), read)
-    reason = f"the chat marks {' '.join(marks.values())}, which the model's own template lacks"
-    return {"lora_tokens": (tuple(map(str, marks)), reason)} if marks else {}
+    key = "unlearned", plan.saving.init_from, data.path, data.tokenizer, data.chat_template, data.family_markup
+    found = remembered(key, read)
+    reason = f"{some(list(found.values()))}, which the model has not learned"
+    return {"lora_tokens": (tuple(map(str, found)), reason)} if found else {}
+
+
+def _own_vocabulary(plan: Plan[Any, Any]) -> "Vocabulary | None":
+    """That of --init-from, where --tokenizer is another."""
+    if plan.data.tokenizer == plan.saving.init_from:
+        return None
+    fetch_tokenizer(own := replace(plan, data=replace(plan.data, tokenizer=plan.saving.init_from)))
+    return vocabulary_of(own)[0]
 
 
 def fetch_tokenizer(plan: Plan) -> None:

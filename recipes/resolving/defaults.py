@@ -88,11 +88,15 @@ def resolve(
         key = "adapter", plan.saving.init_adapter, *map(given.get, ("lora_rank", "lora_separate", "tp"))
         implied |= remembered(key, partial(implied_by_adapter, plan))
     plan = again() if implied else plan
-    if plan.tuning.finetune == "lora" and plan.saving.init_from and plan.data.path and "lora_tokens" not in implied:
-        from recipes.resolving.data import implied_by_chat_marks
+    if plan.data.path:
+        from recipes.resolving.data import implied_by_added_tokens, implied_by_unlearned_tokens
 
-        implied |= implied_by_chat_marks(plan)
-        plan = again()
+        if "added_tokens" not in {*given, *implied}:
+            implied |= implied_by_added_tokens(plan)
+            plan = again() if implied else plan
+        if plan.tuning.finetune == "lora" and plan.saving.init_from and "lora_tokens" not in implied:
+            implied |= implied_by_unlearned_tokens(plan)
+            plan = again()
     is_counted = plan.data.path and reads_samples and (not preset.is_twin or given.keys() & LENGTHS[1:])
     if not (is_counted or plan.training.max_tokens):
         return plan
@@ -176,10 +180,14 @@ def _resolve(
         settings["arch"] = (*detected["arch"], *given["arch"])
     whole = resized(preset.architecture, settings)
     architecture = whole.for_data(make_part(family.data, settings))
+    for found in architecture.implications(settings):
+        if found[0] not in implied:
+            settings.imply(*found)
     if whole != preset.architecture:
         _imply_divisors(settings, architecture)
     if "freeze" not in given:
         settings["freeze"] = tuple(tower for tower in settings["freeze"] if tower in architecture.towers)
+    _imply_frozen_projector(settings, architecture, implied)
     _imply_learning(settings, preset, architecture, implied)
     _imply_sharding(settings)
     _imply_recompute(settings)
@@ -212,6 +220,13 @@ def _usable(detected: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
     tp, pp, cp, ep = (given.get(name, 1) for name in ("tp", "pp", "cp", "ep"))
     needed, count = lcm(tp * cp, given.get("etp", tp) * ep) * pp, detected["num_gpus"]
     return {name: count // needed * needed or count for name in ("num_gpus", "gpus_per_node") if name in detected}
+
+
+def _imply_frozen_projector(settings: Settings, architecture: Architecture, implied: Implied) -> None:
+    """Servers such as vLLM refuse an adapter with whole layers in it, and a published projector needs no training."""
+    is_published = settings["init_from"] and not settings.get("init_vision") and "projector" in architecture.towers
+    if settings["finetune"] == "lora" and is_published and "freeze" not in implied and not settings["resume"]:
+        settings.imply("freeze", (*settings["freeze"], "projector"), "LoRA on published weights")
 
 
 def _imply_learning(settings: Settings, preset: Preset, architecture: Architecture, implied: Implied) -> None:

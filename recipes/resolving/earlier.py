@@ -9,7 +9,16 @@ from recipes.spec.faults import RecipeError
 from recipes.stored.checkpoints import last_checkpoint
 
 Implied = dict[str, tuple[Any, str]]  # by option, a value and the reason for it
-KEPT = ("objective", "zero_snr", "flow_shift", "start_token", "family_markup", "pad_to_length", "lora_tokens")
+KEPT: tuple[str, ...] = (
+    "objective",
+    "zero_snr",
+    "flow_shift",
+    "start_token",
+    "family_markup",
+    "pad_to_length",
+    "lora_tokens",
+)
+KEPT += ("added_tokens", "max_tiles")
 # These too, unless they were given: then they are for the user to give again.
 UNLESS_GIVEN: tuple[str, ...] = (
     "finetune",

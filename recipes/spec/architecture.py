@@ -179,6 +179,10 @@ class Architecture(ABC):
         """The variant that trains on this data."""
         return self
 
+    def implications(self, settings: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:
+        """The options that follow from others for this model: each name, its value and the reason."""
+        return iter(())
+
     @cached_property
     def groups(self) -> tuple[Weights, ...]:
         return self.weights()

@@ -222,6 +222,9 @@ class Text(Data):
     tokenizer: str | None = option(
         None, "Hugging Face id or local folder of the tokenizer for --data", path=True, full_size=True
     )
+    added_tokens: int = option(
+        0, "rows to add to the embeddings; follows the tokenizer", least=0, most=2**20, full_size=True
+    )
     hf_tokenizer: bool = option(
         False, "load the tokenizer for synthetic batches too", full_size=True, aliases=("--use_hf_tokenizer",)
     )
@@ -250,6 +253,9 @@ class Conversations(Text):
 @dataclass(frozen=True)
 class TextOrConversations(Conversations):
     text_only: bool = option(False, "build no vision tower; follows --data when that is plain text or tokens")
+    max_tiles: int = option(
+        16, "a large image is cut into up to this many tiles, and also seen whole", most=64, full_size=True
+    )
 
 
 @dataclass(frozen=True)

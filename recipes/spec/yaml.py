@@ -78,11 +78,9 @@ def _json_root(text: str) -> Any:
 
 
 def _with_plain_spaces(text: str) -> str:
-    """Replace indenting tabs, and the no-break spaces of text copied from a web page. YAML takes neither."""
-    if not re.search(r"^\t* +\S", text, re.MULTILINE):  # a mix of tabs and spaces is ambiguous
-        text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
+    """YAML indents with neither tabs nor the no-break spaces of text that was copied from a web page."""
     before_value = r"^[ \xa0]*(-|[\w.-]+:)?[ \xa0]*"
-    return re.sub(before_value, lambda start: start[0].replace("\xa0", " "), text, flags=re.MULTILINE)
+    return re.sub(before_value, lambda start: start[0].replace("\xa0", " "), text.expandtabs(), flags=re.MULTILINE)
 
 
 def _too_large(path: Path, most_values: int) -> RecipeError:

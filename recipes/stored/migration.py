@@ -15,10 +15,12 @@ READ_DIFFERENTLY = {
 
 
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    data, optimizer, chosen = dict(stored.get("data", {})), dict(stored.get("optimizer", {})), dict[str, bool]()
+    data, optimizer, chosen = dict(stored.get("data", {})), dict(stored.get("optimizer", {})), dict[str, Any]()
     reading = data.pop("data_version", 1)
     if data.get("path") and "seq_length" in data:
         chosen = {"start_token": False} | ({"family_markup": True, "pad_to_length": True} if reading == 1 else {})
+    if data.get("path") and stored.get("family") == "llama4":
+        chosen["max_tiles"] = 1
     if optimizer.get("lr_schedule") is None and optimizer.get("min_lr") is not None:
         optimizer["lr_schedule"] = "cosine"
     origins = {name: origin for name, origin in stored["origins"].items() if name != "data_version"}

@@ -1,7 +1,7 @@
 """A model in Hugging Face's layout, in a folder or on the hub. Only JSON and safetensors are ever read."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from pathlib import Path
@@ -38,6 +38,7 @@ class Source:
 
     repository: Repository
     published: Published
+    added_tokens: int = field(default=0, kw_only=True)  # its config counts them, and its tensors lack them
 
     is_single_file: ClassVar = False
 
@@ -51,7 +52,11 @@ class Source:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return in_known_form(json_object(self.repository.file(self.folder, CONFIG)))
+        config = in_known_form(json_object(self.repository.file(self.folder, CONFIG)))
+        for section in (config, config.get("text_config")):
+            if isinstance(section, dict) and type(section.get("vocab_size")) is int:
+                section["vocab_size"] += self.added_tokens
+        return config
 
     @property
     def is_local(self) -> bool:
@@ -127,8 +132,8 @@ class Towers(Source):
 
     @cached_property
     def _parts(self) -> dict[str, Source]:
-        places = {"text_config": self.repository, "vision_config": self.vision}
-        return {section: Source(repository, self.published) for section, repository in places.items()}
+        text = Source(self.repository, self.published, added_tokens=self.added_tokens)
+        return {"text_config": text, "vision_config": Source(self.vision, self.published)}
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -167,4 +172,5 @@ def source_for(architecture: Architecture, name: str, vision: str | None, fetche
 
 def source_of(plan: Plan, fetches: bool = True) -> Source | None:
     saving = plan.saving
-    return source_for(plan.architecture, saving.init_from, saving.init_vision, fetches) if saving.init_from else None
+    found = source_for(plan.architecture, saving.init_from, saving.init_vision, fetches) if saving.init_from else None
+    return found and replace(found, added_tokens=getattr(plan.data, "added_tokens", 0))

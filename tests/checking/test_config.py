@@ -40,7 +40,7 @@ def values(outcome):
         CONFIG.replace("\n", "\r\n").encode("utf-8-sig"),
         CONFIG.encode("utf-16"),
         CONFIG.upper(),
-        CONFIG.replace("  ", "\t"),
+        CONFIG.replace("  ", "\t").replace(": ", ":\t"),
         CONFIG.replace(" ", "\xa0"),
         "---\n# a comment\n" + CONFIG.replace("16", "'16'").replace("no\n", "Off\n") + "data:\nseed:\n",
         CONFIG.replace("sharding:\n  fsdp_double_buffer: yes", "use_fsdp_double_buffer: t").replace("16", "1.6e1"),

@@ -149,6 +149,11 @@ def test_bad_token_files_are_named(tmp_path):
         return messages("llm", data=tmp_path / "a")
 
     assert write([1, 2, 3], 3) == ""
+    for suffix in ("bin", "idx"):
+        (tmp_path / f"a.{suffix}").rename(tmp_path / f"held.{suffix}")
+    for tokens, is_copy in (([7, 1, 2, 3], True), ([7, 1, 2, 4], False)):
+        write(tokens, 4)
+        assert ("is a copy of" in messages("llm", data=tmp_path / "a", val_data=tmp_path / "held")) == is_copy
     assert "has 4 bytes, and a.idx describes 6" in write([1, 2], 3)
     assert "tokens from 1 to 320, and the vocabulary has 320" in write([1, 320], 2)
     (tmp_path / "a.idx").write_bytes(b"MMIDIDX")

@@ -23,6 +23,7 @@ from recipes.datasets.formats.tfrecord import framed
 from recipes.datasets.images import open_rgb
 from recipes.datasets.media import Media
 from recipes.datasets.records import Tensor
+from recipes.datasets.selection import Selection
 from recipes.datasets.text.documents import Documents
 from recipes.datasets.text.forms import MEDIUM
 from tests.checking.test_datasets import messages
@@ -142,7 +143,7 @@ def test_features_as_arrays_and_as_nested_lists(tmp_path):
     members = []
     for number, row in enumerate(rows):
         for name, array in row.items():
-            numpy.save(saved := io.BytesIO(), array)
+            numpy.save(saved := io.BytesIO(), numpy.asfortranarray(array) if number else array)
             members.append((f"{number}.{name}.npy", saved.getvalue()))
     table = pyarrow.Table.from_pylist([{name: array.tolist() for name, array in row.items()} for row in rows])
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
@@ -153,6 +154,8 @@ def test_features_as_arrays_and_as_nested_lists(tmp_path):
             assert all(found[name][1:] == (shapes[name], row[name].astype(dtype).tobytes()) for name in shapes)
         assert "latents of shape [16, 4, 4], where this recipe takes [16, 8, 8]" in messages("flux", data=shard)
         assert "with no image, only latents" in messages("flux", data=shard, **SMALL, encoded=False)
+    held = write_tar(tmp_path / "held.tar", members[:3])
+    assert len(Selection(Media(recipe_of("flux", data=tmp_path / "a.tar", val_data=held, **SMALL)), None, False)) == 2
 
 
 def test_encoded_is_refused_where_there_are_no_features(photos):

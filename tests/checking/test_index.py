@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import subprocess
@@ -25,6 +26,7 @@ from recipes.datasets.text import samples
 from recipes.datasets.text.answers import Chats
 from recipes.datasets.text.documents import Documents
 from recipes.datasets.text.sequences import stored_packs
+from recipes.datasets.text.template import Template
 from recipes.datasets.text.vocabulary import Vocabulary
 from recipes.datasets.views import Without
 from recipes.files import text
@@ -84,21 +86,48 @@ def test_the_files_that_records_name_are_watched_wherever_they_are(tmp_path):
     assert "1 image cannot be read" in refused("neva --data", path)
 
 
-@pytest.mark.parametrize("damage", ["empty", "halved", "start", "head"])
+def with_other_numbers(whole):
+    """The first number of the longest column differs."""
+    table = pyarrow.ipc.open_file(buffer := pyarrow.py_buffer(whole)).get_batch(0)
+    at = max((cell.values for cell in table.columns), key=len).buffers()[1].address - buffer.address
+    return whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda whole: b"",
+        lambda whole: whole[: len(whole) // 2],
+        lambda whole: whole.replace(b"facts", b"fakts"),
+        with_other_numbers,
+    ],
+)
 def test_a_damaged_index_is_built_again(tmp_path, cache, built, damage):
     line, path = "llm --pack --val-fraction 0.1 --show-samples 9 --data", write_lines(tmp_path / "a.jsonl", CHATS)
     first, kinds = planned(line, path), sorted(built)
     for file in cache.glob("*.index"):
         whole = file.read_bytes()
-        forms = {
-            "halved": whole[: len(whole) // 2],
-            "start": b"\xff" + whole[1:],
-            "head": whole.replace(b"size", b"sise"),
-        }
         file.unlink()
-        file.write_bytes(forms.get(damage, b""))
+        file.write_bytes(damage(whole))
     built.clear()
     assert planned(line, path) == first and sorted(built) == kinds
+
+
+def test_no_changed_byte_of_an_index_changes_what_is_read(tmp_path, cache):
+    def build(writer):
+        writer.column("numbers", "i").extend([3, -1, 4])
+        writer.add_blob(b"blob")
+        return {"fact": 1}
+
+    whole = store.stored("test", "", "", build).path.read_bytes()
+    for at in range(len(whole)):
+        (path := tmp_path / str(at)).write_bytes(whole[:at] + bytes([whole[at] ^ 16]) + whole[at + 1 :])
+        if index := store._opened(path, lambda index: True):
+            assert (list(index.column("numbers")), list(index.blobs()), index.facts) == (
+                [3, -1, 4],
+                [b"blob"],
+                {"fact": 1},
+            )
 
 
 def test_damage_to_a_large_index_is_found_as_it_is_read_and_does_not_last(tmp_path, cache, monkeypatch):
@@ -106,7 +135,7 @@ def test_damage_to_a_large_index_is_found_as_it_is_read_and_does_not_last(tmp_pa
     data = recipe_of("llm", data=write_lines(tmp_path / "a.jsonl", CHATS)).data
     Documents(data)
     (file,) = cache.glob("json-*")
-    file.write_bytes(b"\xff" + file.read_bytes()[1:])
+    file.write_bytes(with_other_numbers(file.read_bytes()))
     assert "is damaged" in refused("llm --data", data.path)
     assert planned("llm --data", data.path)["data"]["samples"] == 100
 
@@ -149,10 +178,11 @@ def test_all_cores_find_what_one_does_and_show_their_progress(tmp_path, photos, 
     monkeypatch.setattr(parallel, "ALONE_SECONDS", 0)
     monkeypatch.setattr(parallel, "_cores", lambda: 2)
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
     monkeypatch.setattr(Media, "at_once", 3)
     outcome = dry_run("flux --buckets --skip-bad --data", tmp_path)
     assert outcome.json | {"said": alone["said"]} == alone and alone["data"]["left_out"] == 2
-    assert f"checking {tmp_path}: 3 of 8 samples, about" in outcome.stderr
+    assert re.search(f"checking {tmp_path}: .* 3/8 ", outcome.stderr)
 
 
 def test_a_rank_builds_nothing_unless_the_data_has_changed_since_the_launch(tmp_path, cache, built, monkeypatch):

@@ -44,10 +44,8 @@ def test_a_users_script_runs_as_given_with_our_variables_exit_status_and_requeue
     assert "has a task already" in outcome.stdout, outcome.stderr[-3000:]
     failing, requeued = map(Path, re.findall(r"^folder (.*)", outcome.stdout, re.MULTILINE))
     report = cluster.megarecipes("status", failing, "--wait")
-    assert (report.status, report.json["error"]["rank"]) == (
-        1,
-        1,
-    ) and "exited with status 7" in report.stdout + report.stderr
+    assert (report.status, report.json["error"]["rank"]) == (1, 1), (failing / "logs/slurm.log").read_text()
+    assert "exited with status 7" in report.stdout + report.stderr
     assert f"rank 1 of 2, it's, a b $(id), false, {failing}\n" in (failing / "logs/rank-1.log").read_text()
     assert "ExitCode=7:0" in cluster.run("scontrol", "show", "job", report.json["job_id"]).stdout
 

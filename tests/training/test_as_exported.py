@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -75,8 +76,66 @@ def test_tokens_and_pixels(tmp_path, family, template):
     tokenizer = write_tokenizer(tmp_path / "words", template) if template else write_family_tokenizer(tmp_path, family)
     sizes = {"arch": {"vocabulary": 264}} if template == TYPED else {}  # which makes <image> its last token
     recipe = recipe_of(family, data=tmp_path / "talks.jsonl", tokenizer=tokenizer, **ONE_STEP, **sizes)
+    assert family != "llama4" or recipe.data.max_tiles == (256 - 64) // 16 - 1
     trained_in(tmp_path / "run", recipe)
     on_ranks(1, compare, recipe, tmp_path / "run", talks)
+
+
+def tiles_of_the_library(shapes):
+    import torch
+    from transformers import Llama4ImageProcessor
+    from transformers.models.llama4 import image_processing_llama4 as library
+
+    side = Llama4ImageProcessor().size
+    canvases = {most: torch.tensor(library.find_supported_resolutions(most, side)) for most in (1, 5, 16)}
+    return [tuple((library.get_best_fit(size, canvases[most]) // 336).tolist()) for most, *size in shapes]
+
+
+def test_llama_4_has_its_processors_tiles_for_any_shape():
+    draw, recipe = random.Random(0), recipe_of("llama4", "llama4-scout")
+    sides = [1, 335, 336, 337, 672, 1008, 1344, 1345, 5376, 20_000, *(draw.randint(1, 4000) for _ in range(30))]
+    shapes = [(most, height, width) for most in (1, 5, 16) for height in sides for width in sides]
+    ours = [recipe.architecture.image_grid(replace(recipe.data, max_tiles=most), *size).tiles for most, *size in shapes]
+    assert [ours] == on_ranks(1, tiles_of_the_library, shapes)
+
+
+CAPTIONS = ["a flag", "“Café” &amp; 水", "a very long caption " * 40]
+
+
+def compare_with_the_pipeline(recipe, run):
+    """Pictures of the training size, since a pipeline stretches others where training crops them."""
+    import torch
+
+    from recipes.backend.data.encoders import Pipeline
+    from recipes.backend.data.module import collate
+    from recipes.backend.models.base import make_model
+    from recipes.backend.published.base import published_model
+
+    model, published = make_model(recipe), published_model(recipe)
+    pipeline = published.pipeline(published.network.from_pretrained(exported(run)), Pipeline(None, torch.float32))
+    limit = {name: value for name, value in published.sampling().items() if name == "max_sequence_length"}
+    vae_inputs, encode = [], type(pipeline.vae).encode
+    type(pipeline.vae).encode = lambda vae, pixels: vae_inputs.append(pixels) or encode(vae, pixels)
+    for index, caption in enumerate(CAPTIONS):
+        ours = model.with_features(collate([model.samples()[index]]))
+        theirs = pipeline.encode_prompt(caption, **limit)
+        torch.testing.assert_close(ours["prompt_embeds"], theirs[0])
+        if "pooled_prompt_embeds" in ours:
+            torch.testing.assert_close(ours["pooled_prompt_embeds"], theirs[1 if recipe.family == "flux" else 2])
+        processor = getattr(pipeline, "image_processor", None) or pipeline.video_processor
+        pixels = processor.preprocess(Image.open(f"{recipe.data.path}/{index}.png"))
+        torch.testing.assert_close(vae_inputs.pop().reshape(pixels.shape), pixels)
+
+
+@pytest.mark.parametrize(("family", "model"), [("flux", "tiny"), ("diffusion", "tiny"), ("diffusion", "tiny-wan")])
+def test_embeddings_and_pixels_are_those_of_the_pipeline(tmp_path, family, model):
+    options = {"data": tmp_path / "pictures", "height": 64, "width": 96, "num_gpus": 1, "max_steps": 1}
+    for index, caption in enumerate(CAPTIONS):
+        picture = Image.frombytes("RGB", (96, 64), random.Random(index).randbytes(3 * 96 * 64))
+        write_pair(options["data"] / f"{index}.png", caption, picture)
+    recipe = recipe_of(family, model, **options, **({"frames": 1} if model == "tiny-wan" else {}))
+    trained_in(tmp_path / "run", recipe)
+    on_ranks(1, compare_with_the_pipeline, recipe, tmp_path / "run")
 
 
 def test_an_export_without_its_tokenizer_fails(tmp_path, text):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.helpers import recipe_of
-from tests.inputs import chat, planned, write_lines
+from tests.inputs import chat, planned, refused, write_lines
 from tests.ranks import on_ranks, trained, trained_in
 from tests.training.published import LLAMA
 from tests.training.test_adapters import exported, farthest
@@ -83,3 +83,46 @@ def test_a_model_with_a_template_of_its_own_needs_none(shared):
     line = "llm -f lora --data", shared()["data"], "--init-from"
     assert planned(*line, "HuggingFaceTB/SmolLM2-135M-Instruct")["plan"]["tuning"]["lora_tokens"] == []
     assert planned(*line, "HuggingFaceTB/SmolLM2-135M")["plan"]["tuning"]["lora_tokens"] == ["1", "2"]
+    borrowed = "HuggingFaceTB/SmolLM2-135M", "--tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert planned(*line, *borrowed)["plan"]["tuning"]["lora_tokens"] == ["1", "2"]
+
+
+def add_tokens(base, folder):
+    """The model has 320 rows, and its tokenizer 262 tokens."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens([f"<hour {number}>" for number in range(262, 322)])
+    tokenizer.save_pretrained(folder)
+
+
+def likeliest_answers(run, is_lora):
+    from peft import AutoPeftModel
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    merged = exported(run)
+    asked = AutoTokenizer.from_pretrained(merged).apply_chat_template(
+        chat("When?")["messages"][:1], add_generation_prompt=True, return_tensors="pt"
+    )
+    models = [AutoModelForCausalLM.from_pretrained(merged)]
+    models += [AutoPeftModel.from_pretrained(merged / "adapter")] if is_lora else []
+    return {tuple(each.generate(**asked, max_new_tokens=2, do_sample=False)[0, -2:].tolist()) for each in models}
+
+
+@pytest.mark.parametrize(("finetune", "tied", "layout"), [("lora", False, {"tp": 2}), ("full", True, {"num_gpus": 1})])
+def test_added_tokens_grow_the_embeddings_and_are_learned(tmp_path, shared, finetune, tied, layout):
+    on_ranks(1, add_tokens, shared(tied)["init_from"], tmp_path / "words")
+    chats = write_lines(tmp_path / "chats.jsonl", [chat("When?", "<hour 321><hour 300>")] * 4)
+    options = shared(tied) | {"finetune": finetune, "data": chats, "tokenizer": tmp_path / "words", **layout}
+    recipe = recipe_of("llm", **options, arch={"tied": tied}, global_batch_size=1, lr=5e-3, max_steps=30)
+    assert recipe.architecture.vocabulary == 384
+    assert recipe.tuning.token_ids == (list(range(259, 322)) if finetune == "lora" else [])
+    trained_in(tmp_path / "run", recipe)
+    assert on_ranks(1, likeliest_answers, tmp_path / "run", finetune == "lora") == [{(321, 300)}]
+
+
+def test_another_models_tokenizer_grows_nothing(shared):
+    said = refused(
+        "llm --tokenizer HuggingFaceTB/SmolLM2-135M --data", shared()["data"], "--init-from", shared()["init_from"]
+    )
+    assert "has 49,152 tokens, and the model 320; name this model's tokenizer" in said

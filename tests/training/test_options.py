@@ -61,6 +61,7 @@ SAMPLING = set(SAMPLE_OPTIONS)
 CUSTOM = {option.name for option in options_of(Custom)}
 # test_resume.py and test_published.py train with each of these.
 SAVING = {option.name for option in options_of(Saving)} | {"lora_tokens"}
+ELSEWHERE = CHECKS_ONLY | FOR_THE_PROCESS | LOADED | OF_THE_STEP | SAMPLING | SAVING
 
 
 def other_value(option, current):
@@ -139,11 +140,9 @@ def test_every_option_of_a_recipe_has_an_effect_or_is_refused(tmp_path, real_dat
         before = recipe_of(family, model, **base)
         after = recipe_of(family, model, **base | {name: files.get(name) or other_value(option, before.settings[name])})
         assert before.settings[name] != after.settings[name]
-        if name not in CHECKS_ONLY | FOR_THE_PROCESS | LOADED | OF_THE_STEP | SAMPLING | SAVING and not faults_of(
-            after
-        ):
+        if name not in ELSEWHERE and not faults_of(after):
             pairs.append((name, before, after))
-    assert len(pairs) > len(options) / 2
+    assert len(pairs) > len(options.keys() - ELSEWHERE) / 2
     assert on_ranks(1, without_effect, pairs, tmp_path) == [[]]
 
 

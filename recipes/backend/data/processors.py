@@ -14,8 +14,8 @@ def neva_processor(side: int) -> LlavaImageProcessor:
 
 
 @cache
-def llama4_processor(side: int) -> Llama4ImageProcessor:
-    return Llama4ImageProcessor(size={"height": side, "width": side}, max_patches=1)  # a single tile
+def llama4_processor(side: int, most_tiles: int) -> Llama4ImageProcessor:
+    return Llama4ImageProcessor(size={"height": side, "width": side}, max_patches=most_tiles)
 
 
 @cache

@@ -1,11 +1,13 @@
 """A family's tokenizer, and that of the tiny twins, which needs no download."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from recipes.datasets.text.template import Message, Template
 from recipes.datasets.text.vocabulary import END, PAD, Vocabulary, processor_template, tokenizer_of_bytes, twin_tokens
 from recipes.files.text import DataError
 from recipes.models.transformer import LanguagePlan
@@ -25,6 +27,16 @@ def published_tokenizer(source: str, subfolder: str = "") -> PreTrainedTokenizer
     return AutoTokenizer.from_pretrained(Repository(source).tokenizer(subfolder))
 
 
+class LoadedTemplate(Template):
+    def __init__(self, sources: Mapping[str, str], special: Mapping[str, Any], tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        super().__init__(sources, special)
+
+    def apply(self, name: str, messages: Sequence[Message], **options: Any) -> str:
+        source = dict(self.sources)[name]
+        return self.tokenizer.apply_chat_template(list(messages), chat_template=source, tokenize=False, **options)
+
+
 class LoadedVocabulary(Vocabulary):
     """A plan's vocabulary as transformers loads it, which takes more kinds of tokenizer than the check does."""
 
@@ -38,3 +50,6 @@ class LoadedVocabulary(Vocabulary):
             super().__init__(Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str()), settings, plan)
         except (OSError, ValueError, WeightsError, DataError) as error:
             raise DataError(f"cannot use --tokenizer {source}: {error}") from error
+
+    def make_template(self, sources: Mapping[str, str], special: Mapping[str, Any]) -> Template:
+        return LoadedTemplate(sources, special, self.tokenizer)

@@ -127,7 +127,7 @@ class LanguageModel(RecipeModel):
 
     def picture(self, image: Image.Image) -> Picture:
         grid = self.plan.architecture.image_grid(self.plan.data, image.height, image.width)
-        return Picture(self.vocabulary.image(grid.tokens), self.pixels([image], grid))
+        return Picture(self.vocabulary.image(grid), self.pixels([image], grid))
 
     @cached_property
     def blank_image(self) -> Sample:

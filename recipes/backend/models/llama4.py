@@ -100,5 +100,5 @@ class Model(LanguageModel):
         return {"balance_loss": self.trained_share.new_zeros(()) if total is None else total / count}
 
     def pixels(self, frames: list[Image.Image], grid: Grid) -> Sample:
-        processor = llama4_processor(self.plan.architecture.image_size)
+        processor = llama4_processor(self.plan.architecture.image_size, self.plan.data.max_tiles)
         return {"images": [processor(frames, return_tensors="pt")["pixel_values"].float()]}

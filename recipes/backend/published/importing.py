@@ -39,6 +39,12 @@ class PublishedTiles:
         ]
         shapes = {key: shape for key, shape in self.model.shapes.items() if not self.is_seeded(key)}
         wanted = {self.model.stored_name(key): shape for key, shape in shapes.items()}
+        self.grown = {
+            key
+            for key, shape in present.items()
+            if shape and wanted.get(key) == (shape[0] + source.added_tokens, *shape[1:]) != shape
+        }
+        present |= {key: wanted[key] for key in self.grown}
         problems = {
             "lacks": [key for key in wanted if key not in present],
             "has the unexpected": [key for key in present if key not in wanted],
@@ -86,5 +92,8 @@ class PublishedTiles:
         """Read a published tensor. The file is opened anew, so that its pages leave this process with the tensor."""
         if self.converted:
             return self.converted[name]
-        file, key, _ = self.stored[self.model.stored_name(name)]
-        return safe_open(file, "pt").get_tensor(key)
+        file, key, _ = self.stored[name := self.model.stored_name(name)]
+        tensor = safe_open(file, "pt").get_tensor(key)
+        if name in self.grown:  # a new token starts as the mean of all, so that it is never the likeliest
+            return torch.cat([tensor, tensor.mean(0).expand(self.source.added_tokens, -1)])
+        return tensor

@@ -174,8 +174,14 @@ class PublishedLanguage(PublishedModel):
             "modules_to_save": sorted({name.rpartition(".")[0] for name in trained if not name.endswith(TOKENS)})
             or None,
         }
+        if (name := type(self.skeleton).__name__).endswith("ForCausalLM"):  # for peft's AutoPeftModel classes
+            config["task_type"] = "CAUSAL_LM"
+        else:
+            config["auto_mapping"] = {"base_model_class": name, "parent_library": "transformers"}
         if with_tokens:
             config["trainable_token_indices"] = dict.fromkeys(with_tokens, self.plan.tuning.token_ids)
+        if self.plan.data.added_tokens:  # peft's AutoPeftModel grows the embeddings for it
+            self.vocabulary.tokenizer.save_pretrained(folder)
         write_json(folder / "adapter_config.json", config)
         tensors = {f"base_model.model.{name}": tensor for name, tensor in (adapters | trained).items()}
         write_tensors(folder / "adapter_model.safetensors", tensors)

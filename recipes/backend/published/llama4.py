@@ -47,8 +47,8 @@ class Model(PublishedLanguage):
         return "<|image|>" if self.plan.architecture.vision else None
 
     def processor(self, folder: Path, tokenizer: Any) -> Any:
-        llama = self.plan.architecture
-        return llama.vision and Llama4Processor(llama4_processor(llama.image_size), tokenizer, patch_size=PATCH)
+        images = llama4_processor(self.plan.architecture.image_size, self.plan.data.max_tiles)
+        return self.plan.architecture.vision and Llama4Processor(images, tokenizer, patch_size=PATCH)
 
     def links(self) -> Links:
         prefix = "language_model." if self.network_class() is Llama4ForConditionalGeneration else ""

@@ -31,7 +31,8 @@ class Model(llama3.Model):
     def image_tokens(self) -> dict[str, int]:
         # NeVA's placeholder is outside the vocabulary. The last token of Llama 3's is a reserved one.
         model = self.plan.architecture
-        return {"image_token_index": model.vocabulary - 1, "image_seq_length": model.most_image_tokens()}
+        last = model.vocabulary - self.plan.data.added_tokens - 1
+        return {"image_token_index": last, "image_seq_length": model.most_image_tokens()}
 
     def processor(self, folder: Path, tokenizer: Any) -> Any:
         images, mark = neva_processor(self.plan.architecture.image_size), self.image_mark()

@@ -1,6 +1,6 @@
 """The formats that hold many samples in a file, and how to tell which one a path is."""
 
-import importlib.util
+import importlib
 import os
 import re
 from collections.abc import Iterable
@@ -43,7 +43,6 @@ def open_shards(path: Path, first_only: bool = False, encoding: str | None = Non
 
         return Energon(path / ENERGON, most, encoding)
     if is_marked(path):
-        _require("pyarrow", "a Hugging Face dataset")
         from recipes.datasets.formats.arrow import saved_dataset
 
         return saved_dataset(path, most)
@@ -82,11 +81,10 @@ def _open(kind: str, shards: list[Path], encoding: str | None, first_only: bool)
 
         return WebDataset(shards, encoding)
     if kind == "tfrecord":
-        require_crc32c()
+        require_tfrecord()
         from recipes.datasets.formats.tfrecord import TFRecords
 
         return TFRecords(shards)
-    _require("pyarrow", "Parquet or Arrow")
     from recipes.datasets.formats.arrow import Tables
 
     return Tables(shards, copies=not first_only)
@@ -100,10 +98,13 @@ def training_split(shards: Iterable[Path], root: Path) -> tuple[list[Path], list
     return [shard for shard in names if shard not in held], sorted(held)
 
 
-def require_crc32c() -> None:
+def require_tfrecord() -> None:
     _require("google_crc32c", "TFRecord")
+    _require("google.protobuf", "TFRecord")
 
 
 def _require(module: str, purpose: str) -> None:
-    if importlib.util.find_spec(module) is None:
-        raise refusal("data", f"reading {purpose} needs {module}", "pip install '.[data]' in the checkout")
+    try:
+        importlib.import_module(module)
+    except ImportError:
+        raise refusal("data", f"reading {purpose} needs {module}", "pip install '.[data]' in the checkout") from None

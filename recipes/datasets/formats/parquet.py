@@ -13,7 +13,7 @@ import pyarrow
 import pyarrow.parquet
 
 from recipes.datasets.index.file import Writer
-from recipes.datasets.index.progress import Progress
+from recipes.datasets.index.progress import progress_bar
 from recipes.datasets.index.store import NoRoom, stored
 
 ERRORS = (pyarrow.ArrowException, OSError, ValueError)
@@ -73,7 +73,7 @@ class Copied:
         """A group's blobs are its schema and its pieces. Each row has its piece, and each blob its first row."""
         pieces, rows, done = writer.column("pieces", "I"), writer.column("first rows", "I"), 0
         starts, failures = [], []
-        with Progress("unpacking Parquet", sum(group.rows for group in self.groups), "rows") as progress:
+        with progress_bar("unpacking Parquet", sum(group.rows for group in self.groups), "rows") as progress:
             for number, group in enumerate(self.groups):
                 starts.append((number, (writer.blobs, first := done)))
                 for piece in _pieces(group) if group.number is not None else ():
@@ -85,7 +85,7 @@ class Copied:
                     rows.append(done - first)
                     writer.add_blob(content)
                     done += count
-                    progress.add(count)
+                    progress.update(count)
         return {"failures": failures, "starts": starts}
 
 

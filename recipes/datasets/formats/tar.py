@@ -3,12 +3,13 @@
 The webdataset package only streams, so it cannot give sample n. It also unpickles members, which this never does.
 """
 
+import io
 import json
-import re
-import struct
 import tarfile
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 from recipes.datasets import files
@@ -54,7 +55,7 @@ class WebDataset(Scanned):
                 parts[extension] = _decode(extension.rpartition(".")[2], read_at(shard, *span), name, self.encoding)
             except EncodingError as error:
                 raise Undecodable(error) from None
-            except (ValueError, TypeError, KeyError, RecursionError, struct.error):
+            except (ValueError, TypeError, KeyError, RecursionError, SyntaxError, TokenError):
                 raise Flaw("member", "cannot be read", name, REPLACE) from None
         return Record(place, self.fields(parts), shard.parent)
 
@@ -105,16 +106,21 @@ def _decode(suffix: str, data: bytes, name: str, encoding: str | None) -> Any:
 
 
 def _array(data: bytes) -> Tensor | None:
-    """Decode a .npy file of floats.
+    """Decode a .npy file of floats."""
+    import numpy
 
-    It has a magic string, a version, the header's length, and the header as a Python literal.
-    """
-    length = struct.Struct("<H" if data[6:7] == b"\x01" else "<I")
-    start = 8 + length.size
-    end = start + length.unpack_from(data, 8)[0]
-    # `ast.literal_eval` fails now and then on threads, in Python 3.11.
-    literal = data[start : min(end, 4096)].decode().translate(str.maketrans("'()", '"[]'))
-    header = json.loads(re.sub(r",\s*(?=[]}])", "", literal).replace("True", "true").replace("False", "false"))
-    if header["fortran_order"] or str(header["descr"]) not in NPY_TYPES:
+    start = data.index(b"\n", 12) + 1
+    shape, is_by_column, dtype = _header(data[:start])
+    if dtype.str not in NPY_TYPES:
         return None
-    return Tensor(NPY_TYPES[header["descr"]], tuple(header["shape"]), data[end:])
+    values = numpy.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if is_by_column else "C")
+    return Tensor(NPY_TYPES[dtype.str], shape, values.tobytes())
+
+
+@lru_cache(1024)
+def _header(header: bytes) -> Any:
+    """Parsed once for each shape: NumPy calls `ast` for it, which fails now and then on threads in Python 3.11."""
+    from numpy.lib import format as npy
+
+    is_short = npy.read_magic(file := io.BytesIO(header)) == (1, 0)
+    return npy.read_array_header_1_0(file) if is_short else npy.read_array_header_2_0(file)

@@ -1,31 +1,28 @@
-"""An index's file: blobs, columns of numbers, a checksum for each block of those, and a head in JSON.
+"""An index's file: an Arrow table of one row, in which each cell is a list of numbers.
 
-It needs neither Arrow nor NumPy, which a check may lack. Opening one takes the same time at any size.
+Arrow has no checksums, so each list has a second one beside it, with the CRC of each block. The file is mapped, and
+opening it takes the same time at any size. pyarrow is imported late, since a check without --data needs none.
 """
 
 import contextlib
 import hashlib
 import json
 import mmap
-import os
-import shutil
-import struct
 import tempfile
-import weakref
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from recipes.files.text import DataError
 
-MAGIC, VERSION = b"megarecipes", 1
-FOOTER = struct.Struct("<11sBQI")  # the magic, the version, and the head's length and checksum
+VERSION = 1
+TYPES = {"B": "uint8", "i": "int32", "I": "uint32", "q": "int64"}  # Arrow's, by the `array` module's code
 BLOCK = 2**10  # bytes
-AT_ONCE = 8 * BLOCK
 BUFFERED = 512  # numbers of a column that is being written
-BLOB_ENDS = "blob ends"
+BLOBS, BLOB_ENDS = "blobs", "blob ends"
 
 
 class DamagedIndex(DataError):
@@ -33,6 +30,8 @@ class DamagedIndex(DataError):
 
 
 class ColumnWriter:
+    """Collects numbers in a temporary file."""
+
     def __init__(self, code: str, folder: Path) -> None:
         self.pending, self.file = array(code), tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
@@ -53,6 +52,23 @@ class ColumnWriter:
         self.pending.tofile(self.file)
         del self.pending[:]
 
+    def blocks(self) -> Iterator[bytes]:
+        self.flush()
+        self.file.seek(0)
+        return iter(partial(self.file.read, BLOCK), b"")
+
+    def as_cell(self) -> Any:
+        """All the numbers as one Arrow list, without a copy in memory. `pyarrow.array` would import pandas."""
+        import pyarrow
+
+        self.flush()
+        self.file.flush()
+        mapped = mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ) if self.file.tell() else b""
+        kind, count = pyarrow.type_for_alias(TYPES[self.pending.typecode]), len(mapped) // self.pending.itemsize
+        values = pyarrow.Array.from_buffers(kind, count, [None, pyarrow.py_buffer(mapped)])
+        ends = pyarrow.py_buffer(array("q", [0, count]))
+        return pyarrow.Array.from_buffers(pyarrow.large_list(kind), 1, [None, ends], children=[values])
+
 
 class Writer:
     """Writes an index as it is found, and holds none of it in memory."""
@@ -60,36 +76,35 @@ class Writer:
     def __init__(self, file: IO[bytes], folder: Path) -> None:
         self.file, self.folder, self.blobs = file, folder, 0
         self.columns: dict[str, ColumnWriter] = {}
+        self.column(BLOBS, "B")
         self.column(BLOB_ENDS).append(0)
 
     def column(self, name: str, code: str = "q") -> ColumnWriter:
-        """Start a column, whose type is one of the `array` module's codes."""
+        """Start a column, whose type is one of TYPES."""
         self.columns[name] = ColumnWriter(code, self.folder)
         return self.columns[name]
 
     def add_blob(self, content: bytes) -> None:
-        self.file.write(content)
-        self.columns[BLOB_ENDS].append(self.file.tell())
+        self.columns[BLOBS].file.write(content)
+        self.columns[BLOB_ENDS].append(self.columns[BLOBS].file.tell())
         self.blobs += 1
 
     def finish(self, facts: dict[str, Any]) -> None:
-        file, spans = self.file, {}
-        for name, column in self.columns.items():
-            file.write(bytes(-file.tell() % 8))
-            start = file.tell()
-            column.flush()
-            column.file.seek(0)
-            shutil.copyfileobj(column.file, file, AT_ONCE)
-            spans[name] = column.pending.typecode, start, file.tell()
-        file.write(bytes(-file.tell() % 8))
-        size, digest = file.tell(), hashlib.blake2b(json.dumps(facts).encode(), digest_size=8)
-        file.flush()
-        for start in range(0, size, AT_ONCE):
-            digest.update(checksums := _checksums(os.pread(file.fileno(), min(AT_ONCE, size - start), start)))
-            file.write(checksums)
-        head = json.dumps({"size": size, "digest": digest.hexdigest(), "columns": spans, "facts": facts}).encode()
-        file.write(head + FOOTER.pack(MAGIC, VERSION, len(head), zlib.crc32(head)))
-        file.flush()
+        import pyarrow
+
+        digest = hashlib.blake2b(json.dumps(facts).encode(), digest_size=8)
+        for name, column in list(self.columns.items()):
+            checksums = self.column(f"{name} CRCs", "I")
+            checksums.extend(map(zlib.crc32, column.blocks()))
+            for block in checksums.blocks():
+                digest.update(block)
+        cells = {name: column.as_cell() for name, column in self.columns.items()}
+        head = json.dumps({"digest": digest.hexdigest(), "facts": facts})
+        table = pyarrow.RecordBatch.from_arrays(list(cells.values()), list(cells))
+        schema = table.schema.with_metadata({"head": head, "CRC": _crc_of(head.encode(), table)})
+        with pyarrow.ipc.new_file(self.file, schema) as writer:
+            writer.write_batch(table)
+        self.file.flush()
 
     def close(self) -> None:
         for column in self.columns.values():
@@ -101,86 +116,95 @@ class Index:
     """Reads an index. Each block is verified when it is first read, and raises DamagedIndex if it is not sound."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        try:
-            self._map = memoryview(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ))
-            magic, version, length, checksum = FOOTER.unpack(self._map[-FOOTER.size :])
-        except (ValueError, struct.error):
-            raise self._damaged() from None
-        head = self._map[-FOOTER.size - length : -FOOTER.size]
-        if (magic, version, checksum) != (MAGIC, VERSION, zlib.crc32(head)):
-            raise self._damaged()
-        stored = json.loads(bytes(head))
-        self.size: int = stored["size"]
-        self.digest: str = stored["digest"]  # of all that it holds
-        self.facts: dict[str, Any] = stored["facts"]
-        self._columns = stored["columns"]
-        blocks = -(-self.size // BLOCK)
-        if len(self._map) != self.size + 4 * blocks + length + FOOTER.size:
-            raise self._damaged()
-        self.verified = mmap.mmap(-1, blocks)  # takes memory only where it is written to
+        import pyarrow
+
+        self.path = path
+        with open(path, "rb") as file:
+            try:
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                table = pyarrow.ipc.open_file(pyarrow.py_buffer(mapped)).get_batch(0)
+                table.validate()
+                head = table.schema.metadata[b"head"]
+                if table.schema.metadata[b"CRC"] != _crc_of(head, table):
+                    raise self.damaged()
+            except (pyarrow.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError):
+                raise self.damaged() from None
+        self.size = len(mapped)
+        self.digest: str = json.loads(head)["digest"]  # of all that it holds
+        self.facts: dict[str, Any] = json.loads(head)["facts"]
+        numbers = {name: _numbers(table[name].values) for name in table.schema.names}
+        self._columns = {
+            name: Column(self, values, numbers[f"{name} CRCs"])
+            for name, values in numbers.items()
+            if not name.endswith(" CRCs")
+        }
 
     def column(self, name: str) -> "Column":
-        code, start, end = self._columns[name]
-        return Column(self, start, self._map[start:end].cast(code))
+        return self._columns[name]
 
     def blobs(self) -> "Blobs":
-        return Blobs(self, self.column(BLOB_ENDS))
-
-    def read(self, start: int, end: int) -> bytes:
-        first, last = start // BLOCK, -(-end // BLOCK)
-        if self.verified.find(b"\0", first, last) < 0:
-            return os.pread(self._descriptor, end - start, start)
-        offset = first * BLOCK
-        blocks = os.pread(self._descriptor, min(last * BLOCK, self.size) - offset, offset)
-        if _checksums(blocks) != self._map[self.size + 4 * first : self.size + 4 * last]:
-            with contextlib.suppress(OSError):
-                self.path.unlink()  # so that the next start builds it again
-            raise self._damaged()
-        self.verified[first:last] = b"\1" * (last - first)
-        return blocks[start - offset : end - offset]
+        return Blobs(self.column(BLOBS), self.column(BLOB_ENDS))
 
     def verify(self) -> None:
-        for start in range(0, self.size, AT_ONCE):
-            self.read(start, min(start + AT_ONCE, self.size))
+        for column in self._columns.values():
+            column.verified(0, len(column))
 
-    def _damaged(self) -> DamagedIndex:
+    def damaged(self) -> DamagedIndex:
         return DamagedIndex(f"the index {self.path} is damaged", "start again, which builds it anew")
 
 
 class Column(Sequence[int]):
-    def __init__(self, index: Index, start: int, values: memoryview) -> None:
-        self.index_file, self.start, self.values, self.width = index, start, values, values.itemsize
+    def __init__(self, index: Index, values: memoryview, checksums: memoryview) -> None:
+        self._index, self._values, self._checksums = index, values, checksums
+        self._per_block = BLOCK // values.itemsize
+        self._is_sound = mmap.mmap(-1, len(checksums) + 1)  # takes memory only where it is written to
 
     def __len__(self) -> int:
-        return len(self.values)
+        return len(self._values)
 
     def __getitem__(self, place: Any) -> Any:
         if type(place) is slice:
-            first, end, _ = place.indices(len(self.values))
-            return Column(self.index_file, self.start + first * self.width, self.values[first:end])
-        value, at = self.values[place], self.start + place % len(self.values) * self.width
-        if not self.index_file.verified[at // BLOCK]:
-            self.index_file.read(at, at + self.width)
+            return self.verified(*place.indices(len(self))[:2])
+        value = self._values[place]
+        if not self._is_sound[block := place % len(self._values) // self._per_block]:
+            self._verify(block)
         return value
 
     def __iter__(self) -> Iterator[int]:
-        end = self.start + self.values.nbytes
-        for start in range(self.start, end, AT_ONCE):
-            yield from array(self.values.format, self.index_file.read(start, min(start + AT_ONCE, end)))
+        for start in range(0, len(self), self._per_block):
+            yield from self[start : start + self._per_block]
+
+    def verified(self, start: int, end: int) -> memoryview:
+        for block in range(start // self._per_block, -(-end // self._per_block)):
+            if not self._is_sound[block]:
+                self._verify(block)
+        return self._values[start:end]
+
+    def _verify(self, block: int) -> None:
+        if zlib.crc32(self._values[block * self._per_block :][: self._per_block]) != self._checksums[block]:
+            with contextlib.suppress(OSError):
+                self._index.path.unlink()  # so that the next start builds it again
+            raise self._index.damaged()
+        self._is_sound[block] = True
 
 
 class Blobs(Sequence[bytes]):
-    def __init__(self, index: Index, ends: Column) -> None:
-        self.index_file, self.ends = index, ends
+    def __init__(self, content: Column, ends: Column) -> None:
+        self.content, self.ends = content, ends
 
     def __len__(self) -> int:
         return len(self.ends) - 1
 
     def __getitem__(self, place: Any) -> Any:
-        return self.index_file.read(self.ends[place], self.ends[place + 1])
+        return bytes(self.content.verified(self.ends[place], self.ends[place + 1]))
 
 
-def _checksums(blocks: bytes) -> bytes:
-    return b"".join([zlib.crc32(blocks[start : start + BLOCK]).to_bytes(4) for start in range(0, len(blocks), BLOCK)])
+def _numbers(values: Any) -> memoryview:
+    code: Any = next(code for code, name in TYPES.items() if name == str(values.type))
+    return memoryview(values.buffers()[1] or b"").cast("B").cast(code)[: len(values)]
+
+
+def _crc_of(head: bytes, table: Any) -> bytes:
+    """Of all but the numbers themselves."""
+    shape = [(name, str(table[name].type), len(table[name].values)) for name in table.schema.names]
+    return b"%d" % zlib.crc32(head + repr(shape).encode())

@@ -4,7 +4,6 @@ An index can hold a copy of the data's text, so only its owner can read it.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -71,7 +70,7 @@ def stored(
     """The index of this `subject` in this `state`, which both count by their repr. It is built if there is none.
 
     One of a newer state replaces it in the cache. `is_current` is for what only the index knows that it depends on;
-    it is not asked about a run's own copy, if that is trusted. Raises NoRoom if it `needs` over half of the free bytes.
+    it is not asked about a run's own copy, if that is trusted. Raises NoRoom if it `needs` over a third of the disk.
     """
     name = f"{kind}-{_hashed(subject)}-{_hashed((state, _code()))}.index"
     home = _writable(*filter(None, [_run]), cache_folder())
@@ -146,8 +145,8 @@ def _from_cache(path: Path, is_current: Callable[[Index], bool]) -> Index | None
 
 
 def _built(path: Path, build: Build, needs: int) -> Index:
-    if needs > shutil.disk_usage(path.parent).free / 2:
-        raise NoRoom(f"a copy of {needs / 1e9:,.1f} GB would take over half of the room in {path.parent}")
+    if needs > shutil.disk_usage(path.parent).free / 3:  # it is there twice while it is written
+        raise NoRoom(f"a copy of {needs / 1e9:,.1f} GB would take over a third of the room in {path.parent}")
     try:
         with _drafted(path) as draft, open(draft, "w+b", opener=open_privately) as file:
             with contextlib.closing(Writer(file, path.parent)) as writer:
@@ -202,18 +201,20 @@ def _drafted(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[bool]:
-    """One process at a time, where the file system has locks. Forks do not inherit it, and it ends with its holder."""
-    is_locked = False
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            file = stack.enter_context(open(path, "w"))
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                say("waiting for another process that is indexing the same data")
-                fcntl.lockf(file, fcntl.LOCK_EX)
-            is_locked = True
-        yield is_locked
+    """One process at a time, where the file system has locks. A lock ends with its holder."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path, fallback_to_soft=False)  # a soft lock would outlive a node that is lost
+    with contextlib.suppress(OSError, NotImplementedError):
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            say("waiting for another process that is indexing the same data")
+            lock.acquire()
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
 
 
 def _writable(*folders: Path) -> Path:

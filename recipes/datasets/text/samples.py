@@ -238,7 +238,7 @@ def _tokenized(vocabulary: "Vocabulary", marked: "Marked", sights: list[Sight], 
     tokens, start = Tokens(list(opening), [MARKUP] * len(opening), sights), 0
     for index, piece in enumerate(marked.text.split(MEDIUM)):
         if index:
-            image = vocabulary.image(sights[index - 1].grid.tokens)
+            image = vocabulary.image(sights[index - 1].grid)
             tokens.spans.append(range(len(tokens.ids), len(tokens.ids) + len(image)))
             tokens.add(image, [SIGHT] * len(image))
         encoding = vocabulary.core.encode(piece, add_special_tokens=False)

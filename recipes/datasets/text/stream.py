@@ -6,7 +6,7 @@ from typing import Any
 
 from recipes.datasets.index.file import Column, Writer
 from recipes.datasets.index.parallel import chunks, on_all_cores
-from recipes.datasets.index.progress import Progress
+from recipes.datasets.index.progress import progress_bar
 from recipes.datasets.selection import Selection
 
 DOCUMENTS_AT_ONCE = 64
@@ -23,10 +23,10 @@ def token_stream(documents: Selection, tokenize: Callable[[str], list[int]]) -> 
 
     def write(writer: Writer) -> dict[str, Any]:
         column = writer.column("tokens", "i")
-        with Progress(f"tokenizing {documents.reader.data.path}", len(documents), "documents") as progress:
+        with progress_bar(f"tokenizing {documents.reader.data.path}", len(documents), "documents") as progress:
             for count, tokens in on_all_cores(tokens_of, chunks(range(len(documents)), DOCUMENTS_AT_ONCE)):
                 column.extend(tokens)
-                progress.add(count)
+                progress.update(count)
         return {}
 
     return documents.derived("tokens", write, documents.reader.data.data_encoding, of_sizes=False).column("tokens")

@@ -1,4 +1,4 @@
-"""A chat template, rendered as transformers renders it. Importing that would bring in torch."""
+"""A chat template. Ranks render it with transformers. The check uses Jinja alone, so that it needs no torch."""
 
 import contextlib
 import json
@@ -107,8 +107,11 @@ class Template:
         return False
 
     def _rendered(self, messages: Sequence[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
-        template = self.templates["tool_use" if tools and "tool_use" in self.templates else "default"]
-        return template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=prompt)
+        name = "tool_use" if tools and "tool_use" in self.templates else "default"
+        return self.apply(name, messages, tools=tools, documents=None, add_generation_prompt=prompt)
+
+    def apply(self, name: str, messages: Sequence[Message], **options: Any) -> str:
+        return self.templates[name].render(messages=messages, **options)
 
     def _image_mark(self) -> str | None:
         with contextlib.suppress(*ERRORS):

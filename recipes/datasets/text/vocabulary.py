@@ -15,12 +15,13 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from recipes.datasets.text.answers import Chats
 from recipes.datasets.text.template import Template, ending_answers, template_for
 from recipes.files.text import DataError, read_text
-from recipes.models.transformer import Chat, LanguagePlan
+from recipes.models.transformer import Chat, Grid, LanguagePlan
 from recipes.spec.data import Text
 
 PROCESSOR_TEMPLATE = "chat_template.json"
 MOST_TEMPLATE_BYTES = 2**20
 CLIP_WORD = r"'(?:s|t|re|ve|m|ll|d)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+ROUND_VOCABULARY = 64  # so that any --tp divides it
 END, PAD = "<|end|>", "<|pad|>"
 PLACEHOLDER = -200  # the token that an image's embedding replaces. No text can spell it.
 
@@ -69,6 +70,13 @@ def caption_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
+def rows_to_add(tokenizer: Tokenizer, rows: int) -> int:
+    """For embeddings of this many rows to have the tokenizer's added tokens. 0 for another model's tokenizer."""
+    size = tokenizer.get_vocab_size()
+    is_extended = tokenizer.get_vocab_size(with_added_tokens=False) <= rows < size
+    return -(-size // ROUND_VOCABULARY) * ROUND_VOCABULARY - rows if is_extended else 0
+
+
 def digest_of(tokenizer: Tokenizer) -> str:
     return hashlib.blake2b(tokenizer.to_str().encode()).hexdigest()
 
@@ -79,36 +87,44 @@ class Vocabulary:
         model, data = plan.architecture, plan.data
         if (size := core.get_vocab_size()) > model.vocabulary:
             message = f"the tokenizer has {size:,} tokens, and the model {model.vocabulary:,}"
-            fix = "name this model's tokenizer; for added tokens, save the model after resize_token_embeddings"
-            raise DataError(message, fix)
+            rows = data.added_tokens + rows_to_add(core, model.vocabulary)
+            raise DataError(
+                message, f"--added-tokens {rows}" if rows > data.added_tokens else "name this model's tokenizer"
+            )
         core.no_padding()
         core.no_truncation()
         added = core.encode("a")
         self.start = added.ids[: added.special_tokens_mask.index(0)] if data.start_token and len(added) > 1 else []
         core.post_processor = None  # it would trim the offsets of spaces
-        self.core, self.chat = core, model.chat
+        self.core, self.model, self.chat = core, model, model.chat
+        self._added_rows = data.added_tokens
         special = {
             name: _content(value) for name, value in settings.items() if name.endswith("_token") and _content(value)
         }
         self.end: list[int] = self.markup(end := special.get("eos_token") or "")
         sources = _given_template(data) or (None if data.family_markup else settings.get("chat_template"))
-        self.has_template, self._is_own = bool(sources), bool(sources) and sources == settings.get("chat_template")
-        self._learned = f"{settings.get('chat_template')} {special.get('bos_token')} {end}"
+        self.has_template, self._in_use, self.own_template = bool(sources), sources, settings.get("chat_template")
+        self.known_marks = f"{self.own_template} {special.get('bos_token')} {end}"
         if isinstance(sources, list):
             sources = {each["name"]: each["template"] for each in sources}
         sources = sources if isinstance(sources, dict) else {"default": sources or template_for(self.chat)}
         try:
-            self.template = Template(sources, special)
+            self.template = self.make_template(sources, special)
         except TemplateError as error:
             fix = "correct it" if data.chat_template else "give another in --chat-template"
             raise DataError(f"the chat template is not valid: {error}", fix) from None
         self.end_of_answer = self._marks_in(self.template.after_an_answer())[:1]
         if adds_ends := bool(end and not self.end_of_answer):  # or the model could not learn to stop
-            self.template = Template({name: ending_answers(each, end) for name, each in sources.items()}, special)
+            self.template = self.make_template(
+                {name: ending_answers(each, end) for name, each in sources.items()}, special
+            )
             self.end_of_answer = self.end
         marks = self.start, self.start + self._marks_in(self.template.opening), self.end_of_answer + self.end
         start, openers, enders = (tuple(map(core.id_to_token, each)) for each in marks)
         self.chats = Chats(self.template, "".join(start), openers, enders, adds_ends)
+
+    def make_template(self, sources: Mapping[str, str], special: Mapping[str, Any]) -> Template:
+        return Template(sources, special)
 
     @cached_property
     def identity(self) -> str:
@@ -151,21 +167,29 @@ class Vocabulary:
         """Plain text, started and ended once. One that is templated already has ended with its last turn."""
         return self.started(self.markup(text)) + ([] if text.rstrip().endswith(self.chats.enders) else self.end)
 
-    def image(self, count: int) -> list[int]:
+    def image(self, grid: Grid) -> list[int]:
         """The tokens of an image or a clip: its placeholders, in the family's frame."""
-        opening, _, closing = self.chat.image or ("", "", "")
-        return self.markup(opening) + [PLACEHOLDER] * count + self.markup(closing)
+        parts = self.model.image_markup(grid)
+        return [
+            token for each in parts for token in (self.markup(each) if isinstance(each, str) else [PLACEHOLDER] * each)
+        ]
 
     def lacking(self) -> list[str]:
         """The special tokens of the family's markup that chats would be written in, and that this tokenizer lacks."""
         marks = [] if self.has_template else special_tokens(self.chat.start, self.chat.header, self.chat.end_of_turn)
         return [mark for mark in marks if self.core.token_to_id(mark) is None]
 
-    def new_marks(self) -> dict[int, str]:
-        """The special tokens of a chat that are neither in the model's own template, nor its start or end of a text."""
-        text = self.template.opening + self.template.asking + self.template.after_an_answer()
-        marks = {token: self.core.id_to_token(token) for token in sorted(self._marks_in(text))}
-        return {token: mark for token, mark in marks.items() if not (self._is_own or mark in self._learned)}
+    def unlearned(self, own: "Vocabulary", of_chats: bool) -> dict[int, str]:
+        """The tokens that a model has never seen, whose `own` tokenizer may be this one.
+
+        They are the added ones, and a chat's marks that are not in its template, nor its start or end of a text.
+        """
+        rows, added = self.model.vocabulary - self._added_rows, self.core.get_added_tokens_decoder()
+        found = {token for token in added if token >= rows or own.core.id_to_token(token) != added[token].content}
+        if of_chats and not (self.has_template and self._in_use == own.own_template):
+            marks = self._marks_in(self.template.opening + self.template.asking + self.template.after_an_answer())
+            found |= {token for token in marks if added[token].content not in own.known_marks}
+        return {token: added[token].content for token in sorted(found)}
 
     def _marks_in(self, text: str) -> list[int]:
         added = self.core.get_added_tokens_decoder()
