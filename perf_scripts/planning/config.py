@@ -12,7 +12,7 @@ from perf_scripts.planning.parser import Command, all_options, sections
 from recipes.checks.fitting import fitted
 from recipes.files.paths import absolute
 from recipes.resolving.defaults import LENGTHS, resolve
-from recipes.spec.family import Family
+from recipes.spec.family import Family, preset_of
 from recipes.spec.faults import Fault, RecipeError, did_you_mean, refusal, shown
 from recipes.spec.options import Option, assignments, options_of
 from recipes.spec.plan import GIVEN, Plan
@@ -171,7 +171,7 @@ def _from_plan(family: Family, saved: Plan, path: Path) -> dict[str, Any]:
     """What was given for a saved plan, and whatever else it takes to resolve to the same values again."""
     if saved.family != family.name:
         raise refusal("config", f"{path} is a plan for {saved.family}", f"run megarecipes {saved.family}")
-    preset, settings = family.preset(saved.model), saved.settings
+    preset, settings = preset_of(saved), saved.settings
     values = {name: value for name, value in settings.items() if saved.was_given(name) or name == "gpu"}
     values |= {"arch": saved.custom.arch} if saved.custom.arch else {}
     renewed = [name for name in RENEWED if saved.origin(name) == "default"]

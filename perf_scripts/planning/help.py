@@ -67,7 +67,10 @@ def short_help(family: Family, options: Mapping[str, Option], placeholder_of: Ca
         for option, text in ((options[name], text) for name, text in flags.items() if name in options):
             typed = option.flag if option.kind is bool else f"{option.flag} {placeholder_of(option)}"
             lines.append(f"  {typed:<27}{text}")
-    lines += ["\npresets:", *(f"  {each.name:<27}{each.summary}" for each in family.presets)]
+    lines += [
+        "\npresets:",
+        *(f"  {each.name:<27}{each.summary}" for each in (*family.presets, *family.open_presets[:1])),
+    ]
     return "\n".join([*lines, "\n--help-all lists every flag, with its default.\n"])
 
 

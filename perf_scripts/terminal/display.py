@@ -3,17 +3,19 @@
 from typing import Any
 
 from perf_scripts.planning.verdict import Verdict
-from recipes.api.factories import make_recipe
 from recipes.api.recipe import Recipe
+from recipes.checks.fitting import fitted
 from recipes.checks.saving import first_step
 from recipes.datasets.summary import summary_of
 from recipes.estimate import checkpoint_bytes
 from recipes.estimate.devices import GB, size
 from recipes.estimate.state import pooled_fraction
 from recipes.estimate.step_time import as_duration, run_seconds
+from recipes.models.hf import HuggingFace
+from recipes.resolving.defaults import resolve
 from recipes.resolving.dimensions import changes
 from recipes.resolving.rehearsal import not_exercised
-from recipes.spec.family import Family, find_family
+from recipes.spec.family import Family, find_family, preset_of
 from recipes.spec.faults import plural, table
 from recipes.spec.options import as_typed, options_of
 from recipes.spec.parts import Parallelism
@@ -133,6 +135,8 @@ def plan(verdict: Verdict) -> str:
     asked = verdict.rehearsed or recipe
     if changed := changes(find_family(asked.family).preset(asked.model).architecture, asked.architecture):
         rows.insert(1, ("architecture", f"that of {asked.model}, with {' '.join(changed)}"))
+    if isinstance(asked.architecture, HuggingFace):
+        rows.insert(1, ("architecture", f"{asked.architecture.model_type}, in transformers' own class"))
     if recipe.custom.customize:
         rows.append(("customized", f"by {recipe.custom.customize}; the checks and the estimate do not know its effect"))
     implied: dict[str, list[str]] = {}
@@ -148,7 +152,7 @@ def plan(verdict: Verdict) -> str:
 
 def settings(recipe: Recipe) -> str:
     """Each value that was given or differs from the preset's, with its origin."""
-    preset = make_recipe(find_family(recipe.family), recipe.model, {}).settings
+    preset = fitted(resolve(find_family(recipe.family), preset_of(recipe), {})).settings
     rows = [
         (as_typed(name, value), recipe.origin(name), "" if value == preset[name] else f"preset: {preset[name]}")
         for name, value in recipe.settings.items()

@@ -136,6 +136,8 @@ class TextKeywords(DataKeywords, total=False):
     added_tokens: int | None
     hf_tokenizer: bool | None
     pack: bool | None
+    objective: str | None
+    dpo_beta: float | None
     pad_to_length: bool | None
     start_token: bool | None
     chat_template: str | PathLike[str] | None

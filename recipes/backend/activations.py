@@ -20,8 +20,11 @@ from recipes.backend.patches.torch import version_of
 from recipes.backend.towers import Tower
 from recipes.spec.parts import Memory
 
-# The attribute names that Megatron and diffusers give each kind of module.
-MODULE_NAMES = {"core_attn": ("core_attention", "attn1", "attn2"), "mlp": ("mlp", "context_mlp", "ff", "ffn")}
+# The attribute names that Megatron, diffusers and transformers give each kind of module.
+MODULE_NAMES = {
+    "core_attn": ("core_attention", "attn1", "attn2", "self_attn", "attn", "attention", "linear_attn", "mixer"),
+    "mlp": ("mlp", "context_mlp", "ff", "ffn", "feed_forward", "block_sparse_moe"),
+}
 
 
 def recompute(tower: Tower, memory: Memory) -> None:

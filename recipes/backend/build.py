@@ -15,6 +15,7 @@ from recipes.backend.callbacks.start import Start
 from recipes.backend.callbacks.validation import Validator
 from recipes.backend.data.encoded import EncodeOnce
 from recipes.backend.data.module import RecipeData
+from recipes.backend.dpo import Dpo
 from recipes.backend.kernels.compiling import use_a_private_cache
 from recipes.backend.models.base import make_model
 from recipes.backend.patches.lightning import keep_signal_handlers
@@ -43,6 +44,7 @@ def build(plan: Plan, folder: Path = Path()) -> Build:
     optimizer.connect(model)
     encoding = EncodeOnce(model, folder) if plan.settings.get("encode_once") else None
     start = Start(plan, folder)
+    objective = Dpo(model, start) if plan.settings.get("objective") == "dpo" else None
     loggers = make_loggers(plan, folder, start.wandb_id)
     checkpointer = Checkpointer(plan, folder, start) if plan.saving.save else None
     validator = Validator(plan, model, checkpointer) if plan.data.is_validated else None
@@ -56,7 +58,10 @@ def build(plan: Plan, folder: Path = Path()) -> Build:
         max_steps=plan.training.max_steps,
         limit_val_batches=0,
         use_distributed_sampler=False,
-        callbacks=[*make_callbacks(plan, folder), *filter(None, [encoding, start, validator, checkpointer, sampler])],
+        callbacks=[
+            *make_callbacks(plan, folder),
+            *filter(None, [encoding, start, objective, validator, checkpointer, sampler]),
+        ],
         logger=loggers or False,
         log_every_n_steps=1,
         enable_checkpointing=False,

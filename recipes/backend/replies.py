@@ -15,7 +15,7 @@ from recipes.backend.data.module import collate
 from recipes.backend.data.prompts import prompted
 from recipes.backend.data.text import Picture, sample_of
 from recipes.backend.forward_only import masked_mean, round_of
-from recipes.backend.kernels.loss import Head
+from recipes.backend.kernels.loss import ChunkedLoss
 from recipes.backend.published.base import Request
 from recipes.datasets.images import open_rgb
 from recipes.models.transformer import length_factors
@@ -40,7 +40,7 @@ def reply(chunks: list[Any], request: Request) -> str:
 @contextmanager
 def _choosing(chunks: list[Any]) -> Iterator[None]:
     """In here, the model returns the likeliest token at each place, and not its loss."""
-    losses = {head: head.own_loss for chunk in chunks for head in chunk.modules() if isinstance(head, Head)}
+    losses = {head: head.own_loss for chunk in chunks for head in chunk.modules() if isinstance(head, ChunkedLoss)}
     for head in losses:
         head.own_loss = lambda logits, _: logits.argmax(dim=2).float()
     yield

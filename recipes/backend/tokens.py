@@ -11,6 +11,8 @@ from torch import Tensor, nn
 class TokenRows(nn.Module):
     """Every tensor parallel rank has all the rows, and finds their whole gradient."""
 
+    strength = 1  # 0 turns it off
+
     def __init__(self, ids: list[int], table: Tensor) -> None:
         """`table` is this rank's part of the vocabulary."""
         super().__init__()
@@ -23,16 +25,15 @@ class TokenRows(nn.Module):
 
     def forward(self, given: Tensor, whole: bool = True) -> Tensor:
         """What is added to the embeddings of tokens, or to the logits of hidden states: all, or this rank's."""
+        rows = self.weight * self.strength
         if not given.is_floating_point():
-            return (given.unsqueeze(-1) == self.ids).to(self.weight.dtype) @ self.weight
-        return given @ (self.weight if whole else copy_to_tensor_model_parallel_region(self.weight)[self.own]).T
+            return (given.unsqueeze(-1) == self.ids).to(rows.dtype) @ rows
+        return given @ (rows if whole else copy_to_tensor_model_parallel_region(rows)[self.own]).T
 
 
 def train_tokens(decoder: nn.Module, ids: list[int]) -> None:
     if decoder.pre_process:
-        layer = decoder.embedding.word_embeddings
-        layer.lora_tokens = TokenRows(ids, layer.weight)
-        layer.register_forward_hook(_with_rows)
+        add_rows(decoder.embedding.word_embeddings, ids)
     if decoder.post_process and decoder.share_embeddings_and_output_weights:
         decoder.output_layer.token_rows = [decoder.embedding.word_embeddings.lora_tokens]
     elif decoder.post_process:
@@ -41,8 +42,15 @@ def train_tokens(decoder: nn.Module, ids: list[int]) -> None:
         head.token_rows = [head.lora_tokens]
 
 
+def add_rows(embeddings: nn.Module, ids: list[int]) -> None:
+    embeddings.lora_tokens = TokenRows(ids, embeddings.weight)
+    embeddings.register_forward_hook(_with_rows)
+
+
 def _with_rows(layer: nn.Module, inputs: Any, embedded: Tensor) -> Tensor:
     added = layer.lora_tokens(inputs[0])
-    if layer.reduce_scatter_embeddings:
+    if hasattr(layer, "embed_scale"):  # Gemma's
+        added = (added * layer.embed_scale).to(added.dtype)
+    if getattr(layer, "reduce_scatter_embeddings", False):
         added = scatter_to_sequence_parallel_region(added.transpose(0, 1).contiguous())
     return embedded + added

@@ -1,5 +1,6 @@
 """Frozen towers and LoRA. Megatron gives gradients and optimizer state only to what still requires a gradient."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from nemo.collections.llm.peft.utils import ParallelLinearAdapter
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from recipes.backend.tokens import TokenRows
 from recipes.backend.towers import Tower
 from recipes.spec.parts import Tuning
 from recipes.spec.plan import Plan
@@ -27,11 +29,15 @@ ROW_LAYERS = ("linear_proj", "linear_fc2")
 class ParallelAdapter(ParallelLinearAdapter):
     """Scales the few values between the two matrices. NeMo scales the output, which is one more pass each way."""
 
+    strength = 1  # 0 turns it off
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.linear_out(self.between(x))[0] if self.disable_sequence_parallel_comm else super().forward(x)
+        if self.disable_sequence_parallel_comm:
+            return self.linear_out(self.between(x))[0]
+        return super().forward(x) if self.strength else super().forward(x) * 0
 
     def between(self, x: Tensor) -> Tensor:
-        return self.linear_in(self.dropout(x) if self.dropout else x)[0] * (self.alpha / self.dim)
+        return self.linear_in(self.dropout(x) if self.dropout else x)[0] * (self.strength * self.alpha / self.dim)
 
 
 class SecondMatrices(ColumnParallelLinear):
@@ -65,7 +71,11 @@ class WholeLoRALinear(LoRALinear):
 class PlainAdapter(LinearAdapter):
     """The same for torch's own linear layer. NeMo's makes two more tensors of the output's size."""
 
+    strength = 1
+
     def forward(self, x: Tensor) -> Tensor:
+        if not self.strength:
+            return linear(x, self.weight, self.bias)
         return self.lora_b(self.lora_a(self.dropout(x)) * self.scale, onto=linear(x, self.weight, self.bias))
 
 
@@ -74,26 +84,32 @@ class _AddingLinear(nn.Linear):
         return _added(onto, x, self.weight)
 
 
+ADAPTERS = (ParallelAdapter, PlainAdapter, TokenRows)
+
+
 def _added(onto: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return torch.addmm(onto.flatten(0, -2), x.flatten(0, -2), weight.T).view(onto.shape)
 
 
-def prepare(tower: Tower, plan: Plan) -> None:
+def is_target(tuning: Tuning, layer: str) -> bool:
+    return layer.endswith(tuple(ending for target in tuning.lora_targets or TARGETS for ending in TARGETS[target]))
+
+
+def prepare(tower: Tower, plan: Plan, takes_adapter: Callable[[str], bool]) -> None:
     tuning = plan.tuning
     if tower.name in tuning.freeze:
         tower.root.requires_grad_(False)
     elif tuning.finetune == "lora" and tower.blocks:
         tower.root.requires_grad_(False)
-        endings = tuple(ending for target in tuning.lora_targets or TARGETS for ending in TARGETS[target])
         groups = [group for group in plan.architecture.groups if group.tower == tower.name and tuning.lora_separate]
         separate = tuple(
             ending for group in groups for target in group.separate.among(()) for ending in TARGETS[target]
         )
         for block in tower.blocks:
             for name, layer in list(block.named_modules()):
-                if name.endswith(endings) and isinstance(layer, nn.Linear):
+                if takes_adapter(name) and isinstance(layer, nn.Linear):
                     block.set_submodule(name, _with_plain_adapter(layer, tuning))
-                elif name.endswith(endings):
+                elif takes_adapter(name):
                     heights = _heights(name, layer) if name.endswith(separate) else []
                     block.set_submodule(name, _with_parallel_adapter(name, layer, tuning, heights))
 

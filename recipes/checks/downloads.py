@@ -15,7 +15,7 @@ from recipes.spec.data import Captioned, Text
 from recipes.spec.faults import Fault
 from recipes.spec.options import as_typed
 from recipes.spec.plan import Plan
-from recipes.stored.hub import COMPANIONS, NotCachedError, Repository
+from recipes.stored.hub import COMPANIONS, PROCESSORS, NotCachedError, Repository
 from recipes.stored.published import Source
 from recipes.stored.weights import WeightsError
 
@@ -71,7 +71,8 @@ def _sources(plan: Plan[Any, Any]) -> Iterator[Download]:
 
 def _weights(published: Published, repository: Repository) -> None:
     Source(repository, published).files()
-    for name in ["model_index.json"] if published.subfolder else COMPANIONS:  # so that an export needs no network
+    beside = (*COMPANIONS, *PROCESSORS) if published.is_own_class else COMPANIONS
+    for name in ["model_index.json"] if published.subfolder else beside:  # so that an export needs no network
         repository.file("", name)
 
 

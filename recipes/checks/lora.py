@@ -91,7 +91,7 @@ def _of_another_model(plan: Plan, adapter: "Adapter") -> list[str]:
     from recipes.stored.published import source_of
 
     with contextlib.suppress(WeightsError):
-        if (source := source_of(plan, fetches=False)) and not source.is_single_file:
+        if (source := source_of(plan, fetches=False)) and not (source.is_single_file or source.published.is_own_class):
             shapes = {(_from_block(name), each.entry.shape) for name, each in source.tensors().items()}
             wanted = {name: (_from_block(f"{name}.weight"), adapter.shape(name)) for name in adapter.layers}
             return [name for name, shape in wanted.items() if shape not in shapes]

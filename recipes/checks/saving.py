@@ -103,14 +103,17 @@ def init_from(plan: Plan) -> Findings:
 
 def _tensor_faults(plan: Plan, source: Source) -> Findings:
     name, tensors = plan.saving.init_from, {key: each.entry for key, each in source.tensors().items()}
-    if quantized := [key for key, entry in tensors.items() if entry.dtype not in FLOATS]:
+    is_own = source.published.is_own_class  # whose files may hold tables of integers, and tensors that it passes over
+    if quantized := [key for key, entry in tensors.items() if entry.dtype not in FLOATS and not is_own]:
         yield f"--init-from {name} has quantized {some(quantized, most=3)}", "name the model in bf16, fp16 or fp32"
     seeded = [group for group in plan.architecture.groups if group.tower == "projector" and plan.saving.init_vision]
     model: Any = plan.architecture
     model = replace(model, vocabulary=model.vocabulary - source.added_tokens) if source.added_tokens else model
     wanted = model.parameters + source.published.spare - sum(group.parameters for group in seeded)
     count = sum(prod(entry.shape) for entry in tensors.values())
-    if count < wanted or (count > wanted and own_config(source.published, source.config) is source.config):
+    if count < wanted or (
+        count > wanted and not is_own and own_config(source.published, source.config) is source.config
+    ):
         problem = "lacks tensors" if count < wanted else "has unexpected tensors"
         message = f"--init-from {name} {problem}: it has {count:,} parameters, and {plan.model} {wanted:,}"
         yield message, "save the whole model again, with any adapters merged"
@@ -212,6 +215,9 @@ def resume(plan: Plan) -> Findings:
         if old[name] != new[name]:
             fix = as_typed(name, old[name]) if old[name] is not None else f"drop {flag(name)}"
             yield f"{name} changes the model: {as_typed(name, new[name])}, and the checkpoint has {old[name]}", fix
+    has_other_data = plan.saving.allow_changes or any(old[name] != new[name] for name in ("data", "val_data"))
+    if new["objective"] == "dpo" and plan.tuning.finetune != "lora" and has_other_data:
+        yield "DPO has its reference only for the pairs that the run started with", "give an export to --init-from"
     base, source = required_checkpoint(str(plan.saving.resume)).manifest.get("base"), source_of(before)
     if base and source and os.path.isabs(place := str(before.saving.init_from)):  # an id is fetched at launch
         try:

@@ -9,6 +9,7 @@ from recipes.files.paths import is_hub_id
 from recipes.models.transformer import LEAST_TEXT_TOKENS, Language, LanguagePlan, length_factors
 from recipes.spec.data import FIXED_LENGTH, Conversations, Text
 from recipes.spec.faults import Findings
+from recipes.spec.fixes import drop, use
 from recipes.spec.options import as_typed
 from recipes.spec.plan import Plan
 
@@ -72,6 +73,25 @@ def packing(plan: LanguagePlan) -> Findings:
     typed = as_typed("pack", data.pack)
     for name in filter(settings.get, ["pad_to_length", "cuda_graphs"] if data.pack else FIXED_LENGTH):
         yield f"{as_typed(name, True)} needs batches of one form, and {typed} varies it", f"drop {typed}"
+
+
+@rule_for(Text)
+def dpo(plan: LanguagePlan) -> Findings:
+    """DPO needs pairs of answers about text alone. Each answer is one sequence, on one pipeline stage and CP rank."""
+    data, settings = plan.data, plan.settings
+    if data.objective != "dpo":
+        if plan.was_given("dpo_beta"):
+            yield "--dpo-beta has no effect without DPO", drop("dpo_beta"), "objective"
+    elif not has_samples(data):
+        yield "--objective dpo needs chosen and rejected answers in --data", drop("objective"), "data"
+    elif plan.architecture.vision:
+        yield f"DPO takes text alone, and {plan.model} has a vision tower", "train a model of `megarecipes llm`"
+    else:
+        for name in ("pp", "cp"):
+            if settings[name] > 1:
+                yield f"DPO cannot run with {as_typed(name, settings[name])}", use(**{name: 1})
+        for name in filter(settings.get, ("pack", "cuda_graphs", "tp_comm_overlap")):
+            yield f"DPO cannot run with {as_typed(name, True)}", drop(name)
 
 
 @rule_for(Text)

@@ -39,6 +39,11 @@ def _at_its_longest(plan: Plan[Any, Any]) -> Any:
     )
 
 
+def _rows(plan: Plan) -> int:
+    """The sequences or images of a micro batch."""
+    return plan.batch.micro_batch_size * plan.data.rows_per_sample
+
+
 def _images(plan: Plan[Any, Any], group: Weights) -> float:
     """The work of a group is counted for one image of the largest size. The fullest sequence has this many."""
     most = plan.lengths.most_image_tokens
@@ -70,7 +75,7 @@ def flops_per_step(plan: Plan) -> int:
     """The FLOPs of matrix products and convolutions, as torch counts them: causal attention in full, no recompute."""
     work = work_of(plan, Parallelism())
     per_sample = sum(work[group.name].flops * max(group.blocks, 1) for group in plan.architecture.groups)
-    return round(per_sample * plan.batch.global_batch_size)
+    return round(per_sample * plan.data.rows_per_sample * plan.batch.global_batch_size)
 
 
 def managed(plan: Plan, stage: int) -> Iterator[tuple[Weights, float, float, float]]:
@@ -98,7 +103,7 @@ def saved_bytes(plan: Plan, stage: int) -> float:
     for group, count, recomputed, offloaded in managed(plan, stage):
         each = work[group.name]
         total += (each.kept.total() * (count - offloaded) - _spared(plan, each) * recomputed) * _images(plan, group)
-    return total * plan.batch.micro_batch_size
+    return total * _rows(plan)
 
 
 def microbatches(plan: Plan) -> int:
@@ -116,7 +121,7 @@ def activation_bytes(plan: Plan, stage: int) -> float:
         each = work[group.name]
         brought_back = each.kept.total() if offloaded else _spared(plan, each) if recomputed else 0
         restored = max(restored, brought_back * _images(plan, group))
-    return saved_bytes(plan, stage) * in_flight + restored * plan.batch.micro_batch_size
+    return saved_bytes(plan, stage) * in_flight + restored * _rows(plan)
 
 
 def batch_bytes(plan: Plan) -> int:
@@ -131,7 +136,7 @@ def backward_bytes(plan: Plan, stage: int) -> float:
         values, weights = each.widest
         # An adapter's product is added in place, but under TP it is made apart and then summed.
         values = values * (1 if not each.lora_rank else 2 if plan.parallelism.tp == 1 else 3) + each.stream
-        most = max(most, (values * plan.batch.micro_batch_size + (weights if each.trained else 0)) * each.width)
+        most = max(most, (values * _rows(plan) + (weights if each.trained else 0)) * each.width)
     return most
 
 
@@ -139,10 +144,7 @@ def head_bytes(plan: Plan, stage: int) -> float:
     """What the loss holds for a trained output layer: its whole gradient, and that of its input in fp32."""
     work = work_of(plan)
     heads = (each for group, _ in on_stage(plan, stage) if (each := work[group.name]).logits[0] and each.trained)
-    return sum(
-        each.widest[1] * (each.width + FP32 * plan.batch.micro_batch_size * each.logits[0] / each.logits[1])
-        for each in heads
-    )
+    return sum(each.widest[1] * (each.width + FP32 * _rows(plan) * each.logits[0] / each.logits[1]) for each in heads)
 
 
 def logit_values(plan: Plan, stage: int) -> float:
@@ -150,6 +152,6 @@ def logit_values(plan: Plan, stage: int) -> float:
     work, total = work_of(plan), 0.0
     for group, _ in on_stage(plan, stage):
         per_sample, words = work[group.name].logits
-        tokens = per_sample * plan.batch.micro_batch_size
+        tokens = per_sample * _rows(plan)
         total += tokens * words / loss_chunks(tokens)
     return total

@@ -17,6 +17,7 @@ from recipes.datasets.selection import Selection, checked
 from recipes.datasets.summary import Summary
 from recipes.datasets.survey import Survey
 from recipes.datasets.text.forms import ANSWER, IMAGE, PLAIN, VIDEO
+from recipes.datasets.text.pairs import FORM, PAIR
 from recipes.datasets.text.samples import CUT, TextSamples
 from recipes.datasets.text.sequences import needs_lengths, packs, pads_by_step, stored_packs
 from recipes.datasets.text.stream import token_stream
@@ -143,6 +144,12 @@ def _unsuited(plan: LanguagePlan, found: Survey) -> Findings:
         yield f"{path} holds plain text, and this model has a vision tower", CONVERSATIONS
     elif kinds[PLAIN] and plan.data.chat_template:
         yield f"--chat-template has no effect on the plain text of {path}", "drop --chat-template"
+    if kinds[PAIR] and kinds[PAIR] < kinds[ANSWER] + kinds[PLAIN]:
+        yield f"only some records of {path} have a rejected answer", "keep one kind in a data set"
+    elif kinds[PAIR] and plan.data.objective != "dpo":
+        yield f"{path} holds chosen and rejected answers", "--objective dpo"
+    elif not kinds[PAIR] and kinds[ANSWER] + kinds[PLAIN] and plan.data.objective == "dpo":
+        yield f"DPO needs rejected answers, and {path} has none", FORM
     if not has_vision and (kinds[IMAGE] or kinds[VIDEO]):
         yield f"{path} names images or videos, and this model has no vision tower", "give records without them"
 

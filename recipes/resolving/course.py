@@ -36,10 +36,12 @@ _LLAVA = {"lr_schedule": "cosine", "weight_decay": 0.0}
 LANGUAGE_PRETRAINING = Course("NeMo's pretraining recipe", 512, 100, 4, 0.1, 2000, 0.1, _NEMO)
 PROJECTOR_TRAINING = Course("LLaVA's first stage", 256, 100, 3, 0.03, options=_LLAVA)
 LANGUAGE_TUNING = Course("LLaVA's instruction tuning", 128, 100, 3, 0.03, options=_LLAVA)
+PREFERENCE_TUNING = Course("Zephyr's DPO recipe", 128, 100, 3, 0.1, options=_LLAVA)
 IMAGE_PRETRAINING = Course("diffusers' text-to-image example", None, 100, 100, 0.1, 500)
 IMAGE_TUNING = Course("diffusers' DreamBooth example", 4, 500, 100)
 BY_SIZE = "the size of --data"  # a reason for what is implied
 PROJECTOR_LR = 1e-3
+DPO_LR, DPO_LORA_LR = 5e-7, 5e-6
 LORA_LR = 1e-4  # adapters start at zero, and need about ten times the rate of a full fine-tuning
 
 
@@ -51,6 +53,8 @@ def course_of(plan: Plan) -> Course:
     is_tuning = plan.tuning.finetune != "none"
     if isinstance(plan.data, Captioned):
         return IMAGE_TUNING if is_tuning else IMAGE_PRETRAINING
+    if plan.settings["objective"] == "dpo":
+        return PREFERENCE_TUNING
     if trains_only_the_projector(plan.tuning.freeze):
         return PROJECTOR_TRAINING
     return LANGUAGE_TUNING if is_tuning else LANGUAGE_PRETRAINING

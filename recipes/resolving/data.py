@@ -13,7 +13,7 @@ from recipes.datasets.hub import fetched
 from recipes.datasets.indexed import token_prefix
 from recipes.datasets.media import holds_features
 from recipes.datasets.summary import Summary
-from recipes.datasets.text.documents import holds_plain_text
+from recipes.datasets.text.documents import holds_pairs, holds_plain_text
 from recipes.files.memo import remembered
 from recipes.files.paths import is_hub_id
 from recipes.files.text import DataError
@@ -64,6 +64,8 @@ def implied_by_data(kind: type[Data], settings: Mapping[str, Any]) -> Iterator[t
         is_plain = holds_plain_text(data)
         if isinstance(data, TextOrConversations):
             yield "text_only", bool(is_plain), "--data"
+        if is_plain is False and holds_pairs(data):
+            yield "objective", "dpo", "chosen and rejected answers in --data"
         if is_plain is False and not any(map(settings.get, FIXED_LENGTH)):
             yield "pack", False, "chats in --data"
 

@@ -10,14 +10,23 @@ from typing import TYPE_CHECKING, Any
 from recipes.estimate.devices import BUILT_IN, devices
 from recipes.estimate.state import state_within
 from recipes.files.memo import from_memory, remembered
-from recipes.resolving.course import LORA_LR, PROJECTOR_LR, PROJECTOR_TRAINING, course_of, trains_only_the_projector
+from recipes.resolving.course import (
+    DPO_LORA_LR,
+    DPO_LR,
+    LORA_LR,
+    PREFERENCE_TUNING,
+    PROJECTOR_LR,
+    PROJECTOR_TRAINING,
+    course_of,
+    trains_only_the_projector,
+)
 from recipes.resolving.dimensions import resized
 from recipes.resolving.earlier import Implied, inherited
 from recipes.resolving.kernels import compile_obstacle, transformer_engine_flag
 from recipes.resolving.scheduler import implied_by_scheduler
 from recipes.spec.architecture import Architecture
 from recipes.spec.data import FIXED_LENGTH
-from recipes.spec.family import Family, Preset, find_family
+from recipes.spec.family import Family, Preset, find_family, preset_of
 from recipes.spec.options import as_typed, flag, make_part
 from recipes.spec.parts import AUTO, CPU, PRESET_GPU, REPLICA_AXES
 from recipes.spec.plan import DETECTED, GIVEN, IMPLIED, TO_FIT, A, D, P, Plan
@@ -65,6 +74,10 @@ def resolve(
         from recipes.resolving.data import with_hub_data  # only when there is data, to keep a dry run quick
 
         given = {**given, **with_hub_data(given)}
+    if not preset.architecture.is_resizable:
+        from recipes.resolving.hf import with_its_model  # only for such a model, to keep a dry run quick
+
+        preset = with_its_model(preset, given)
     implied = _start(preset, given, inherited(given, family))
     again = partial(_resolve, family, preset, given, detected or {}, implied)  # with what has been implied since
     plan = again()
@@ -135,7 +148,7 @@ def revised(plan: P, changes: Mapping[str, Any], keeps_choices: bool = True) -> 
         device |= {"arch": plan.custom.arch}
     given = {name: value for name, value in (kept | dict(changes)).items() if value is not None}
     with from_memory():
-        found = resolve(family, family.preset(plan.model), given, device)
+        found = resolve(family, preset_of(plan), given, device)
     return plan.like(
         replace(found, origins=tuple((dict(found.origins) | dict.fromkeys(chosen, IMPLIED + TO_FIT)).items()))
     )
@@ -187,6 +200,8 @@ def _resolve(
         _imply_divisors(settings, architecture)
     if "freeze" not in given:
         settings["freeze"] = tuple(tower for tower in settings["freeze"] if tower in architecture.towers)
+    for name in ("pp", "cp") if settings.get("objective") == "dpo" else ():
+        settings.imply(name, 1, "DPO")
     _imply_frozen_projector(settings, architecture, implied)
     _imply_learning(settings, preset, architecture, implied)
     _imply_sharding(settings)
@@ -233,6 +248,8 @@ def _imply_learning(settings: Settings, preset: Preset, architecture: Architectu
     if not preset.is_twin and "lr" not in implied:
         if trains_only_the_projector(settings["freeze"]):
             settings.imply("lr", PROJECTOR_LR, PROJECTOR_TRAINING.name)
+        elif settings.get("objective") == "dpo":
+            settings.imply("lr", DPO_LORA_LR if settings["finetune"] == "lora" else DPO_LR, PREFERENCE_TUNING.name)
         elif settings["finetune"] == "lora":
             settings.imply("lr", LORA_LR, "--finetune lora")
     if "min_lr" in settings.given and settings["lr_schedule"] == "constant":

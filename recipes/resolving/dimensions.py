@@ -27,6 +27,8 @@ def dimensions(part: Any, prefix: str = "") -> dict[str, Any]:
 
 def changes(before: Architecture, after: Architecture) -> tuple[str, ...]:
     """The --arch that turns one into the other."""
+    if not after.is_resizable:
+        return ()
     old = dimensions(before)
     return tuple(assignments({path: value for path, value in dimensions(after).items() if value != old.get(path)}))
 
@@ -37,6 +39,8 @@ def resized(architecture: Model, settings: Mapping[str, Any]) -> Model:
     sizes = [name for name in ("num_layers", "hidden_size") if settings[name]]
     if not wanted and not sizes:
         return architecture
+    if not architecture.is_resizable:
+        raise RecipeError([Fault("arch", "the sizes of this model follow its config.json", "change them there")])
     kinds = {path: kind for path, kind, _ in _leaves(architecture, "")}
     listed, faults, values = f"use --arch with {', '.join(kinds)}", [], dict[str, Any]()
     for name in sizes:

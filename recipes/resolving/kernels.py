@@ -20,6 +20,8 @@ def compile_obstacle(settings: Mapping[str, Any], architecture: Architecture) ->
     """The option that keeps a block from being compiled as one graph, and the reason."""
     if settings["kernels"] == "te":
         return "kernels", "torch cannot trace Transformer Engine's layers"
+    if reason := architecture.compile_obstacle():
+        return "init_from", reason
     if settings["tp"] > 1:
         return "tp", "Megatron overlaps its collectives by hand, in a way that torch cannot trace"
     if architecture.expert_dimensions():

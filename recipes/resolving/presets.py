@@ -8,7 +8,7 @@ from typing import Any
 from recipes.files.memo import remembered
 from recipes.resolving.dimensions import changes
 from recipes.spec.family import Family, Preset
-from recipes.stored.configs import completed, kind_of
+from recipes.stored.configs import completed, differences, kind_of
 from recipes.stored.published import source_for
 from recipes.stored.weights import WeightsError
 
@@ -18,7 +18,7 @@ MOST_TWINS = 10  # a model of more times a twin's size does not take the twin's 
 def preset_for(family: Family, given: Mapping[str, Any]) -> tuple[Preset, dict[str, Any]] | None:
     """The preset nearest to the model of --init-from, and the `arch` that turns it into that model, as detected.
 
-    None if there is no such model, or no preset of its kind. The rules then say why.
+    A model that no preset can follow gets the family's open one. None if it has none; the rules then say why.
     """
     if not (name := given.get("init_from")):
         return None
@@ -27,7 +27,9 @@ def preset_for(family: Family, given: Mapping[str, Any]) -> tuple[Preset, dict[s
 
     def read() -> tuple[str, tuple[str, ...]] | None:
         nearest = min(_candidates(family, name, given.get("init_vision")), key=lambda each: each[0], default=None)
-        return nearest and (nearest[1].name, nearest[2])
+        if nearest:
+            return nearest[1].name, nearest[2]
+        return (family.open_presets[0].name, ()) if family.open_presets else None
 
     found = remembered(("preset", family.name, name, given.get("init_vision")), read)
     return found and (family.preset(found[0]), {"arch": found[1]} if found[1] else {})
@@ -46,6 +48,10 @@ def _candidates(
             if kind_of(config) not in kinds:
                 continue
             before, after = preset.architecture, preset.architecture.following(config)
+            if family.open_presets and (
+                any(after.flaws()) or differences(after.published() or published, source.config)
+            ):
+                continue
             ratio, arch = after.parameters / before.parameters, changes(before, after)
             if not preset.is_twin or ratio <= MOST_TWINS:
                 # One vocabulary is most likely one tokenizer, whose chat markup the preset has.

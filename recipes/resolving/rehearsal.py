@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from recipes.models.hf import HuggingFace
 from recipes.resolving.defaults import resolve
 from recipes.resolving.dimensions import dimensions
-from recipes.spec.family import find_family
+from recipes.spec.family import find_family, preset_of
 from recipes.spec.options import as_typed, assignments, options_of
 from recipes.spec.parts import CPU, TE, Optimizer, Parallelism
 from recipes.spec.plan import IMPLIED, P, Plan
@@ -13,7 +14,7 @@ from recipes.spec.recording import SAMPLE_OPTIONS
 
 def rehearsal_of(plan: P) -> P:
     family = find_family(plan.family)
-    preset = family.preset(plan.model)
+    preset = preset_of(plan)
     left_out = plan.needing("gpu", TE)
     is_resized = plan.custom.arch or plan.custom.num_layers or plan.custom.hidden_size
     if preset.is_twin and plan.hardware.is_cpu and not left_out and not is_resized:
@@ -45,7 +46,12 @@ def rehearsal_of(plan: P) -> P:
     usual = dimensions(preset.architecture)
     kinds = {path: v for path, v in dimensions(plan.architecture).items() if isinstance(v, bool) and v != usual[path]}
     changes = {"gpu": CPU, "arch": tuple(assignments(kinds))} if kinds else {"gpu": CPU}
-    twin = resolve(family, family.preset(preset.twin or preset.name), kept | changes)
+    small = family.preset(preset.twin) if preset.twin else preset
+    if preset.twin and isinstance(plan.architecture, HuggingFace):
+        from recipes.resolving.hf import twin_of  # only for such a model, to keep a dry run quick
+
+        small = replace(small, architecture=twin_of(plan.architecture))
+    twin = resolve(family, small, kept | changes)
     # Kept values keep their origin, so that the plan still says what was given and what implied the rest.
     origins = {name: origin for name, origin in twin.origins if name not in kept} | {"gpu": f"{IMPLIED}--rehearse"}
     origins |= {name: origin for name, origin in plan.origins if name in kept and name not in left_out}

@@ -85,6 +85,7 @@ class Published:
     # Any other key of the library's config must have its default, but for these two kinds, in any section.
     free: frozenset[str] = frozenset()  # they are followed, or do not bear on training
     derived: Mapping[str, Any] = field(default_factory=dict)  # they may hold what the library derives for None
+    is_own_class: bool = False  # training runs in the library's class, which follows all of the config
 
     @property
     def stem(self) -> str:
@@ -110,6 +111,7 @@ class Architecture(ABC):
 
     # The fields that --num-layers and --hidden-size stand for, where it has such.
     size_fields: ClassVar[Mapping[str, str]] = {}
+    is_resizable: ClassVar[bool] = True
 
     @abstractmethod
     def weights(self) -> tuple[Weights, ...]:
@@ -154,6 +156,10 @@ class Architecture(ABC):
     def ruled_out(self) -> Mapping[str, str]:
         """`unsupported`, with whatever these dimensions add to it."""
         return self.unsupported
+
+    def compile_obstacle(self) -> str | None:
+        """Why its blocks cannot be compiled in any layout."""
+        return None
 
     def encoder_bytes(self, data: Any, width: int) -> int:
         """The bytes of the frozen models that turn this data into the network's input."""

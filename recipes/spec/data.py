@@ -138,6 +138,10 @@ class Data:
         return True
 
     @property
+    def rows_per_sample(self) -> int:
+        return 1
+
+    @property
     def varies_in_size(self) -> bool:
         """Whether one micro batch may have another shape than the next."""
         return False
@@ -231,6 +235,12 @@ class Text(Data):
     pack: bool | None = option(
         None, "fill each sequence with several samples, or else pad to the batch's longest, as chats are when unset"
     )
+    objective: str = option(
+        "next-token",
+        "dpo trains on pairs of a chosen and a rejected answer; follows --data",
+        choices=("next-token", "dpo"),
+    )
+    dpo_beta: float = option(0.1, "the higher, the nearer DPO keeps the model to its start", least=1e-6, most=100)
     pad_to_length: bool = option(False, "pad every chat to --seq-length")
     start_token: bool = option(
         True, "begin plain text, and chats about images, with the token that the tokenizer puts before a text"
@@ -241,6 +251,10 @@ class Text(Data):
     @property
     def varies_in_size(self) -> bool:
         return self.pack is False
+
+    @property
+    def rows_per_sample(self) -> int:
+        return 2 if self.objective == "dpo" else 1
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ Another package names its own in an entry point.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
@@ -15,7 +15,7 @@ from recipes.spec.architecture import Architecture
 from recipes.spec.faults import did_you_mean, either, refusal, shown
 from recipes.spec.options import Option, options_of
 from recipes.spec.parts import CPU
-from recipes.spec.plan import SHARED_PARTS, A, D
+from recipes.spec.plan import SHARED_PARTS, A, D, Plan
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -52,6 +52,8 @@ class Family(Generic[A, D]):
     data: type[D]
     presets: tuple[Preset[A], ...]  # the first is the default in Python
     finetune_defaults: Mapping[str, Any] = field(default_factory=dict)
+    # For any other model of the library, and then its twin. Their architectures come from --init-from.
+    open_presets: tuple[Preset[A], ...] = ()
 
     @property
     def parts(self) -> dict[str, type]:
@@ -62,11 +64,18 @@ class Family(Generic[A, D]):
         return {option.name: option for part in self.parts.values() for option in options_of(part)}
 
     def preset(self, name: object) -> Preset[A]:
-        by_name = {preset.name: preset for preset in self.presets}
+        by_name = {preset.name: preset for preset in (*self.presets, *self.open_presets)}
         if isinstance(name, str) and name.strip().lower() in by_name:
             return by_name[name.strip().lower()]
+        by_name = {preset.name: preset for preset in (*self.presets, *self.open_presets[:1])}
         fix = did_you_mean(name if isinstance(name, str) else "", by_name, f"give --model {either(by_name)}", "model")
         raise refusal("model", f"--model {shown(name)} is not one of {', '.join(by_name)}", fix)
+
+
+def preset_of(plan: Plan) -> Preset:
+    """The preset that a plan came from. An open one has the architecture that was read for that plan."""
+    preset = (family := find_family(plan.family)).preset(plan.model)
+    return replace(preset, architecture=plan.architecture) if preset in family.open_presets else preset
 
 
 @cache

@@ -20,7 +20,7 @@ DOWN = re.compile(r"(.*)\.(lora_A|lora\.down)\.weight")
 TOKENS = "token_adapter.trainable_tokens_delta"  # peft's name for the trained rows of a layer
 UPS = {"lora_A": "lora_B", "lora.down": "lora.up"}
 # peft's settings under which an adapter is more than the product of its matrices, added to the published weights.
-VARIANTS = ("use_dora", "use_qalora", "fan_in_fan_out", "layer_replication", "alora_invocation_tokens", "loftq_config")
+VARIANTS = ("use_dora", "use_qalora", "layer_replication", "alora_invocation_tokens", "loftq_config")
 CHANGE_THE_BASE = ("pissa", "olora", "corda")
 
 

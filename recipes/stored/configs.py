@@ -60,6 +60,8 @@ def own_config(published: Published, config: Config) -> Config:
 
 def differences(published: Published, config: Config) -> list[str]:
     """Each key at which a config is not the architecture's, or asks for mathematics that it does not have."""
+    if published.is_own_class:
+        return ["it is quantized"] if config.get("quantization_config") else []
     own = own_config(published, completed(config))
     kind, wanted = kind_of(own), kind_of(published.config)
     if kind not in (wanted, None):
@@ -97,6 +99,8 @@ def _as_derived(key: str, config: Config) -> Any:
 
 def unknown_keys(published: Published, config: Config) -> list[str]:
     """The keys that the model's library does not know, and so passes over."""
+    if published.is_own_class:
+        return [key for key in ("output_router_logits",) if config.get(key)]  # no balance loss is added
     defaults = _tables().get(kind_of(config), {})
     known = {*_tables()["common"], *FOREIGN, *published.free, *SECTIONS, *defaults}
     known.update(*(defaults.get(name, ()) for name in SECTIONS))

@@ -22,6 +22,7 @@ BESIDE_VOCABULARIES: tuple[str, ...] = ("merges.txt", "special_tokens_map.json",
 BESIDE_VOCABULARIES += ("chat_template.jinja", "chat_template.json")
 VIDEO_PROCESSOR = "video_preprocessor_config.json"
 COMPANIONS = ("generation_config.json", VIDEO_PROCESSOR)  # the files of a language model that an export carries on
+PROCESSORS = ("preprocessor_config.json", "processor_config.json")  # these too, if training makes none of its own
 
 _unreachable: set[str] = set()  # the ids that the Hub did not answer for. Each further try would wait as long.
 _may_fetch = ContextVar("may_fetch", default=True)

@@ -48,7 +48,7 @@ def _plan(stored: dict[str, Any]) -> Plan:
     return Plan(
         family=family.name,
         model=preset.name,
-        architecture=_dimensions(type(preset.architecture), stored["architecture"]),
+        architecture=architecture_from(type(preset.architecture), stored["architecture"]),
         **{name: _part(part, stored.get(name, {})) for name, part in family.parts.items()},
         lengths=Lengths(**{name: value and int(value) for name, value in stored.get("lengths", {}).items()}),
         origins=tuple(stored["origins"].items()),
@@ -64,11 +64,11 @@ def _part(part: type, stored: dict[str, Any]) -> Any:
     return part(**{name: options[name].accept(value) for name, value in stored.items() if value is not None})
 
 
-def _dimensions(kind: Any, stored: Any) -> Any:
-    if isinstance(stored, list):
-        return tuple(stored)
+def architecture_from(kind: Any, stored: Any) -> Any:
+    if isinstance(stored, list | tuple):
+        return tuple(architecture_from(kind, each) for each in stored)
     if not isinstance(stored, dict):
         return stored
     cls: Any = next(member for member in (kind, *get_args(kind)) if is_dataclass(member))
     kinds = {declared.name: declared.type for declared in fields(cls)}
-    return cls(**{name: _dimensions(kinds[name], value) for name, value in stored.items()})
+    return cls(**{name: architecture_from(kinds[name], value) for name, value in stored.items()})

@@ -32,6 +32,12 @@ class Stored(NamedTuple):
     entry: Entry
 
 
+def with_added_tokens(config: dict[str, Any], count: int) -> dict[str, Any]:
+    if isinstance(config.get("text_config"), dict):
+        config = config | {"text_config": with_added_tokens(config["text_config"], count)}
+    return config | {"vocab_size": config["vocab_size"] + count} if type(config.get("vocab_size")) is int else config
+
+
 @dataclass(frozen=True)
 class Source:
     """A model's folder or id, as its library saves it."""
@@ -52,11 +58,8 @@ class Source:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        config = in_known_form(json_object(self.repository.file(self.folder, CONFIG)))
-        for section in (config, config.get("text_config")):
-            if isinstance(section, dict) and type(section.get("vocab_size")) is int:
-                section["vocab_size"] += self.added_tokens
-        return config
+        config = json_object(self.repository.file(self.folder, CONFIG))
+        return with_added_tokens(config if self.published.is_own_class else in_known_form(config), self.added_tokens)
 
     @property
     def is_local(self) -> bool:

@@ -133,7 +133,7 @@ def test_whatever_is_not_read_is_named_with_its_count(tmp_path):
         (chat(label=False), '"label" is false'),
         ({"instruction": "Be brief.", "question": "q", "answer": "a"}, 'both "instruction" and "question"'),
         (chat(weight=0.5), "a weight other than 0 or 1"),
-        (chat(chosen="a", rejected="b"), 'with "chosen"'),
+        (chat(audio="a.wav"), 'with "audio"'),
         (chat(audios=["a.wav"]), 'with "audios"'),
         ({"messages": [say("user", "a"), say("assistant", "b", weight=2)]}, "a weight other than 0 or 1"),
         ({"messages": [say("user", "a", weight=1), say("assistant", "b")]}, "a turn that is no answer"),

@@ -76,7 +76,7 @@ class Start(pl.Callback):
         if self.published:
             published = published_model(self.plan, self.published)
             for chunk in trainer.strategy.megatron_parallel:
-                published.adopt(chunk.towers[-1].root)
+                published.adopt(chunk.towers[-1].root, self.spare)
 
     def _own_checkpoint(self) -> Checkpoint | None:
         return last_checkpoint(self.folder) if self.plan.saving.save else None
@@ -87,10 +87,8 @@ class Start(pl.Callback):
         if self.plan.saving.init_adapter:
             fill_from_adapter(weights, tiles)
         self.published = weights.source.config
-        if self.plan.tuning.finetune == "lora":
-            self.base = weights.source.fingerprint()
-        else:
-            self.spare = weights.spare()
+        self.base = weights.source.fingerprint() if self.plan.tuning.finetune == "lora" else None
+        self.spare = weights.spare(only_buffers=bool(self.base))
 
     def _restore(self, trainer: pl.Trainer, checkpoint: Checkpoint) -> None:
         stored, step = StoredTiles(checkpoint), checkpoint.step

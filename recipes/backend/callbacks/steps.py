@@ -91,7 +91,8 @@ class StepRecorder(pl.Callback):
             counts = sent(torch.tensor([taken[name] for name in COUNTED]))
             torch.distributed.all_reduce(counts, group=parallel_state.get_data_parallel_group())
             values |= zip(COUNTED, _to_host(counts), strict=True)
-        parts = [chunk.step_metrics() for chunk in trainer.strategy.megatron_parallel]
+        chunks = trainer.strategy.megatron_parallel
+        parts = [each.step_metrics() | (each.objective.step_metrics() if each.objective else {}) for each in chunks]
         for name in parts[0]:
             torch.distributed.all_reduce(total := sum(part[name] for part in parts))
             values[name] = _to_host(total)

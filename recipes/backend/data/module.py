@@ -62,7 +62,7 @@ def collate(samples: Sequence[Sample], length_for: Callable[[int], int] = lambda
     A field given as a list is concatenated instead. Tuples are listed, and so stay on the host.
     """
     if "tokens" in samples[0]:
-        length = length_for(max(len(sample["tokens"]) for sample in samples))
+        length = length_for(max(sample["tokens"].shape[-1] for sample in samples))
         samples = [padded(sample, length) for sample in samples]
     if masks := [sample["mask"] for sample in samples if "mask" in sample]:
         samples = [{"mask": torch.ones_like(masks[0])} | sample for sample in samples]

@@ -12,7 +12,7 @@ PADDED = ("tokens", "labels", "loss_mask")
 
 
 def padded(sample: dict[str, Any], length: int) -> dict[str, Any]:
-    return sample | {name: pad(sample[name], (0, length - len(sample[name]))) for name in PADDED if name in sample}
+    return sample | {name: pad(sample[name], (0, length - sample[name].shape[-1])) for name in PADDED if name in sample}
 
 
 class StepLengths:

@@ -7,17 +7,20 @@ from typing import Any
 import numpy
 import torch
 from PIL import Image
+from torch.utils.data import default_collate
 
 from recipes.backend.data.module import SYNTHETIC_SAMPLES, Sample
+from recipes.backend.data.padding import padded
 from recipes.backend.seeds import generator_for
 from recipes.datasets.images import open_rgb
 from recipes.datasets.selection import Selection
 from recipes.datasets.text.forms import ANSWER
-from recipes.datasets.text.samples import Sight, TextSamples
+from recipes.datasets.text.samples import Sight, TextSamples, Tokens
 from recipes.datasets.text.sequences import stored_packs
 from recipes.datasets.videos import first_frames
 from recipes.files.text import DataError
 from recipes.models.transformer import Grid
+from recipes.spec.seeds import seed_for
 
 
 @dataclass
@@ -39,6 +42,17 @@ def sample_of(tokens: Sequence[int], trained: Sequence[bool]) -> Sample:
     ids = torch.tensor(tokens)
     # An image's placeholder is negative. It is never a target, but the loss still looks its label up.
     return {"tokens": ids[:-1], "labels": ids[1:].clamp(min=0), "loss_mask": torch.tensor(trained[1:]).float()}
+
+
+def _chat(tokens: Tokens) -> Sample:
+    return sample_of(tokens.ids, [kind == ANSWER for kind in tokens.kinds])
+
+
+def _pair(*sides: Tokens) -> Sample:
+    """Two rows of one length. `key` is the same for the same pair, in any run."""
+    lengths = [len(each.ids) - 1 for each in sides]
+    rows = default_collate([padded(_chat(each), max(lengths)) for each in sides])
+    return rows | {"lengths": (sum(lengths),), "key": (seed_for(*(each.ids for each in sides)),)}
 
 
 class Windows:
@@ -78,7 +92,9 @@ class Sequences:
 
     def __getitem__(self, index: int) -> Sample:
         members = [self.reader.tokens(self.documents[each]) for each in (self.packs[index] if self.packs else [index])]
-        texts = [sample_of(each.ids, [kind == ANSWER for kind in each.kinds]) for each in members]
+        if members[0].rejected:
+            return _pair(members[0], members[0].rejected)
+        texts = list(map(_chat, members))
         sample: Sample = {name: torch.cat([text[name] for text in texts]) for name in texts[0]}
         for sight in (sight for each in members for sight in each.sights):
             for name, values in self.pixels(self._frames(sight), sight.grid).items():

@@ -60,9 +60,19 @@ class Passes(NamedTuple):
     slopes: Callable = _eager_slopes
 
     @classmethod
-    def compiled(cls, dynamic: bool) -> "Passes":
-        """Each is one kernel, which makes no fp32 copy."""
-        return cls(*(torch.compile(each, fullgraph=True, dynamic=dynamic) for each in (_totals, _slopes)))
+    def of(cls, compiled: bool, dynamic: bool, cap: float | None = None) -> "Passes":
+        """Compiled, each is one kernel, which makes no fp32 copy. `cap` bounds the logits softly, as Gemma does."""
+        passes = cls(_totals, _slopes) if compiled else cls()
+        passes = _capped(passes, cap) if cap else passes
+        return cls(*(torch.compile(each, fullgraph=True, dynamic=dynamic) for each in passes)) if compiled else passes
+
+
+def _capped(usual: Passes, cap: float) -> Passes:
+    def slopes(logits: Tensor, *rest: Tensor) -> Tensor:
+        bounded = torch.tanh(logits.float() / cap)
+        return (usual.slopes(cap * bounded, *rest) * (1 - bounded.square())).to(logits.dtype)
+
+    return Passes(lambda logits, labels: usual.totals(cap * torch.tanh(logits.float() / cap), labels), slopes)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -134,27 +144,17 @@ def _over_ranks(totals: Tensor, group: Any) -> Tensor:
     return torch.stack([by_rank[0::2].logsumexp(dim=0), by_rank[1::2].sum(dim=0)])
 
 
-class Head(ColumnParallelLinear):
-    """An output layer that, given [batch, sequence] labels, returns the loss of each."""
+class ChunkedLoss:
+    """What any output layer needs to find the loss of each token."""
 
+    tp_group: Any
     passes: Passes
     own_loss: Callable[[Tensor, Tensor], Tensor] | None  # a user's, which takes the whole logits
     trained: numpy.ndarray | None = None  # [batch, sequence]: the tokens whose loss counts. Others may get zero.
     token_rows: Sequence[nn.Module] = ()  # those of --lora-tokens; in a list, since they may be the embeddings' child
 
-    def forward(self, hidden: Tensor, weight: Tensor | None = None, labels: Tensor | None = None, **rest: Any) -> Any:
-        if labels is None:
-            return super().forward(hidden, weight, **rest)
-        if self.own_loss:
-            logits, _ = super().forward(hidden, weight, runtime_gather_output=True)
-            for rows in self.token_rows:
-                whole = gather_from_sequence_parallel_region(hidden, False) if self.sequence_parallel else hidden
-                logits = logits.index_add(2, rows.ids, rows(whole))
-            if (losses := self.own_loss(logits.transpose(0, 1).float(), labels)).shape != labels.shape:
-                raise ValueError(f"the loss must be each token's, of shape {[*labels.shape]}, not {[*losses.shape]}")
-            return losses.contiguous()
-        share = gather_from_sequence_parallel_region if self.sequence_parallel else copy_to_tensor_model_parallel_region
-        hidden, weight = share(hidden, group=self.tp_group), self.weight if weight is None else weight
+    def losses_of(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        """From hidden states of [sequence, batch, channel]. Labels and losses are [batch, sequence]."""
         return self._losses(hidden.flatten(0, 1), weight, labels.T.flatten()).view(hidden.shape[:2]).T.contiguous()
 
     def _losses(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -172,10 +172,28 @@ class Head(ColumnParallelLinear):
         return _CrossEntropy.apply(hidden, weight, *added, labels, self.tp_group, self.passes, chunks)
 
 
+class Head(ChunkedLoss, ColumnParallelLinear):
+    """An output layer that, given [batch, sequence] labels, returns the loss of each."""
+
+    def forward(self, hidden: Tensor, weight: Tensor | None = None, labels: Tensor | None = None, **rest: Any) -> Any:
+        if labels is None:
+            return super().forward(hidden, weight, **rest)
+        if self.own_loss:
+            logits, _ = super().forward(hidden, weight, runtime_gather_output=True)
+            for rows in self.token_rows:
+                whole = gather_from_sequence_parallel_region(hidden, False) if self.sequence_parallel else hidden
+                logits = logits.index_add(2, rows.ids, rows(whole))
+            if (losses := self.own_loss(logits.transpose(0, 1).float(), labels)).shape != labels.shape:
+                raise ValueError(f"the loss must be each token's, of shape {[*labels.shape]}, not {[*losses.shape]}")
+            return losses.contiguous()
+        share = gather_from_sequence_parallel_region if self.sequence_parallel else copy_to_tensor_model_parallel_region
+        return self.losses_of(share(hidden, group=self.tp_group), self.weight if weight is None else weight, labels)
+
+
 def fuse_loss(decoder: nn.Module, compiled: bool, own_loss: Callable | None = None, dynamic: bool = False) -> None:
     """Make the decoder's loss a chunked one, if this pipeline stage has it."""
     if decoder.post_process:
         head = decoder.output_layer
         head.__class__, head.own_loss = Head, own_loss
-        head.passes = Passes.compiled(dynamic) if compiled else Passes()
+        head.passes = Passes.of(compiled, dynamic)
         loss_from_head(decoder)

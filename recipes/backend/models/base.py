@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import Any
 
 import lightning.pytorch as pl
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
@@ -52,7 +52,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
     """A Lightning module in the form that MegatronStrategy expects: a `config`, and the network as `module`."""
 
     # The repeated blocks: the units of FSDP, recompute, offload and LoRA.
-    block_types: ClassVar[tuple[type, ...]] = (TransformerLayer,)
+    block_types: tuple[type, ...] = (TransformerLayer,)
     config: TransformerConfig
 
     def __init__(self, plan: Plan, **options: Any) -> None:
@@ -60,6 +60,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         self.plan = plan
         self.is_loaded = bool(plan.saving.init_from or plan.saving.resume)  # so only its adapters need first values
         self.own_loss: Loss | None = None
+        self.objective: Any = None  # what makes losses of the model's own, such as DPO
         self.batch: Sample = {}  # the microbatch in hand
 
     def use_loss(self, loss: Loss) -> None:
@@ -74,6 +75,10 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         """The module of each tower that the architecture names; None if it is on another pipeline stage."""
         (name,) = self.plan.architecture.towers
         return {name: network}
+
+    def takes_adapter(self, layer: str) -> bool:
+        """Whether LoRA adapts the layer that has this name within its block."""
+        return tuning.is_target(self.plan.tuning, layer)
 
     def initialize(self, network: nn.Module, shedding: Shedding) -> None:
         """Draw the weights again, if those from `network` depend on the layout."""
@@ -122,7 +127,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
             roots = self.tower_roots(network).items()
             towers = [Tower(name, root, self.block_types) for name, root in roots if root is not None]
             for tower in towers:
-                tuning.prepare(tower, plan)
+                tuning.prepare(tower, plan, self.takes_adapter)
         self.initialize(network, shedding)
         self.tune(network)
         for tower in towers:
@@ -145,7 +150,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
 
     def training_step(self, batch: Sample, batch_idx: int | None = None) -> Any:
         self.batch = batch if self.own_loss else {}
-        return self.forward_step(batch)
+        return self.objective.losses(batch) if self.objective else self.forward_step(batch)
 
     @property
     def training_loss_reduction(self) -> MeanOverTokens:

@@ -1,4 +1,4 @@
-"""Puts a diffusers model under MegatronStrategy."""
+"""Puts a model of diffusers or transformers under MegatronStrategy."""
 
 from typing import Any
 

@@ -1,18 +1,20 @@
 """What every published model's adapter shares."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import nn
 
 from recipes.backend.published.links import Link, Links
 from recipes.spec.architecture import Published
 from recipes.spec.plan import Plan
+from recipes.stored.published import Source
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,19 @@ class Request:
     image: str | None = None
 
 
+class Lazy(NamedTuple):
+    """A tensor that has not been read yet."""
+
+    shape: tuple[int, ...]
+    load: Callable[[], torch.Tensor]
+
+
 class PublishedModel:
     """The model in its library, with the config of the weights that a run started from, or else the preset's."""
 
     # Where the library saves a tensor under another name than it gives it in memory, by prefix.
     stored_prefixes: ClassVar[Mapping[str, str]] = {}
+    buffers: Sequence[str] = ()  # the stored tensors that are no weights, and that `adopt` needs
 
     def __init__(self, plan: Plan, config: Mapping[str, Any] | None) -> None:
         self.plan, self.published, self.given_config = plan, published_of(plan), config
@@ -45,8 +55,21 @@ class PublishedModel:
         """The model's config, with the library's defaults filled in."""
         raise NotImplementedError
 
-    def adopt(self, network: nn.Module) -> None:
-        """Give our network the settings of the config that no tensor holds."""
+    def adopt(self, network: nn.Module, spare: Mapping[str, torch.Tensor]) -> None:
+        """Give our network what no weight holds: settings of the config, and the buffers among the spare tensors."""
+
+    def stored_tensors(self, source: Source) -> dict[str, Lazy]:
+        """Each tensor under its `stored_name`. Each opens its file anew, so that the pages leave with the tensor."""
+        stored = {self.stored_name(name): each for name, each in source.tensors().items()}
+        found = {name: Lazy(each.entry.shape, partial(_read, each.file, each.key)) for name, each in stored.items()}
+        if source.is_single_file:
+            converted = self.from_single_file({name: each.load() for name, each in found.items()})
+            return {name: Lazy(tuple(each.shape), each.detach) for name, each in converted.items()}
+        return found
+
+    def as_stored(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The tensors of whole blocks, as the library's files have them."""
+        return {self.stored_name(name): tensor for name, tensor in tensors.items()}
 
     def from_single_file(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Tensors under the names of the model's makers, as the library has them."""
@@ -105,6 +128,10 @@ class PublishedModel:
     def stored_name(self, name: str) -> str:
         old = next((prefix for prefix in self.stored_prefixes if name.startswith(prefix)), None)
         return self.stored_prefixes[old] + name.removeprefix(old) if old else name
+
+
+def _read(file: Path, key: str) -> torch.Tensor:
+    return safe_open(file, "pt").get_tensor(key)
 
 
 def published_of(plan: Plan) -> Published:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -63,7 +64,7 @@ class Exporter:
         shards, files = list(self._shards()), dict[str, str]()
         for number, names in enumerate(shards, start=1):
             file = f"{stem}-{number:05}-of-{len(shards):05}" if len(shards) > 1 else stem
-            tensors = {self.model.stored_name(name): self._tensor(name) for name in names}
+            tensors = self.model.as_stored({name: self._tensor(name) for name in names})
             write_tensors(folder / f"{file}.safetensors", tensors)
             files |= dict.fromkeys(tensors, f"{file}.safetensors")
             del tensors
@@ -97,16 +98,19 @@ class Exporter:
 
     def _shards(self) -> Iterator[list[str]]:
         names, size = list[str](), 0
-        for name in self.model.shapes:
-            if names and size + self._bytes(name) > SHARD_BYTES:
+        # The tensors of a layer stay together, since the library may store them as one.
+        for _, layer in groupby(self.model.shapes, key=lambda name: name.rsplit(".", 2)[0]):
+            more = sum(map(self._bytes, own := list(layer)))
+            if names and size + more > SHARD_BYTES:
                 yield names
                 names, size = [], 0
-            names, size = [*names, name], size + self._bytes(name)
+            names, size = names + own, size + more
         yield names
 
     def _tensor(self, name: str) -> Tensor:
         if spare := self.spare.get(self.model.stored_name(name)):
-            return self.stored.whole(SPARE, spare).to(self.dtype)
+            stored = self.stored.whole(SPARE, spare)
+            return stored if name in self.model.buffers else stored.to(self.dtype)
         # One without links takes no part in the output. It stays zero unless the run started from published weights.
         tensor = torch.zeros(self.model.shapes[name])
         if self.base and not self.base.is_seeded(name):

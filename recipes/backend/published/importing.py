@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from recipes.backend.published.base import published_model
@@ -27,12 +26,11 @@ class PublishedTiles:
         self.source, self.model = source, published_model(plan, source.config)
         if found := differences(source.published, self.model.full_config()):
             raise WeightsError(f"--init-from {name} is not {plan.model}: {some(found)}")
-        self.stored = {self.model.stored_name(key): each for key, each in source.tensors().items()}
-        if quantized := [key for key, each in self.stored.items() if each.entry.dtype not in FLOATS]:
+        quantized = [key for key, each in source.tensors().items() if each.entry.dtype not in FLOATS]
+        if quantized := [key for key in quantized if not source.published.is_own_class or key.endswith(".weight")]:
             raise WeightsError(f"--init-from {name} has quantized {some(quantized)}")
-        self.converted = self.model.from_single_file(self._read_all()) if source.is_single_file else {}
-        present = {key: tuple(each.shape) for key, each in self.converted.items()}
-        present = present or {key: each.entry.shape for key, each in self.stored.items()}
+        self.stored = self.model.stored_tensors(source)
+        present = {key: each.shape for key, each in self.stored.items()}
         # These keep their first values.
         self.seeded = [
             link for link in self.model.linked if plan.saving.init_vision and link.ours.startswith("projector.")
@@ -56,10 +54,6 @@ class PublishedTiles:
     def is_seeded(self, name: str) -> bool:
         return any(name in (link.ours, link.theirs) for link in self.seeded)
 
-    def _read_all(self) -> dict[str, Tensor]:
-        file = safe_open(self.source.files()[0], "pt")
-        return {name: file.get_tensor(each.key) for name, each in self.stored.items()}
-
     def fill(self, tiles: Iterable[Tile]) -> None:
         by_name: dict[str, list[Tile]] = defaultdict(list)
         links: dict[str, list[Link]] = defaultdict(list)
@@ -76,9 +70,10 @@ class PublishedTiles:
             for tile in own:
                 tile.take(whole)
 
-    def spare(self) -> dict[str, Tensor]:
+    def spare(self, only_buffers: bool = False) -> dict[str, Tensor]:
         used = {link.theirs for link in self.model.linked}
-        return {name: self.tensor(name) for name in self.model.shapes if name not in used}
+        names = self.model.buffers if only_buffers else self.model.shapes
+        return {name: self.tensor(name) for name in names if name not in used}
 
     def _joined(self, links: list[Link], shape: tuple[int, ...]) -> Tensor:
         if links[0].rows is None:
@@ -89,11 +84,7 @@ class PublishedTiles:
         return joined
 
     def tensor(self, name: str) -> Tensor:
-        """Read a published tensor. The file is opened anew, so that its pages leave this process with the tensor."""
-        if self.converted:
-            return self.converted[name]
-        file, key, _ = self.stored[name := self.model.stored_name(name)]
-        tensor = safe_open(file, "pt").get_tensor(key)
+        tensor = self.stored[name := self.model.stored_name(name)].load()
         if name in self.grown:  # a new token starts as the mean of all, so that it is never the likeliest
-            return torch.cat([tensor, tensor.mean(0).expand(self.source.added_tokens, -1)])
+            return torch.cat([tensor, tensor.mean(0).expand(self.source.added_tokens, *tensor.shape[1:])])
         return tensor

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -31,6 +32,7 @@ from recipes.stored.weights import WeightsError
 class PublishedLanguage(PublishedModel):
     plan: LanguagePlan
     network: ClassVar[Any]
+    companions: ClassVar[tuple[str, ...]] = COMPANIONS
 
     def positions(self) -> dict[str, Any]:
         """The decoder's rotary settings, where the run did not start from published weights."""
@@ -72,7 +74,7 @@ class PublishedLanguage(PublishedModel):
         yield from norms(theirs, ours)
         yield from gated_mlp(f"{theirs}.mlp", f"{ours}.mlp", self.plan.architecture.text.ffn)
 
-    def adopt(self, network: nn.Module) -> None:
+    def adopt(self, network: nn.Module, spare: Mapping[str, Tensor]) -> None:
         """Set the rotary frequencies from the config. They differ between Llama 3.1 and Llama 3, and between Scouts."""
         config = self.skeleton.config.get_text_config()
         rotary = next(each for each in self.skeleton.get_decoder().modules() if hasattr(each, "inv_freq"))
@@ -138,7 +140,7 @@ class PublishedLanguage(PublishedModel):
             return []
         try:
             repository = Repository(name)
-            for file in filter(None, (repository.file("", each) for each in COMPANIONS)):
+            for file in filter(None, (repository.file("", each) for each in self.companions)):
                 shutil.copyfile(file, folder / file.name)
             if (folder / COMPANIONS[0]).exists() or not isinstance(
                 error := repository.lacks(COMPANIONS[0]), NotCachedError
@@ -174,10 +176,7 @@ class PublishedLanguage(PublishedModel):
             "modules_to_save": sorted({name.rpartition(".")[0] for name in trained if not name.endswith(TOKENS)})
             or None,
         }
-        if (name := type(self.skeleton).__name__).endswith("ForCausalLM"):  # for peft's AutoPeftModel classes
-            config["task_type"] = "CAUSAL_LM"
-        else:
-            config["auto_mapping"] = {"base_model_class": name, "parent_library": "transformers"}
+        config["auto_mapping"] = {"base_model_class": type(self.skeleton).__name__, "parent_library": "transformers"}
         if with_tokens:
             config["trainable_token_indices"] = dict.fromkeys(with_tokens, self.plan.tuning.token_ids)
         if self.plan.data.added_tokens:  # peft's AutoPeftModel grows the embeddings for it

@@ -1,5 +1,6 @@
 """transformers' Qwen2.5-VL."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -32,8 +33,8 @@ class Model(PublishedLanguage):
         shares = self.published.config["text_config"]["rope_scaling"]
         return {"rope_theta": 1_000_000, "rope_scaling": {"rope_type": "default", **shares}}
 
-    def adopt(self, network: nn.Module) -> None:
-        super().adopt(network)
+    def adopt(self, network: nn.Module, spare: Mapping[str, Tensor]) -> None:
+        super().adopt(network, spare)
         network.tokens_per_second = self.skeleton.config.vision_config.tokens_per_second
 
     def image_tokens(self) -> dict[str, int]:

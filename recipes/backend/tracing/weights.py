@@ -12,6 +12,7 @@ from recipes.backend.callbacks import start
 from recipes.backend.data.encoded import EncodedSamples
 from recipes.backend.data.encoders import Pipeline
 from recipes.backend.data.tokenizers import byte_tokenizer
+from recipes.backend.dpo import Dpo
 from recipes.backend.patches import Changes, Patch
 from recipes.backend.published.base import published_model
 from recipes.backend.published.importing import PublishedTiles
@@ -43,6 +44,8 @@ def without_weights() -> Changes:
     yield Pipeline, "published", _empty_encoder
     yield Pipeline, "tokenizer", lambda *args: byte_tokenizer(closed=True)  # captions are padded to one length anyway
     yield CheckpointWriter, "start", lambda *args, **details: None
+    yield Dpo, "indices", lambda self, samples: range(1)
+    yield Dpo, "stored", lambda self, key: [0.0, 0.0]
     # Under --encode-once, one sample of each shape stands for all.
     yield EncodedSamples, "share", lambda self: range(len(self))
     yield EncodedSamples, "file", lambda self, index: self.folder / str(self.buckets[index] if self.buckets else 0)
@@ -64,7 +67,7 @@ class _Unread:
     def fill(self, tiles: Iterable[Tile]) -> None:
         pass
 
-    def spare(self) -> dict[str, torch.Tensor]:
+    def spare(self, only_buffers: bool) -> dict[str, torch.Tensor]:
         return {}
 
 

@@ -16,6 +16,7 @@ from recipes.datasets.json_records import JsonRecords, read_records
 from recipes.datasets.records import Blob, Listed, Record, RecordSource
 from recipes.datasets.text.corpus import open_corpus
 from recipes.datasets.text.forms import FORMS, Document, Medium, document_of
+from recipes.datasets.text.pairs import is_pair, pair_of
 from recipes.files.paths import is_litter
 from recipes.files.text import DataError
 from recipes.spec.data import Conversations, Text
@@ -82,6 +83,14 @@ def holds_plain_text(data: Text) -> bool | None:
     return documents.are_plain()
 
 
+def holds_pairs(data: Text) -> bool:
+    """Whether the first good record has a chosen and a rejected answer."""
+    with contextlib.suppress(DataError, RecipeError):
+        first = Documents(replace(data, path=data.sources[0].path), first_only=True).first_good()
+        return bool(first and first.rejected)
+    return False
+
+
 class Documents:
     def __init__(self, data: Text, takes_clips: bool = False, first_only: bool = False) -> None:
         self.data, self.takes_clips, self.records = data, takes_clips, _open(data, first_only)
@@ -96,16 +105,19 @@ class Documents:
             each.source = self._found(each, record.folder)
         return document
 
-    def are_plain(self) -> bool | None:
-        """Goes by the first good record. None if the first ones are all bad."""
+    def first_good(self) -> Document | None:
+        """None if the first records are all bad."""
         for index in range(min(len(self.records), LOOKED_AT)):
             with contextlib.suppress(Flaw):
-                return self.as_written(self.records[index]).is_plain
+                return self.as_written(self.records[index])
         return None
+
+    def are_plain(self) -> bool | None:
+        return first.is_plain if (first := self.first_good()) else None
 
     def as_written(self, record: Record) -> Document:
         fields = Fields(record.fields, record.place, self.data.data_encoding)
-        return document_of(fields, self.takes_clips)
+        return (pair_of if is_pair(fields) else document_of)(fields, self.takes_clips)
 
     def _found(self, medium: Medium, beside: Path) -> Path | Blob:
         if isinstance(medium.source, Blob):

@@ -24,7 +24,7 @@ ALPACA_KEYS = ("instruction", "input")
 QUESTION_KEYS: tuple[str, ...] = ("question", "query", "prompt")
 ANSWER_KEYS = ("output", "completion", "answer", "response")
 WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training")
-OTHER_OBJECTIVES = ("chosen", "rejected", "rejected_response", "audio", "audios")
+OTHER_MEDIA = ("audio", "audios")
 IMAGE, VIDEO = "image", "video"
 PART_KINDS = {"text": PLAIN, "image": IMAGE, "image_url": IMAGE, "video": VIDEO, "video_url": VIDEO}
 MEDIUM = "\ufdd0"  # where an image or a clip stands in a turn; Unicode keeps this code for such uses
@@ -52,6 +52,7 @@ class Document:
     tools: list[Any] | None = None
     media: list[Medium] = field(default_factory=list)  # one for each MEDIUM, in order
     unused: list[str] = field(default_factory=list)  # the names of the fields that were not read
+    rejected: "Document | None" = None  # the same chat with a worse last answer
 
     @property
     def is_plain(self) -> bool:
@@ -72,7 +73,7 @@ class _Reading:
 
     def read(self) -> Document:
         document, fields = self.document, self.fields
-        if found := next((name for name in OTHER_OBJECTIVES if name in fields.left), None):
+        if found := next((name for name in OTHER_MEDIA if name in fields.left), None):
             raise self._flaw(f'with "{found}", which this training cannot follow', "remove that field, or the records")
         if self._add_listed() or self._add_pair():
             self._finish_conversation()

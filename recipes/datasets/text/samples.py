@@ -18,6 +18,7 @@ from recipes.datasets.records import Blob, Record, start_of
 from recipes.datasets.summary import ShownText
 from recipes.datasets.text.documents import Documents
 from recipes.datasets.text.forms import ANSWER, IMAGE, MEDIUM, PLAIN, VIDEO, Document, Medium
+from recipes.datasets.text.pairs import PAIR
 from recipes.datasets.text.sequences import needs_lengths
 from recipes.datasets.text.skimming import Skimmer
 from recipes.files.text import DataError
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from recipes.datasets.text.vocabulary import Vocabulary
 
 MARKUP, PROMPT, SIGHT = "markup", "prompt", "sight"  # with ANSWER, the kinds of token
+REJECTED = "\n[rejected] "  # in a preview
 MOST_CHARACTERS = 2**22  # of a sample. Tokenizing takes some hundred bytes for each.
 MOST_TOKENIZED = 50_000  # chats that are each examined in full
 CUT = Note("longer than --seq-length, and cut", "raise --seq-length, to train on all of each")
@@ -51,19 +53,20 @@ class Tokens:
     kinds: list[str] = field(default_factory=list)
     sights: list[Sight] = field(default_factory=list)
     spans: list[range] = field(default_factory=list)  # of the tokens of each sight
+    rejected: "Tokens | None" = None
 
     def add(self, ids: list[int], kinds: list[str]) -> None:
         self.ids += ids
         self.kinds += kinds
 
-    def cut_to(self, room: int) -> None:
+    def cut_to(self, room: int, is_paired: bool = False) -> None:
         """Drop the start of a long prompt, to leave the first answer or a quarter of the room; then drop the end.
 
-        An image is kept whole or not at all.
+        An image is kept whole or not at all. Both answers of a pair keep the same prompt, and so that quarter.
         """
         first = self.kinds.index(ANSWER)
         answer = sum(1 for _ in next(groupby(self.kinds[first:]))[1])
-        excess = max(first + min(answer, room // 4) - room, 0)
+        excess = max(first + min(room if is_paired else answer, room // 4) - room, 0)
         dropped = [index for index in range(first) if self.kinds[index] == PROMPT][:excess]
         kept = sorted(set(range(len(self.ids))) - set(dropped))[:room]
         end = min([kept[-1] + 1, *(span.start for span in self.spans if span.stop > kept[-1])])
@@ -90,6 +93,7 @@ class TextSamples(Reader):
                 self.records, lambda each: len(self._parts(self.documents.as_written(each))), subject
             )
         is_large = vocabulary and MOST_TOKENIZED < len(self) == self.records.distinct
+        is_large = is_large and plan.data.objective != "dpo"
         self.goes_by_shape = bool(is_large and not self.model.vision and self.documents.are_plain() is False)
         self.skims = self.goes_by_shape and not exact and (quick or not needs_lengths(plan))
         self.at_once = 32 if self.model.vision else 2048 if self.goes_by_shape else 256
@@ -122,6 +126,7 @@ class TextSamples(Reader):
     def examine(self, index: int) -> Facts:
         document = self[index]
         facts = Facts(document.place, [PLAIN if document.is_plain else ANSWER], document.unused)
+        facts.kinds += [PAIR] * bool(document.rejected)
         facts.kinds += {each.kind for each in document.media}
         facts.files += [each.source for each in document.media if isinstance(each.source, Path)]
         if document.media and not self.model.vision:
@@ -131,7 +136,8 @@ class TextSamples(Reader):
             facts.size = len(document.turns[0].text)  # tokenizing a corpus would take too long
         elif self.vocabulary:
             tokens = self._tokens(self.vocabulary, document, sights, facts)
-            facts.size, facts.image_tokens = len(tokens.ids) - 1, sum(each.grid.tokens for each in tokens.sights)
+            facts.size = max(len(each.ids) for each in (tokens, tokens.rejected or tokens)) - 1
+            facts.image_tokens = sum(each.grid.tokens for each in tokens.sights)
         return facts
 
     def outcomes(self, indices: Sequence[int]) -> Iterator[Facts | Flaw]:
@@ -162,6 +168,10 @@ class TextSamples(Reader):
     def shown(self, index: int) -> ShownText:
         assert self.vocabulary
         tokens, runs = self.tokens(self[index]), []
+        if other := tokens.rejected:  # the same prompt, and then the other answer
+            start = other.kinds.index(ANSWER)
+            between = self.vocabulary.markup(REJECTED)
+            tokens.add(between + other.ids[start:], [MARKUP] * len(between) + other.kinds[start:])
         for is_trained, run in groupby(zip(tokens.ids, tokens.kinds, strict=True), key=lambda each: each[1] == ANSWER):
             pieces = [
                 (is_image, list(ids)) for is_image, ids in groupby((each for each, _ in run), key=lambda each: each < 0)
@@ -188,10 +198,15 @@ class TextSamples(Reader):
             has_start = not self.model.vision or marked.text.startswith(vocabulary.chats.start)
             tokens = _tokenized(vocabulary, marked, sights, [] if has_start else vocabulary.start)
             facts.unused = [*facts.unused, *marked.unused]
-        if len(tokens.ids) > (room := self.data.seq_length + 1) and ANSWER in tokens.kinds:
+            if document.rejected:
+                other = vocabulary.chats.mark_up(document.rejected)
+                tokens.rejected = _tokenized(vocabulary, other, sights, [] if has_start else vocabulary.start)
+        sides, room = [tokens, *filter(None, [tokens.rejected])], self.data.seq_length + 1
+        if any(len(each.ids) > room for each in sides) and all(ANSWER in each.kinds for each in sides):
             facts.notes.append(CUT)
-            tokens.cut_to(room)
-        if ANSWER not in tokens.kinds[1:]:
+            for each in sides:
+                each.cut_to(room, is_paired=len(sides) > 1)
+        if any(ANSWER not in each.kinds[1:] for each in sides):
             problem = f"with no token to train on within --seq-length {self.data.seq_length}"
             raise Flaw("record", problem, document.place, "raise --seq-length, or remove each")
         return tokens
