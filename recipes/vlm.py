@@ -1,10 +1,11 @@
-"""The presets and factories of Qwen2.5-VL."""
+"""The presets and factories of vision-language models: Qwen2.5-VL in Megatron's layers, and any of transformers."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 from recipes.api.factories import finetuning, pretraining
 from recipes.api.keywords import SizedImagesKeywords
 from recipes.api.recipe import Recipe
+from recipes.models.hf_vision import HuggingFaceVision
 from recipes.models.qwen25vl import Qwen25VL
 from recipes.models.transformer import Stack
 from recipes.spec.data import SizedImages
@@ -28,9 +29,9 @@ SHARED = {
     "overlap_param_gather": True,
 }
 
-FAMILY = Family[Qwen25VL, SizedImages](
+FAMILY = Family[Any, SizedImages](
     name="vlm",
-    summary="Qwen2.5-VL vision-language models",
+    summary="Qwen2.5-VL, and any image-text model of transformers",
     data=SizedImages,
     presets=(
         Preset(
@@ -58,6 +59,9 @@ FAMILY = Family[Qwen25VL, SizedImages](
         ),
     ),
     finetune_defaults={"lr": 2e-5, "freeze": ("vision",)},  # Qwen2.5-VL's post-training
+    open_presets=(
+        Preset("hf", "any other, from --init-from", HuggingFaceVision(), {"global_batch_size": 64}, twin="tiny"),
+    ),
 )
 
 

@@ -9,6 +9,7 @@ from recipes.checks import (  # noqa: F401
     custom,
     environment,
     hardware,
+    hf,
     kernels,
     layout,
     lora,

@@ -17,6 +17,10 @@ from recipes.spec.work import Work
 NOT_SPLIT = "transformers' own classes are sharded by FSDP alone"
 
 
+def is_within(name: str, prefixes: tuple[str, ...]) -> bool:
+    return any(name == prefix or name.startswith(f"{prefix}.") for prefix in prefixes)
+
+
 @dataclass(frozen=True)
 class Product:
     """A block's multiplication by one of its weights."""
@@ -45,14 +49,26 @@ class Blocks:
     name: str  # of their class
     count: int
     parameters: int  # of each
-    attention: float  # the width of all its heads
-    products: tuple[Product, ...]
-    kept: tuple[Kept, ...]
+    attention: float = 0  # the width of all its heads
+    products: tuple[Product, ...] = ()
+    kept: tuple[Kept, ...] = ()
 
     @property
     def adapted(self) -> Adapted:
         sizes = [(each.target, each.inputs + each.outputs) for each in self.products]
         return Adapted(*(sum(size for target, size in sizes if target == name) for name in ("attention", "mlp")))
+
+    def weights(self, tower: str) -> Weights:
+        return Weights(self.name, tower, whole=self.parameters, blocks=self.count, adapted=self.adapted)
+
+    def count_work(self, work: Work, tokens: float, has_mask: bool = False, causal: bool = True) -> None:
+        for each in self.products:
+            work.linear(tokens * each.uses, each.inputs, each.outputs, keeps=0, adapters=bool(each.target))
+        work.attention(tokens, tokens, self.attention, causal)
+        for kept in self.kept:
+            pairs = kept.per_pair or (2 if has_mask and kept.module == "core_attn" else 0)  # the scores, or the mask
+            with work.inside(kept.module, inputs=work.stream if kept.module else 0):
+                work.keep(tokens * ((kept.compiled if work.compiled else kept.eager) + pairs * tokens) / 2)
 
 
 @dataclass(frozen=True)
@@ -80,13 +96,17 @@ class HuggingFace(Architecture):
     is_resizable = False
     unsupported: ClassVar = dict.fromkeys(("tp", "pp", "cp", "sequence_parallel"), NOT_SPLIT)
     chat: ClassVar = Chat("", "### {role}\n", "\n\n")
-    vision: ClassVar = None
+    vision: ClassVar[Any] = None
     frames_in_a_slice: ClassVar = 0
     adaptable: ClassVar = {"attention": (), "mlp": ()}
 
     @property
     def model_type(self) -> str:
         return json.loads(self.config)["model_type"]
+
+    @property
+    def all_blocks(self) -> tuple[Blocks, ...]:
+        return self.blocks
 
     def published(self) -> Published:
         return Published("recipes.backend.hf.published", json.loads(self.config or "{}"), is_own_class=True)
@@ -102,17 +122,15 @@ class HuggingFace(Architecture):
 
     def parts_of(self, layer: str) -> list[Part]:
         own = re.sub(r"^.*?\.\d+\.", "", layer)
-        targets = {each.target for kind in self.blocks for each in kind.products if each.name == own and each.target}
+        products = (each for kind in self.all_blocks for each in kind.products)
+        targets = {each.target for each in products if each.name == own and each.target}
         return [Part(layer, target) for target in targets if own != layer]
 
     def weights(self) -> tuple[Weights, ...]:
         table = self.vocabulary * self.hidden
         return (
             Weights("token embeddings", "language", whole=table + self.other_parameters),
-            *(
-                Weights(each.name, "language", whole=each.parameters, blocks=each.count, adapted=each.adapted)
-                for each in self.blocks
-            ),
+            *(each.weights("language") for each in self.blocks),
             Weights("output", "language", whole=0 if self.tied else table),
         )
 
@@ -120,17 +138,8 @@ class HuggingFace(Architecture):
         tokens = data.seq_length
         has_mask = data.pack or tokens > (self.window or tokens)
         for kind in self.blocks:
-            block = work[kind.name]
-            block.stream = tokens * self.hidden
-            for each in kind.products:
-                block.linear(tokens * each.uses, each.inputs, each.outputs, keeps=0, adapters=bool(each.target))
-            block.attention(tokens, tokens, kind.attention, causal=True)
-            for kept in kind.kept:
-                pairs = kept.per_pair or (
-                    2 if has_mask and kept.module == "core_attn" else 0
-                )  # the scores, or the mask
-                with block.inside(kept.module, inputs=block.stream if kept.module else 0):
-                    block.keep(tokens * ((kept.compiled if block.compiled else kept.eager) + pairs * tokens) / 2)
+            work[kind.name].stream = tokens * self.hidden
+            kind.count_work(work[kind.name], tokens, has_mask=bool(has_mask))
         output = work["output"]
         output.keep(2 * tokens * self.hidden)  # for the last norm, and for the loss
         output.linear(tokens, self.hidden, self.vocabulary, keeps=0)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from recipes.files.memo import remembered
@@ -30,29 +31,30 @@ def with_its_model(preset: Preset[Any], given: Mapping[str, Any]) -> Preset[Any]
             raise refusal("model", f"{preset.name} is made from another model, by --rehearse", "drop --model")
         if not name:
             raise refusal("init-from", f"--model {preset.name} stands for a published model", "give --init-from")
-        return _facts(name, json.dumps(_config(name, preset)))["model"]
+        try:
+            config = json.dumps(Source(Repository(name), preset.architecture.published()).config)
+            processor = Repository(name).processor() if preset.architecture.vision else None
+        except WeightsError as error:
+            raise refusal(
+                "init-from", str(error), "name a folder that save_pretrained wrote, or a Hugging Face id"
+            ) from None
+        return _facts(name, config, processor)["model"]
 
-    return replace(preset, architecture=architecture_from(HuggingFace, remembered(("architecture", run, name), read)))
+    found = remembered(("architecture", preset.architecture.backend, run, name), read)
+    return replace(preset, architecture=architecture_from(type(preset.architecture), found))
 
 
 def twin_of(model: HuggingFace) -> HuggingFace:
-    facts = remembered(("twin", model.config), lambda: _facts(model.model_type, model.config)["twin"])
+    facts = not model.vision and remembered(
+        ("twin", model.config), lambda: _facts(model.model_type, model.config)["twin"]
+    )
     if not facts:
         raise refusal("rehearse", f"no tiny {model.model_type} can be made from its config", "use --trace in its place")
     return architecture_from(HuggingFace, facts)
 
 
-def _config(name: str, preset: Preset[Any]) -> dict[str, Any]:
+def _facts(name: str, config: str, processor: Path | None = None) -> dict[str, Any]:
     try:
-        return Source(Repository(name), preset.architecture.published()).config
-    except WeightsError as error:
-        raise refusal(
-            "init-from", str(error), "name a folder that save_pretrained wrote, or a Hugging Face id"
-        ) from None
-
-
-def _facts(name: str, config: str) -> dict[str, Any]:
-    try:
-        return facts_of(config)
+        return facts_of(config, processor)
     except WeightsError as error:
         raise refusal("init-from", f"{name} cannot be trained: {error}", "name another model in --init-from") from None

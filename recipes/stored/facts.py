@@ -11,16 +11,19 @@ from typing import Any
 
 from recipes.files.atomic import write_json
 from recipes.files.paths import cache_home
+from recipes.stored.hub import PROCESSORS
 from recipes.stored.weights import WeightsError
 
-TRACER = "recipes.backend.hf.facts"
+TRACER = "recipes.backend.hf"
 ROOT = Path(__file__).parents[2]
 MOST_SECONDS = 900
 
 
-@cache
-def facts_of(config: str) -> dict[str, Any]:
-    """The fields of the `model` that a config.json describes, and those of its tiny `twin` if it has one."""
+def facts_of(config: str, processor: Path | None = None) -> dict[str, Any]:
+    """The fields of the `model` that a config.json describes, and those of its tiny `twin` if it has one.
+
+    With the folder of a `processor`, they include those of its images.
+    """
     from importlib.metadata import PackageNotFoundError, version
 
     try:
@@ -29,6 +32,8 @@ def facts_of(config: str) -> dict[str, Any]:
         message = "a model without a preset is examined with torch and transformers, which this Python lacks"
         raise WeightsError(f"{message}: pip install '.[train]' in the checkout") from None
     code = [path.read_bytes() for path in sorted((ROOT / "recipes/backend/hf").glob("*.py"))]
+    if processor:
+        code += [each.read_bytes() for name in PROCESSORS if (each := processor / name).is_file()]
     file = (
         cache_home()
         / "facts"
@@ -36,23 +41,22 @@ def facts_of(config: str) -> dict[str, Any]:
     )
     with contextlib.suppress(OSError, ValueError):
         return json.loads(file.read_bytes())
-    facts = _traced(config)
+    if "error" in (facts := _traced(config, processor)):
+        raise WeightsError(facts["error"])
     with contextlib.suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
         write_json(file, facts)
     return facts
 
 
-def _traced(config: str) -> dict[str, Any]:
+@cache
+def _traced(config: str, processor: Path | None) -> dict[str, Any]:
     print("examining the model's architecture, which is done once", file=sys.stderr, flush=True)
     try:
-        command = [sys.executable, "-m", TRACER]
+        command = [sys.executable, "-m", TRACER, *([str(processor)] if processor else [])]
         done = subprocess.run(command, input=config, capture_output=True, text=True, cwd=ROOT, timeout=MOST_SECONDS)
-        facts = json.loads(done.stdout.splitlines()[-1])
+        return json.loads(done.stdout.splitlines()[-1])
     except subprocess.TimeoutExpired:
-        raise WeightsError(f"tracing it took over {MOST_SECONDS} seconds") from None
+        return {"error": f"tracing it took over {MOST_SECONDS} seconds"}
     except (IndexError, ValueError):
-        raise WeightsError(f"tracing it ended with status {done.returncode}: {done.stderr.strip()[-300:]}") from None
-    if "error" in facts:
-        raise WeightsError(facts["error"])
-    return facts
+        return {"error": f"tracing it ended with status {done.returncode}: {done.stderr.strip()[-300:]}"}

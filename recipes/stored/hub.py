@@ -100,6 +100,12 @@ class Repository:
             raise self.lacks(vocabularies[0])
         return found.parent
 
+    def processor(self) -> Path:
+        """The folder on this machine that has the processor of a model that takes images."""
+        if not [name for name in (VIDEO_PROCESSOR, *PROCESSORS) if self.file("", name) and name in PROCESSORS]:
+            raise self.lacks(PROCESSORS[0])
+        return self.tokenizer()
+
     def lacks(self, name: str, advice: str = "") -> WeightsError:
         if self.is_local or self._may_ask:
             return WeightsError(f"{self.name} has no {name}{advice}")

@@ -47,11 +47,11 @@ def save_models(home, kinds):
         model.save_pretrained(home / kind)
         byte_tokenizer().save_pretrained(home / kind)
     configs = (json.loads((home / kind / "config.json").read_text()) for kind in kinds)
-    return {json.dumps(config): json.loads(json.dumps(examined(config))) for config in configs}
+    return {(json.dumps(config), None): examined(config) for config in configs}
 
 
 def remember_facts(found):
     """Spares an import of torch for each model."""
-    with mock.patch.object(facts, "_traced", found.get):
-        for config in found:
-            facts.facts_of(config)
+    with mock.patch.object(facts, "_traced", lambda *key: found[key]):
+        for key in found:
+            facts.facts_of(*key)

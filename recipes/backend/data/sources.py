@@ -5,11 +5,12 @@ from collections.abc import Callable
 import numpy
 
 from recipes.backend.data.module import Samples
-from recipes.backend.data.text import Pixels, Sequences, Windows
+from recipes.backend.data.text import Windows
 from recipes.backend.data.tokenizers import LoadedVocabulary
 from recipes.backend.data.usable import usable
 from recipes.datasets.held_out import token_span
 from recipes.datasets.indexed import read_token_file, token_prefix
+from recipes.datasets.selection import Selection
 from recipes.datasets.text.samples import TextSamples
 from recipes.datasets.text.sequences import pads_by_step
 from recipes.datasets.text.stream import token_stream
@@ -20,7 +21,7 @@ def text_samples(
     plan: LanguagePlan,
     held_out: bool,
     load_vocabulary: Callable[[], LoadedVocabulary],
-    pixels: Pixels,
+    sequences: Callable[[TextSamples, Selection], Samples],
 ) -> Samples:
     model, data = plan.architecture, plan.data
     if prefix := token_prefix(data.location):
@@ -33,4 +34,4 @@ def text_samples(
     if documents[0].is_plain and data.pack is None:
         tokens = token_stream(documents, vocabulary.document)
         return Windows(tokens, data.seq_length, model.vocabulary, wraps=not held_out)
-    return Sequences(reader, documents, pixels)
+    return sequences(reader, documents)

@@ -28,9 +28,9 @@ def published_tokenizer(source: str, subfolder: str = "") -> PreTrainedTokenizer
 
 
 class LoadedTemplate(Template):
-    def __init__(self, sources: Mapping[str, str], special: Mapping[str, Any], tokenizer: Any) -> None:
+    def __init__(self, sources: Mapping[str, str], special: Mapping[str, Any], typed: bool, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        super().__init__(sources, special)
+        super().__init__(sources, special, typed)
 
     def apply(self, name: str, messages: Sequence[Message], **options: Any) -> str:
         source = dict(self.sources)[name]
@@ -52,4 +52,4 @@ class LoadedVocabulary(Vocabulary):
             raise DataError(f"cannot use --tokenizer {source}: {error}") from error
 
     def make_template(self, sources: Mapping[str, str], special: Mapping[str, Any]) -> Template:
-        return LoadedTemplate(sources, special, self.tokenizer)
+        return LoadedTemplate(sources, special, self.is_typed, self.tokenizer)

@@ -1,11 +1,10 @@
-"""Finds the fields of `recipes.models.hf.HuggingFace`. As a program, it reads a config.json and prints them as JSON."""
+"""Finds the fields of `recipes.models.hf.HuggingFace`."""
 
 import contextlib
 import json
 import re
-import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from recipes.backend.hf import tiny
-from recipes.backend.hf.library import make, make_empty
+from recipes.backend.hf.library import make, make_empty, read_config
 from recipes.backend.hf.trace import RAMP, Tally, Trace, bytes_by_module, module_of, stacked_modules
 from recipes.backend.patches.transformers import known_packing
 from recipes.models.hf import Blocks, HuggingFace, Kept, Product
@@ -47,15 +46,10 @@ def _behaviour(small: HuggingFace) -> dict[str, Any]:
 
 
 def sized(config: Mapping[str, Any]) -> HuggingFace:
-    model = _without_values(config)
-    text = model.config.get_text_config()
+    text = read_config(config).get_text_config()
     context = value if type(value := getattr(text, "max_position_embeddings", None)) is int and value > 0 else None
-    try:
-        short, long = _traces(model, context)
-    except Exception:  # some layers choose their path by their values
-        if sum(weight.numel() for weight in model.parameters()) > MOST_REAL_PARAMETERS:
-            raise
-        short, long = _traces(model := make(config, torch.bfloat16), context)
+    tokens = torch.arange(2 * min(TOKENS, (context or 2 * TOKENS) // 2))[None] % min(text.vocab_size, 200)
+    model, (short, long) = traced(config, [{"input_ids": each} for each in (tokens.chunk(2, dim=1)[0], tokens)])
     weights, table, head = dict(model.named_parameters()), model.get_input_embeddings(), model.get_output_embeddings()
     if type(head) is not nn.Linear or head.out_features != table.num_embeddings:
         raise WeightsError("its output layer is not one linear layer over the vocabulary")
@@ -63,7 +57,7 @@ def sized(config: Mapping[str, Any]) -> HuggingFace:
     if len(list(model.named_parameters(remove_duplicate=False))) > len(weights) + is_tied:
         raise WeightsError("its layers share weights, which FSDP cannot shard")
     used = {name: weight for name, weight in weights.items() if name in long.touched or ".experts." in name}
-    blocks = tuple(_kinds(model, used, short, long))
+    blocks = tuple(_with_work(*each, short, long) for each in kinds(model, used, long.blocks))
     if not blocks:
         raise WeightsError("it has no list of blocks")
     rows, hidden = head.weight.shape
@@ -80,8 +74,8 @@ def sized(config: Mapping[str, Any]) -> HuggingFace:
         window=min((each for each in spans if type(each) is int and each > 0), default=None),
         blocks=blocks,
         other_parameters=others - rows * hidden * (1 if is_tied else 2),
-        unused=_outermost(weights.keys() - used.keys(), set(used)),
-        fixed=_outermost({name for name in used if name not in long.trained and ".experts." not in name}, long.trained),
+        unused=outermost(weights.keys() - used.keys(), set(used)),
+        fixed=outermost({name for name in used if name not in long.trained and ".experts." not in name}, long.trained),
         logit_scale=scale,
         logit_cap=cap,
     )
@@ -98,35 +92,43 @@ def _without_values(config: Mapping[str, Any]) -> Any:
         return make_empty(config, torch.bfloat16)
 
 
-def _traces(model: Any, context: int | None) -> tuple[Trace, Trace]:
-    tokens = min(TOKENS, (context or 2 * TOKENS) // 2)
+def traced(config: Mapping[str, Any], inputs: list[dict[str, torch.Tensor]]) -> tuple[Any, list[Trace]]:
+    model = _without_values(config)
     with known_packing(False):
-        return Trace(model, tokens), Trace(model, 2 * tokens)
+        try:
+            return model, [Trace(model, each) for each in inputs]
+        except Exception:  # some layers choose their path by their values
+            if sum(weight.numel() for weight in model.parameters()) > MOST_REAL_PARAMETERS:
+                raise
+        model = make(config, torch.bfloat16)
+        return model, [Trace(model, each) for each in inputs]
 
 
-def _kinds(model: Any, weights: Mapping[str, nn.Parameter], short: Trace, long: Trace) -> Iterator[Blocks]:
-    """Blocks are of one kind if they have the same class and weights. The first stands for the rest."""
-    kinds: dict[tuple[Any, ...], list[str]] = {}
-    for path in long.blocks:
+def kinds(model: Any, weights: Mapping[str, nn.Parameter], paths: Iterable[str]) -> Iterator[tuple[str, Blocks]]:
+    """Blocks are of one kind if they have the same class and weights. Gives the path of the first, and their sizes."""
+    alike: dict[tuple[Any, ...], list[str]] = {}
+    for path in paths:
         shapes = [
             (name.removeprefix(path), each.shape) for name, each in weights.items() if name.startswith(f"{path}.")
         ]
-        kinds.setdefault((type(model.get_submodule(path)).__name__, *shapes), []).append(path)
+        alike.setdefault((type(model.get_submodule(path)).__name__, *shapes), []).append(path)
     named = Counter[str]()
-    for (name, *shapes), paths in kinds.items():
+    for (name, *shapes), (first, *others) in alike.items():
         named[name] += 1
-        before, after, tokens = short.blocks[paths[0]], long.blocks[paths[0]], short.tokens
-        yield Blocks(
-            name if named[name] == 1 else f"{name} {named[name]}",
-            len(paths),
-            sum(shape.numel() for _, shape in shapes),
-            _growth(before.other_products, after.other_products, tokens)[1] / 2,
-            tuple(_products(paths[0], after, long)),
-            tuple(_kept(before, after, tokens)),
-        )
+        parameters = sum(shape.numel() for _, shape in shapes)
+        yield first, Blocks(name if named[name] == 1 else f"{name} {named[name]}", 1 + len(others), parameters)
 
 
-def _products(path: str, tally: Tally, trace: Trace) -> Iterator[Product]:
+def _with_work(path: str, kind: Blocks, short: Trace, long: Trace) -> Blocks:
+    before, after, tokens = short.blocks[path], long.blocks[path], short.tokens
+    attention = _growth(before.other_products, after.other_products, tokens)[1] / 2
+    return replace(
+        kind, attention=attention, products=tuple(products(path, long)), kept=tuple(_kept(before, after, tokens))
+    )
+
+
+def products(path: str, trace: Trace) -> Iterator[Product]:
+    tally = trace.blocks[path]
     for weight, (rows, inputs, outputs) in tally.products.items():
         name = weight.removeprefix(f"{path}.").removesuffix(".weight")
         is_adapted = name in tally.called and weight in trace.trained and not NOT_ADAPTED.search(name)
@@ -160,20 +162,8 @@ def _scale_and_cap(logits: torch.Tensor) -> tuple[float | None, float | None]:
     return None, None
 
 
-def _outermost(names: set[str], others: set[str]) -> tuple[str, ...]:
+def outermost(names: set[str], others: set[str]) -> tuple[str, ...]:
     """The fewest modules and weights that hold these weights, and none of the others."""
     taken = {".".join(name.split(".")[:depth]) for name in others for depth in range(name.count(".") + 2)}
     prefixes = ((".".join(name.split(".")[: depth + 1]) for depth in range(name.count(".") + 1)) for name in names)
     return tuple(sorted({next(prefix for prefix in each if prefix not in taken) for each in prefixes}))
-
-
-if __name__ == "__main__":
-    try:
-        result = examined(json.load(sys.stdin))
-    except WeightsError as error:
-        result = {"error": str(error)}
-    except Exception as error:
-        result = {
-            "error": f"transformers fails on it with {type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        }
-    print("\n" + json.dumps(result))

@@ -57,7 +57,3 @@ def make_empty(stored: Mapping[str, Any], dtype: torch.dtype) -> Any:
     """Its buffers, such as the rotary frequencies, have their values. Its weights are yet to be written."""
     with no_init_weights():
         return make(stored, dtype)
-
-
-def is_within(name: str, prefixes: tuple[str, ...]) -> bool:
-    return any(name == prefix or name.startswith(f"{prefix}.") for prefix in prefixes)

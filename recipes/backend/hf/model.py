@@ -8,18 +8,19 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from recipes.backend.data.module import Sample
-from recipes.backend.hf.library import is_within, make, make_empty
+from recipes.backend.hf.library import make, make_empty
 from recipes.backend.hf.published import Model as Published
 from recipes.backend.hf.trace import stacked_modules
 from recipes.backend.kernels.loss import ChunkedLoss, Passes
 from recipes.backend.models.diffusers import DiffusersNetwork, placeholder_config
 from recipes.backend.models.language import LanguageModel
+from recipes.backend.patches.torch import allow_side_effects
 from recipes.backend.patches.transformers import known_packing
 from recipes.backend.seeds import seeded
 from recipes.backend.strategy import dtype_of
 from recipes.backend.tokens import TokenRows, add_rows
 from recipes.backend.weights.shedding import Shedding
-from recipes.models.hf import HuggingFace
+from recipes.models.hf import HuggingFace, is_within
 from recipes.spec.data import Text
 from recipes.spec.plan import Plan
 from recipes.spec.seeds import seed_for
@@ -44,12 +45,12 @@ class Head(ChunkedLoss, nn.Linear):
 
 
 class Network(DiffusersNetwork):
-    def forward(self, tokens: Tensor, labels: Tensor, positions: Tensor | None) -> Tensor:  # type: ignore[override]
+    def forward(self, tokens: Tensor, labels: Tensor, positions: Tensor | None, **images: Tensor) -> Tensor:  # type: ignore[override]
         head = self.model.get_output_embeddings()
         head.labels = labels if head.scale and not head.own_loss else None
         with known_packing(positions is not None):
             inputs = {} if positions is None else {"position_ids": positions}
-            logits = self.model(input_ids=tokens, use_cache=False, **inputs).logits
+            logits = self.model(input_ids=tokens, use_cache=False, **inputs, **images).logits
         return (
             (head.own_loss or _cross_entropy)(logits.float(), labels)
             if head.labels is None
@@ -88,8 +89,7 @@ class Model(LanguageModel):
         head.__class__, head.embeddings = Head, [model.get_input_embeddings()] if facts.tied else []
         if facts.tied:
             head.weight = None
-        for name, weight in list(model.named_parameters()):
-            weight.requires_grad_(weight.requires_grad and not is_within(name, facts.fixed))
+        for name, _ in list(model.named_parameters()):
             if is_within(name, facts.unused):  # an export takes it from the published weights
                 setattr(model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2], None)
         return Network(self.config, model)
@@ -113,6 +113,9 @@ class Model(LanguageModel):
 
     def tune(self, network: nn.Module) -> None:
         plan, loss = self.plan, self.own_loss
+        allow_side_effects()
+        for name, weight in network.model.named_parameters():
+            weight.requires_grad_(weight.requires_grad and not is_within(name, plan.architecture.fixed))
         table, head = network.model.get_input_embeddings(), network.model.get_output_embeddings()
         head.own_loss = (lambda logits, labels: loss(logits, labels, self.batch)) if loss else None
         head.passes = Passes.of(plan.kernels.compile, plan.data.pack is not None, plan.architecture.logit_cap)

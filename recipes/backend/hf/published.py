@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from recipes.backend.hf.library import is_within, make, model_class, read_config
+from recipes.backend.hf.library import make, model_class, read_config
 from recipes.backend.patches.transformers import Convert, conversions
 from recipes.backend.published.base import Lazy
 from recipes.backend.published.language import PublishedLanguage
 from recipes.backend.published.links import Link, Links
+from recipes.models.hf import is_within
 from recipes.stored.hub import COMPANIONS, PROCESSORS
 from recipes.stored.published import Source, with_added_tokens
 from recipes.stored.weights import WeightsError
@@ -45,12 +46,14 @@ class Model(PublishedLanguage):
     def links(self) -> Links:
         names = (name for name, _ in self.skeleton.named_parameters())
         return (
-            Link(name, f"language.model.{name}") for name in names if not is_within(name, self.plan.architecture.unused)
+            Link(name, f"{self.plan.architecture.tower_of(name)}.model.{name}")
+            for name in names
+            if not is_within(name, self.plan.architecture.unused)
         )
 
     def adopt(self, network: nn.Module, spare: Mapping[str, Tensor]) -> None:
         for name in spare.keys() & self.buffers:
-            network.model.get_buffer(name).copy_(spare[name])
+            getattr(network, "whole", [network])[0].model.get_buffer(name).copy_(spare[name])
 
     @cached_property
     def _transposed(self) -> set[str]:

@@ -25,6 +25,7 @@ class Tally:
     saved: dict[int, tuple[str, int]] = field(default_factory=dict)
     around_products: dict[int, tuple[str, int]] = field(default_factory=dict)  # all that a compiled block keeps
     called: set[str] = field(default_factory=set)  # its linear layers
+    passes: int = 0
 
 
 def bytes_by_module(tensors: dict[int, tuple[str, int]]) -> Counter[str]:
@@ -48,9 +49,9 @@ def stacked_modules(module: nn.Module, path: str = "") -> dict[str, nn.Module]:
 
 
 class Trace(TorchDispatchMode):
-    def __init__(self, model: Any, tokens: int) -> None:
+    def __init__(self, model: Any, inputs: dict[str, Tensor]) -> None:
         super().__init__()
-        self.tokens, self.blocks = tokens, defaultdict[str, Tally](Tally)
+        self.tokens, self.blocks = inputs["input_ids"].numel(), defaultdict[str, Tally](Tally)
         self.weights = {_memory(weight): name for name, weight in model.named_parameters()}
         self.touched: set[str] = set()
         self._block, self._module, self._held = "", "", list[Tensor]()  # held, so that no memory is used twice
@@ -58,8 +59,7 @@ class Trace(TorchDispatchMode):
         hooks.append(model.get_output_embeddings().register_forward_hook(self._ramp))
         try:
             with self, saved_tensors_hooks(self._save, lambda tensor: tensor):
-                ids = torch.arange(tokens)[None] % model.get_input_embeddings().num_embeddings
-                self.logits = model(input_ids=ids, use_cache=False).logits  # what the model makes of RAMP
+                self.logits = model(**inputs, use_cache=False).logits  # what the model makes of RAMP
         finally:
             for hook in hooks:
                 hook.remove()
@@ -95,7 +95,11 @@ class Trace(TorchDispatchMode):
 
             return hook
 
-        hooks = [block.register_forward_pre_hook(at(path)), block.register_forward_hook(at(""))]
+        def count(*unused: Any) -> None:
+            self.blocks[path].passes += 1
+
+        hooks = [block.register_forward_pre_hook(each) for each in (at(path), count)]
+        hooks.append(block.register_forward_hook(at("")))
         for name, child in block.named_children():
             if (module := module_of(name)) and list(child.children()):
                 hooks += [child.register_forward_pre_hook(at(path, module)), child.register_forward_hook(at(path))]

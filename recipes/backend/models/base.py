@@ -86,6 +86,9 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
     def tune(self, network: nn.Module) -> None:
         """Put fused parts in the place of the network's own."""
 
+    def is_compiled(self, tower: str) -> bool:
+        return bool(self.plan.kernels.compile)
+
     def varies_in_size(self, tower: str) -> bool:
         """Whether the shape of a tower's input changes from one micro batch to the next."""
         return self.plan.data.varies_in_size
@@ -132,7 +135,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         self.tune(network)
         for tower in towers:
             activations.recompute(tower, plan.memory)  # within the graph, which then skips what backward does not need
-            if plan.kernels.compile:
+            if self.is_compiled(tower.name):
                 compile_blocks(tower, dynamic=self.varies_in_size(tower.name))
             activations.offload(tower, plan.memory)
         network.config.block_types = list(self.block_types)

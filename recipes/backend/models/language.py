@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from recipes.backend.data.module import Sample, Samples, collate
 from recipes.backend.data.prefetch import to_device
 from recipes.backend.data.sources import text_samples
-from recipes.backend.data.text import BLANK, Picture, SyntheticText
+from recipes.backend.data.text import BLANK, Picture, Sequences, SyntheticText
 from recipes.backend.data.tokenizers import LoadedVocabulary
 from recipes.backend.device import sent
 from recipes.backend.kernels.attention import Attention
@@ -38,6 +38,8 @@ from recipes.backend.tokens import train_tokens
 from recipes.backend.weights.shedding import Shedding
 from recipes.datasets.held_out import validation_plan
 from recipes.datasets.mixture import mixed
+from recipes.datasets.selection import Selection
+from recipes.datasets.text.samples import TextSamples
 from recipes.models.transformer import PATCH, Grid, LanguagePlan, Stack
 
 # Only the decoder computes in FP8, and is split into stages, chunks of the sequence and experts.
@@ -251,7 +253,10 @@ class LanguageModel(RecipeModel):
             # With images, the words are bytes, which no special token is mistaken for.
             words = 256 if model.vision else len(self.vocabulary.tokenizer) if data.hf_tokenizer else model.vocabulary
             return SyntheticText(words, data.seq_length, self.plan.training.seed, picture, side)
-        return mixed(plan, lambda one: text_samples(one, held_out, lambda: self.vocabulary, self.pixels))
+        return mixed(plan, lambda one: text_samples(one, held_out, lambda: self.vocabulary, self.sequences))
+
+    def sequences(self, reader: TextSamples, documents: Selection) -> Samples:
+        return Sequences(reader, documents, self.pixels)
 
 
 def _shards(module: nn.Module) -> Iterator[ShardedTensor]:

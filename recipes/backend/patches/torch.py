@@ -41,6 +41,12 @@ def allow_graphs(count: int) -> None:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
 
 
+def allow_side_effects() -> None:
+    """torch refuses to compile a recomputed block that sets a variable, as transformers' attention does and undoes."""
+    if hasattr(torch._dynamo.config, name := "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+        setattr(torch._dynamo.config, name, True)
+
+
 class ManyTensors:
     """Kernels that each work on a whole list of tensors. Their names start with an underscore."""
 

@@ -42,7 +42,7 @@ class PublishedLanguage(PublishedModel):
         """The config's ids of the tokens that stand for an image, or frame it."""
         return {}
 
-    def image_inputs(self, fields: dict[str, Any], is_image: Tensor) -> dict[str, Tensor]:
+    def image_inputs(self, fields: dict[str, Any], tokens: Tensor) -> dict[str, Tensor]:
         """The model's arguments, from the fields that an image adds to one of our samples."""
         return {"pixel_values": torch.cat(fields["images"]).to(self.dtype)}
 
@@ -202,8 +202,8 @@ class PublishedLanguage(PublishedModel):
         ids = torch.tensor([tokens])
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if request.image:
-            inputs |= self.image_inputs(picture.fields, is_image := ids < 0)
-            inputs["input_ids"] = ids.masked_fill(is_image, network.config.image_token_id)
+            inputs |= self.image_inputs(picture.fields, ids)
+            inputs["input_ids"] = ids.masked_fill(ids < 0, network.config.image_token_id)
         limits = {
             "max_new_tokens": min(request.steps or REPLY_TOKENS, room),
             "eos_token_id": ends,

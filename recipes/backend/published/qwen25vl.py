@@ -51,9 +51,9 @@ class Model(PublishedLanguage):
         clips = Qwen2VLVideoProcessor.from_pretrained(folder) if has_own else Qwen2VLVideoProcessor()
         return Qwen2_5_VLProcessor(qwen_processor(self.plan.data.max_image_tokens), tokenizer, clips)
 
-    def image_inputs(self, fields: dict[str, Any], is_image: Tensor) -> dict[str, Tensor]:
+    def image_inputs(self, fields: dict[str, Any], tokens: Tensor) -> dict[str, Tensor]:
         return {
-            "mm_token_type_ids": is_image.int(),
+            "mm_token_type_ids": (tokens < 0).int(),
             "pixel_values": torch.cat(fields["images"]),
             "image_grid_thw": torch.tensor(
                 [(1, MERGED * rows, MERGED * columns) for rows, columns, *_ in fields["grids"]]

@@ -42,7 +42,8 @@ def _place(tower: Tower, path: str, parameter: nn.Parameter, local: tuple[int, .
         replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
     shape = tuple(size * group.size() if index == axis else size for index, size in enumerate(local))
     # A gated MLP's first layer holds this rank's part of the gate, and then its part of the other half.
-    halves = 2 if first and tower.root.get_submodule(first[1]).config.gated_linear_unit else 1
+    config = first and getattr(tower.root.get_submodule(first[1]), "config", None)  # Qwen3-VL has that name too
+    halves = 2 if getattr(config, "gated_linear_unit", False) else 1
     row = group.rank() * local[0] if axis == 0 else 0
     column = group.rank() * local[-1] if axis == 1 else 0
     rows = tuple((half * shape[0] + row) // halves for half in range(halves))

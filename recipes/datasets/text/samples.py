@@ -165,6 +165,13 @@ class TextSamples(Reader):
         sights = [self._sight(each, document, facts, decode=False) for each in document.media]
         return self._tokens(self.vocabulary, document, sights, facts)
 
+    def uncut(self, document: Document) -> tuple[str, Tokens]:
+        """A chat's marked-up text, and all its tokens."""
+        assert self.vocabulary
+        sights = [self._sight(each, document, Facts(document.place), decode=False) for each in document.media]
+        marked = self.vocabulary.chats.mark_up(document)
+        return marked.text, _tokenized(self.vocabulary, marked, sights)
+
     def shown(self, index: int) -> ShownText:
         assert self.vocabulary
         tokens, runs = self.tokens(self[index]), []
@@ -194,13 +201,11 @@ class TextSamples(Reader):
             marked = vocabulary.chats.mark_up(document)
             if len(marked.text) > 2 * MOST_CHARACTERS:  # with its tools and calls
                 raise _too_long(document)
-            # A processor adds the start token to a chat that lacks it. A tokenizer does not.
-            has_start = not self.model.vision or marked.text.startswith(vocabulary.chats.start)
-            tokens = _tokenized(vocabulary, marked, sights, [] if has_start else vocabulary.start)
+            tokens = _tokenized(vocabulary, marked, sights)
             facts.unused = [*facts.unused, *marked.unused]
             if document.rejected:
                 other = vocabulary.chats.mark_up(document.rejected)
-                tokens.rejected = _tokenized(vocabulary, other, sights, [] if has_start else vocabulary.start)
+                tokens.rejected = _tokenized(vocabulary, other, sights)
         sides, room = [tokens, *filter(None, [tokens.rejected])], self.data.seq_length + 1
         if any(len(each.ids) > room for each in sides) and all(ANSWER in each.kinds for each in sides):
             facts.notes.append(CUT)
@@ -248,8 +253,10 @@ def _too_long(document: Document) -> Flaw:
     return Flaw("record", f"above the limit of {MOST_CHARACTERS:,} characters", document.place, "split or remove each")
 
 
-def _tokenized(vocabulary: "Vocabulary", marked: "Marked", sights: list[Sight], opening: list[int]) -> Tokens:
+def _tokenized(vocabulary: "Vocabulary", marked: "Marked", sights: list[Sight]) -> Tokens:
     """The text between the images is tokenized piece by piece, as it would be between special tokens."""
+    # A processor adds the start token to a chat that lacks it. A tokenizer does not.
+    opening = [] if not vocabulary.model.vision or marked.text.startswith(vocabulary.chats.start) else vocabulary.start
     tokens, start = Tokens(list(opening), [MARKUP] * len(opening), sights), 0
     for index, piece in enumerate(marked.text.split(MEDIUM)):
         if index:

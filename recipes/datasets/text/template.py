@@ -60,8 +60,8 @@ def _changing_content(source: str, condition: str, content: str) -> str:
 
 
 class Template:
-    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, Any]) -> None:
-        """`sources` has "default", and perhaps "tool_use"."""
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, Any], typed: bool = False) -> None:
+        """`sources` has "default", and perhaps "tool_use". With `typed`, it is given typed parts if it takes them."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -71,7 +71,7 @@ class Template:
         self.templates = {
             name: environment.from_string(_without_generation_tags(each)) for name, each in sources.items()
         }
-        self.image_mark = self._image_mark()  # None unless it takes only typed parts, as a processor's template does
+        self.image_mark = self._image_mark(typed)  # None unless it is given typed parts, as a processor's template is
         self.opening = self.asking = ""  # what stands before the first question, and between it and its answer
         with contextlib.suppress(*ERRORS):
             self.opening, _, self.asking = self.render([said(USER, QUESTION)], prompt=True).partition(QUESTION)
@@ -113,9 +113,9 @@ class Template:
     def apply(self, name: str, messages: Sequence[Message], **options: Any) -> str:
         return self.templates[name].render(messages=messages, **options)
 
-    def _image_mark(self) -> str | None:
+    def _image_mark(self, typed: bool) -> str | None:
         with contextlib.suppress(*ERRORS):
-            if QUESTION in self._rendered([said(USER, QUESTION)]):
+            if not (typed and self.takes_parts()) and QUESTION in self._rendered([said(USER, QUESTION)]):
                 return None
         with contextlib.suppress(*ERRORS):
             plain, pictured = (self._rendered([said(USER, _parts(text))]) for text in (QUESTION, MEDIUM + QUESTION))

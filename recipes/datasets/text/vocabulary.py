@@ -98,6 +98,7 @@ class Vocabulary:
         core.post_processor = None  # it would trim the offsets of spaces
         self.core, self.model, self.chat = core, model, model.chat
         self._added_rows = data.added_tokens
+        self.is_typed = bool(model.vision and not model.is_resizable)  # its template frames images
         special = {
             name: _content(value) for name, value in settings.items() if name.endswith("_token") and _content(value)
         }
@@ -124,7 +125,7 @@ class Vocabulary:
         self.chats = Chats(self.template, "".join(start), openers, enders, adds_ends)
 
     def make_template(self, sources: Mapping[str, str], special: Mapping[str, Any]) -> Template:
-        return Template(sources, special)
+        return Template(sources, special, self.is_typed)
 
     @cached_property
     def identity(self) -> str:
