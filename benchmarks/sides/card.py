@@ -103,6 +103,8 @@ def _library_model(recipe: Recipe) -> nn.Module:
         return getattr(diffusers, config["_class_name"]).from_config(config)
     import transformers
 
+    if recipe.model == "hf":
+        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
     if recipe.family == "llm":
         return transformers.LlamaForCausalLM(transformers.LlamaConfig(**config, use_cache=False))
     config["text_config"]["rope_scaling"]["rope_type"] = "default"

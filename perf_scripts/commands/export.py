@@ -12,8 +12,10 @@ from recipes.files.paths import absolute
 from recipes.spec.data import Captioned
 from recipes.spec.faults import RecipeError, refusal
 from recipes.spec.plan import Plan
+from recipes.stored.adapters import CONFIG
 from recipes.stored.checkpoints import Checkpoint, best_checkpoint, required_checkpoint
 from recipes.stored.exports import Form
+from recipes.stored.hub import json_object
 from recipes.stored.weights import WeightsError
 
 
@@ -41,6 +43,20 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
         print("its trained weights are their moving average; --no-ema takes the last ones")
     if checkpoint.plan.tuning.finetune == "lora" and not form.adapter_only:
         print(f"its adapters are merged into it, and stand alone in {folder / 'adapter'}")
+    if parts := _beyond_vllm(folder if form.adapter_only else folder / "adapter"):
+        merged = "export again without --adapter-only, and serve that" if form.adapter_only else f"serve {folder}"
+        print(f"vLLM would refuse or ignore the adapter's {' and '.join(parts)}; {merged}")
+
+
+def _beyond_vllm(adapter: Path) -> list[str]:
+    """The parts of an adapter of peft's that are no LoRA matrices of the language model."""
+    config = json_object(adapter / CONFIG) if (adapter / CONFIG).is_file() else {}
+    found = {
+        "projector": config.get("modules_to_save"),
+        "trained tokens": config.get("trainable_token_indices"),
+        "vision layers": any("visual." in name or "vision_" in name for name in config.get("target_modules", ())),
+    }
+    return [part for part, is_there in found.items() if is_there]
 
 
 def exportable(run: str) -> Checkpoint:

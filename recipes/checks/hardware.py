@@ -12,7 +12,7 @@ from recipes.spec.options import as_typed
 from recipes.spec.parts import CPU, REPLICA_AXES, TE
 from recipes.spec.plan import Plan
 
-MOST_CPU_RANKS, MOST_CPU_PARAMETERS = 32, 200_000_000
+MOST_CPU_RANKS, MOST_CPU_PARAMETERS = 32, 300_000_000
 
 
 @rule
@@ -58,7 +58,7 @@ def nvidia_only(plan: Plan) -> Findings:
 
 @rule
 def cpu_ranks(plan: Plan) -> Findings:
-    """CPU ranks train only models of up to 200 million parameters, on at most 32 ranks."""
+    """CPU ranks train only models of up to 300 million parameters, on at most 32 ranks."""
     if not plan.hardware.is_cpu:
         return
     preset = find_family(plan.family).preset(plan.model)

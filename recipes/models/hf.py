@@ -90,6 +90,7 @@ class HuggingFace(Architecture):
     logit_scale: float | None = None
     logit_cap: float | None = None
     packs: bool = False  # whether the samples in one sequence leave each other alone
+    has_plain_attention: bool = False  # within its window, which our kernel for packed samples can stand in for
     compiles: bool = False  # whether its blocks compile whole, for any length
 
     backend = "recipes.backend.hf.model"
@@ -117,6 +118,9 @@ class HuggingFace(Architecture):
     def implications(self, settings: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:
         yield "seq_length", min(settings["seq_length"], self.context or settings["seq_length"]), "the model's context"
 
+    def packs_without_a_mask(self, data: Text) -> bool:
+        return bool(data.pack and self.has_plain_attention and data.seq_length <= (self.window or data.seq_length))
+
     def compile_obstacle(self) -> str | None:
         return None if self.compiles else f"torch does not compile a block of {self.model_type} whole"
 
@@ -136,7 +140,7 @@ class HuggingFace(Architecture):
 
     def count_work(self, data: Text, work: Mapping[str, Work]) -> None:
         tokens = data.seq_length
-        has_mask = data.pack or tokens > (self.window or tokens)
+        has_mask = tokens > (self.window or tokens) or (data.pack and not self.packs_without_a_mask(data))
         for kind in self.blocks:
             work[kind.name].stream = tokens * self.hidden
             kind.count_work(work[kind.name], tokens, has_mask=bool(has_mask))

@@ -10,7 +10,7 @@ from tests.training.hf_models import remember_facts, save_models
 LORA = {"finetune": "lora", "recompute": "full"}
 CASES = {
     "qwen3": LORA | {"num_gpus": 2, "fsdp_double_buffer": True, "nccl_ub": True},
-    "gpt_oss": {"pack": True},
+    "qwen3_moe": {"pack": True},
 }
 
 

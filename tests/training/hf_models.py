@@ -16,7 +16,8 @@ CONFIGS = {
     "gemma2": WINDOWED | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0},
     "gemma3": {"text_config": WINDOWED, "vision_config": VISION | {"image_size": 28}, "mm_tokens_per_image": 4},
     "gemma4_text": WINDOWED
-    | {"global_head_dim": 32, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 320},
+    | {"global_head_dim": 32, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 320}
+    | {"num_kv_shared_layers": 1, "layer_types": ["sliding_attention", "full_attention", "full_attention"]},
     "mistral": SIZES | {"sliding_window": 8},
     "gpt_oss": WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "granite": SIZES | {"logits_scaling": 4.0},

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import recipe_of
+from tests.helpers import call, recipe_of
 from tests.inputs import chat, planned, refused, write_lines
 from tests.ranks import on_ranks, trained, trained_in
 from tests.training.published import LLAMA
@@ -47,6 +47,7 @@ def chances_of_stopping(base, run):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     merged, adapter = exported(run), exported(run, "--adapter-only")
+    assert f"the adapter's trained tokens; serve {merged}" in call("export", run).stdout
     text = AutoTokenizer.from_pretrained(merged).apply_chat_template(
         chat("When?", "At six.")["messages"], return_dict=True, return_tensors="pt"
     )

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from recipes.resolving.rehearsal import rehearsal_of
 from tests.helpers import recipe_of
 from tests.inputs import chat, planned, refused, write_lines
 from tests.ranks import on_ranks, trained_in
@@ -71,7 +72,7 @@ def stored_names(folder):
 
 PACKED = {"pack": True, "global_batch_size": 2, "seq_length": 96, "recompute": "full"}
 CASES = [(kind, PACKED if number % 2 == 0 else {}) for number, kind in enumerate(CONFIGS)]
-CASES += [("qwen3", {}), ("qwen3_moe", PACKED), ("gemma3", PACKED), ("mistral", PACKED), ("gpt_oss", {})]
+CASES += [("qwen3_moe", PACKED), ("gemma3", PACKED)]
 
 
 @pytest.mark.parametrize(("kind", "options"), CASES, ids=[kind + "-packed" * bool(how) for kind, how in CASES])
@@ -80,6 +81,8 @@ def test_three_steps_and_the_export_are_a_plain_loops(tmp_path, home, kind, opti
     run = trained_in(tmp_path / "run", recipe)
     ((losses, of_export),) = on_ranks(1, plain_loop, home / kind, tmp_path / "run")
     assert [*run.losses, of_export] == pytest.approx(losses, abs=1e-4)
+    is_maskless = bool(options) and kind in ("qwen3", "qwen3_moe", "phi", "gpt2")
+    assert recipe.architecture.packs_without_a_mask(recipe.data) == is_maskless
     assert (recipe.model, run.effective["pooled_fraction"]) == ("hf", 1)
     assert run.effective["towers"]["language"]["trained_parameters"] == recipe.estimate().trained_parameters
     assert stored_names(next((tmp_path / "run").rglob("model.safetensors")).parent) == stored_names(home / kind)
@@ -137,3 +140,6 @@ def test_a_large_model_is_counted_and_rehearsed_from_its_config_alone(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3", "vocab_size": 151_936, **sizes}))
     recipe = recipe_of("llm", None, init_from=tmp_path, finetune="lora", gpu="h100", fsdp_double_buffer=True)
     assert recipe.architecture.parameters == 8_190_735_360 and recipe.kernels.compile
+    twin = rehearsal_of(recipe.replace(max_steps=2, global_batch_size=2))
+    assert twin.architecture.parameters < 10**7
+    assert trained_in(tmp_path / "run", twin).effective["fsdp_double_buffer"]

@@ -38,11 +38,12 @@ def examined(config: Mapping[str, Any]) -> dict[str, Any]:
 def _behaviour(small: HuggingFace) -> dict[str, Any]:
     torch.manual_seed(0)
     model = make(json.loads(small.config), torch.float32)
-    is_causal, packs = tiny.dependencies(model)
+    is_causal, packs, is_maskless = tiny.dependencies(model)
     if not is_causal:
         raise WeightsError(f"a token of {small.model_type} depends on later ones, so it is no causal language model")
     # A recurrent layer, which cannot be packed, is unrolled anew for each length.
-    return {"packs": packs, "compiles": packs and tiny.compiles(model, list(stacked_modules(model).values()))}
+    compiles = packs and tiny.compiles(model, list(stacked_modules(model).values()))
+    return {"packs": packs, "has_plain_attention": is_maskless, "compiles": compiles}
 
 
 def sized(config: Mapping[str, Any]) -> HuggingFace:

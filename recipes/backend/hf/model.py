@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from recipes.backend.data.module import Sample
 from recipes.backend.hf.library import make, make_empty
+from recipes.backend.hf.packing import attend_without_a_mask
 from recipes.backend.hf.published import Model as Published
 from recipes.backend.hf.trace import stacked_modules
 from recipes.backend.kernels.loss import ChunkedLoss, Passes
@@ -45,12 +46,11 @@ class Head(ChunkedLoss, nn.Linear):
 
 
 class Network(DiffusersNetwork):
-    def forward(self, tokens: Tensor, labels: Tensor, positions: Tensor | None, **images: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, tokens: Tensor, labels: Tensor, **inputs: Tensor) -> Tensor:  # type: ignore[override]
         head = self.model.get_output_embeddings()
         head.labels = labels if head.scale and not head.own_loss else None
-        with known_packing(positions is not None):
-            inputs = {} if positions is None else {"position_ids": positions}
-            logits = self.model(input_ids=tokens, use_cache=False, **inputs, **images).logits
+        with known_packing("position_ids" in inputs):
+            logits = self.model(input_ids=tokens, use_cache=False, **inputs).logits
         return (
             (head.own_loss or _cross_entropy)(logits.float(), labels)
             if head.labels is None
@@ -77,7 +77,10 @@ class Model(LanguageModel):
     def __init__(self, plan: Plan[HuggingFace, Text]) -> None:
         super().__init__(plan)
         self.config, published = placeholder_config(plan), Published(plan, None)
-        self.stored_config = published.stored_config
+        self.stored_config, self.is_maskless = (
+            published.stored_config,
+            plan.architecture.packs_without_a_mask(plan.data),
+        )
         blocks = stacked_modules(published.skeleton).items()
         self.block_types = tuple(
             {type(each): 0 for name, each in blocks if not is_within(name, plan.architecture.unused)}
@@ -92,6 +95,8 @@ class Model(LanguageModel):
         for name, _ in list(model.named_parameters()):
             if is_within(name, facts.unused):  # an export takes it from the published weights
                 setattr(model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2], None)
+        if self.is_maskless:
+            attend_without_a_mask(model)
         return Network(self.config, model)
 
     def takes_adapter(self, layer: str) -> bool:
@@ -130,8 +135,10 @@ class Model(LanguageModel):
             torch.backends.cuda.enable_cudnn_sdp(False)
 
     def forward_step(self, batch: Sample) -> Any:
-        if self.plan.data.pack:
-            self._packed(batch)
-        if self.plan.data.pack is not None:
+        plan, inputs = self.plan, {}
+        if plan.data.pack:
+            on_host = self._packed(batch).positions
+            inputs = {"position_ids": self.positions} | ({"packed": on_host} if self.is_maskless else {})
+        if plan.data.pack is not None:
             self._mark_trained(batch.get("trained"))
-        return self(batch["tokens"], batch["labels"], self.positions if self.plan.data.pack else None)
+        return self(batch["tokens"], batch["labels"], **inputs)

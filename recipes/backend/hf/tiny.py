@@ -1,5 +1,6 @@
 """A config made narrow, and what a model that small shows about its mathematics."""
 
+import copy
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from recipes.backend.hf.library import read_config
-from recipes.backend.patches.transformers import known_packing
+from recipes.backend.hf.packing import attend_without_a_mask
+from recipes.backend.patches.transformers import is_fused, known_packing
 
 VOCABULARY = 320  # one token for each byte, and the special ones
 # The most that a key may be. Heads keep their size, on which rotary settings depend, and a model keeps its depth.
@@ -53,28 +55,34 @@ def _limited(section: Mapping[str, Any]) -> dict[str, Any]:
     return {key: limited(str(key), value) for key, value in section.items()}
 
 
-def _logits(model: Any, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
-    with known_packing(positions is not None):
-        inputs = {} if positions is None else {"position_ids": positions[None]}
+def _logits(model: Any, tokens: Tensor, **inputs: Tensor) -> Tensor:
+    with known_packing("position_ids" in inputs):
         return model(input_ids=tokens[None], use_cache=False, **inputs).logits[0]
 
 
 @torch.no_grad()
-def dependencies(model: Any) -> tuple[bool, bool]:
-    """Whether a token's logits are free of later tokens, and of an earlier sample that is packed with its own."""
+def dependencies(model: Any) -> tuple[bool, bool, bool]:
+    """Whether a token's logits are free of later tokens; of a sample packed before its own; and so without a mask."""
     for weight in model.eval().parameters():  # a weight that starts at zero would hide a path
         weight.add_(torch.randn_like(weight) * 0.05)
-    tokens = torch.arange(3, 35)
+    tokens, places = torch.arange(3, 35), torch.arange(16).repeat(1, 2)
     alone = _logits(model, tokens[:16])
 
     def is_same(logits: Tensor) -> bool:
         return bool((logits - alone).abs().max() <= 1e-4 * alone.abs().max())
 
-    is_causal = is_same(_logits(model, tokens)[:16])
-    try:
-        return is_causal, is_same(_logits(model, tokens.roll(16), torch.arange(16).repeat(2))[16:])
-    except (TypeError, ValueError, RuntimeError, IndexError):  # it takes no positions
-        return is_causal, False
+    def packs(model: Any, **inputs: Tensor) -> bool:
+        try:
+            return is_same(_logits(model, tokens.roll(16), position_ids=places, **inputs)[16:])
+        except (TypeError, ValueError, RuntimeError, LookupError):  # it takes no such inputs
+            return False
+
+    settings = model.config.get_text_config().to_dict().items()
+    # Sinks, caps and dropout in attention may change too little here to be seen.
+    is_plain = not any(value and re.search("att.*(drop|cap)", key) for key, value in settings)
+    if is_plain := is_plain and is_fused(model):
+        attend_without_a_mask(maskless := copy.deepcopy(model))
+    return is_same(_logits(model, tokens)[:16]), packs(model), is_plain and packs(maskless, packed=places)
 
 
 def compiles(model: Any, blocks: list[nn.Module]) -> bool:

@@ -51,4 +51,4 @@ class Model(model.Model):
     def forward_step(self, batch: Sample) -> Any:
         self._mark_trained(batch.get("trained"))
         images = self.processor.arguments(batch["tokens"], batch, dtype_of(self.plan))
-        return self(batch["tokens"], batch["labels"], None, **images)
+        return self(batch["tokens"], batch["labels"], **images)

@@ -18,6 +18,11 @@ def from_config(cls: Any, config: Any, dtype: torch.dtype) -> Any:
     return cls._from_config(config, dtype=dtype)
 
 
+def is_fused(model: Any) -> bool:
+    """Whether it attends with torch's fused kernel, and could with another. Both are private attributes."""
+    return model.config._attn_implementation == "sdpa" and model._supports_attention_backend
+
+
 def known_packing(is_packed: bool) -> Patch:
     """Each pass waits for the device, to learn from the positions whether its samples are packed."""
 

@@ -29,4 +29,5 @@ BROKEN = [
     ("per-device-batch", f"llm --model llama3-8b {SHARE} 2 --global-batch-size 8", "is not --global-batch-size 8"),
     ("per-device-batch", f"flux --model flux-dev {SHARE} 3 --micro-batch-size 2", "2 (micro batch)"),
 ]
-ON_FILES = {"data-notes", "scheduler", "few-steps", "other-model", "trained-weights"}
+BROKEN += [("dpo", "llm --dpo-beta 0.2", "no effect"), ("tiles", "llama4 --max-tiles 4", "no effect")]
+ON_FILES = {"own-class", "own-processor", "data-notes", "scheduler", "few-steps", "other-model", "trained-weights"}
