@@ -138,7 +138,7 @@ def ema(plan: Plan) -> Findings:
 def _remedy(plan: Plan) -> str:
     if plan.origin("arch") == DETECTED:
         return "choose a model without those settings"
-    return "drop --model and --arch, so that the sizes follow the config; other settings cannot be followed"
+    return "drop --model and --arch, so that the model follows its config"
 
 
 @warning

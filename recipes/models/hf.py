@@ -14,6 +14,7 @@ from recipes.spec.architecture import Adapted, Architecture, Part, Published, We
 from recipes.spec.data import Text
 from recipes.spec.work import Work
 
+BF16 = 2  # bytes
 NOT_SPLIT = "transformers' own classes are sharded by FSDP alone"
 
 
@@ -37,9 +38,8 @@ class Kept:
     """The bytes that a part of a block keeps for the backward pass in bf16, for each token and each pair of tokens."""
 
     module: str  # its word in --recompute-modules; empty for the rest
-    eager: float
-    compiled: float
-    per_pair: float
+    eager: tuple[float, float]
+    compiled: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,14 @@ class Blocks:
         for each in self.products:
             work.linear(tokens * each.uses, each.inputs, each.outputs, keeps=0, adapters=bool(each.target))
         work.attention(tokens, tokens, self.attention, causal)
+        # Only the gradient of a weight or of an adapter needs a product's input.
+        spared = 0 if work.trained else sum(each.uses * each.inputs for each in self.products if not each.target)
         for kept in self.kept:
-            pairs = kept.per_pair or (2 if has_mask and kept.module == "core_attn" else 0)  # the scores, or the mask
+            values, pairs = (size / BF16 for size in (kept.compiled if work.compiled else kept.eager))
+            values = max(values - spared, 0) if kept.module == "mlp" else values
+            pairs = pairs or (has_mask and kept.module == "core_attn")  # the scores, or else the mask
             with work.inside(kept.module, inputs=work.stream if kept.module else 0):
-                work.keep(tokens * ((kept.compiled if work.compiled else kept.eager) + pairs * tokens) / 2)
+                work.keep(tokens * (values + pairs * tokens))
 
 
 @dataclass(frozen=True)

@@ -32,13 +32,17 @@ def with_its_model(preset: Preset[Any], given: Mapping[str, Any]) -> Preset[Any]
         if not name:
             raise refusal("init-from", f"--model {preset.name} stands for a published model", "give --init-from")
         try:
-            config = json.dumps(Source(Repository(name), preset.architecture.published()).config)
+            source = Source(Repository(name), preset.architecture.published())
+            if source.config.get("quantization_config"):
+                raise refusal("init-from", f"{name} is quantized", "name the model in bf16, fp16 or fp32")
+            if source.is_local:
+                source.tensors()  # their faults are found sooner than its facts
             processor = Repository(name).processor() if preset.architecture.vision else None
         except WeightsError as error:
             raise refusal(
                 "init-from", str(error), "name a folder that save_pretrained wrote, or a Hugging Face id"
             ) from None
-        return _facts(name, config, processor)["model"]
+        return _facts(name, json.dumps(source.config), processor)["model"]
 
     found = remembered(("architecture", preset.architecture.backend, run, name), read)
     return replace(preset, architecture=architecture_from(type(preset.architecture), found))

@@ -29,7 +29,11 @@ def preset_for(family: Family, given: Mapping[str, Any]) -> tuple[Preset, dict[s
         nearest = min(_candidates(family, name, given.get("init_vision")), key=lambda each: each[0], default=None)
         if nearest:
             return nearest[1].name, nearest[2]
-        return (family.open_presets[0].name, ()) if family.open_presets else None
+        with contextlib.suppress(WeightsError):
+            for preset in family.open_presets[:1]:
+                if (source := source_for(preset.architecture, name, None)) and kind_of(source.config):
+                    return preset.name, ()
+        return None
 
     found = remembered(("preset", family.name, name, given.get("init_vision")), read)
     return found and (family.preset(found[0]), {"arch": found[1]} if found[1] else {})

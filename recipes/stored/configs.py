@@ -61,7 +61,7 @@ def own_config(published: Published, config: Config) -> Config:
 def differences(published: Published, config: Config) -> list[str]:
     """Each key at which a config is not the architecture's, or asks for mathematics that it does not have."""
     if published.is_own_class:
-        return ["it is quantized"] if config.get("quantization_config") else []
+        return []
     own = own_config(published, completed(config))
     kind, wanted = kind_of(own), kind_of(published.config)
     if kind not in (wanted, None):
@@ -69,7 +69,10 @@ def differences(published: Published, config: Config) -> list[str]:
     found = list(_differences(published, published.config, own, _tables().get(kind_of(published.config), {}), ""))
     text = own.get("text_config")
     scaling = (text if isinstance(text, dict) else own).get("rope_scaling")
-    if isinstance(scaling, dict) and (kind := scaling.get("rope_type", scaling.get("type"))) not in ROPE_TYPES:
+    if (
+        isinstance(scaling, dict)
+        and (kind := scaling.get("rope_type", scaling.get("type", "default"))) not in ROPE_TYPES
+    ):
         found.append(f"rope_scaling is {kind}, not one of {', '.join(ROPE_TYPES)}")
     if config.get("quantization_config"):
         found.append("it is quantized")

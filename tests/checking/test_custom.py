@@ -10,7 +10,10 @@ import pytest
 from launchers import RunFolder
 from recipes import RecipeError, flux, llm
 from recipes.models.llama3 import SmolLM2
+from recipes.resolving.presets import preset_for
 from recipes.resolving.rehearsal import rehearsal_of
+from recipes.spec.family import find_family
+from recipes.stored.configs import differences, in_known_form
 from tests.helpers import FULL_PRESETS, ROOT, dry_run, recipe_of, run
 
 
@@ -181,9 +184,15 @@ def test_a_presets_own_config_gives_that_preset(tmp_path, family, model):
         ("diffusion", {"_class_name": "WanTransformer3DModel", "qk_norm": "rms_norm"}, "qk_norm is rms_norm"),
     ],
 )
-def test_a_key_that_is_not_followed_is_refused_by_name(tmp_path, family, config, said):
-    outcome = dry_run(f"{family} --gpu h100 --no-save --init-from", with_config(tmp_path, config))
-    assert outcome.status == 2 and said in messages(outcome)[0]
+def test_a_key_that_is_not_followed_is_refused_by_name_or_left_to_the_librarys_class(tmp_path, family, config, said):
+    with_config(tmp_path, config)
+    if find_family(family).open_presets:
+        assert preset_for(find_family(family), {"init_from": str(tmp_path)})[0].name == "hf"
+        published = recipe_of(family).architecture.published()
+        assert any(said in each for each in differences(published, in_known_form(config)))
+    else:
+        outcome = dry_run(f"{family} --gpu h100 --no-save --init-from", tmp_path)
+        assert outcome.status == 2 and said in messages(outcome)[0]
 
 
 def test_unknown_keys_are_named(tmp_path):

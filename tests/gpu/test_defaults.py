@@ -38,9 +38,9 @@ def test_a_family_trains_compiled(tmp_path, real_data, family):
     flags = ["--data", real_data(family), "--max-steps", 6, "--customize", PROBE]
     _, job = launched(tmp_path, family, *flags, *(["--precision", "bf16"] if family == "llama4" else []))
     assert (job.effective["compiled_fraction"], job.effective["transformer_engine"]) == (1, False)
-    assert (
-        job.ranks[0][0]["counts"]["graphs"] < sum(tower["blocks"] for tower in job.effective["towers"].values()) + 2
-    )  # the loss has two
+    blocks = sum(tower["blocks"] for tower in job.effective["towers"].values())
+    # Blocks share graphs. The loss has two, and torch compiles Llama 4's vision block apart for a single tile.
+    assert job.ranks[0][0]["counts"]["graphs"] < blocks + 2 + (family == "llama4")
     job.assert_steady()
 
 

@@ -9,8 +9,8 @@ from tests.training.hf_models import remember_facts, save_models
 
 LORA = {"finetune": "lora", "recompute": "full"}
 CASES = {
-    "qwen3": LORA | {"num_gpus": 2, "fsdp_double_buffer": True, "nccl_ub": True},
-    "qwen3_moe": {"pack": True},
+    "qwen3": LORA | {"fsdp_double_buffer": True},
+    "qwen3_moe": {"pack": True, "num_gpus": 2, "fsdp_double_buffer": True, "nccl_ub": True},
 }
 
 

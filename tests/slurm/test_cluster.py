@@ -126,7 +126,9 @@ def test_what_files_imply_is_read_on_the_cluster(cluster):
         command = script(*flags, *there, "--model", "tiny", "--dry-run", "--json")
         return cluster.run("env", "--chdir=/", *command).json["plan"]
 
-    plan = planned("llm", "--data", "chats.jsonl", "--epochs", 1)
+    plan = planned("llm", "--data", "chats.jsonl", "--epochs", 1)  # the login node's Python has no package
+    assert (plan["data"]["pack"], "max_steps" in plan["origins"]) == (False, False)
+    plan = planned("llm", "--data", "chats.jsonl", "--epochs", 1, "--python", sys.executable)
     assert (plan["data"]["path"], plan["data"]["pack"]) == (str(cluster.home / "chats.jsonl"), False)
     assert plan["training"]["max_steps"] == 3
     assert planned("diffusion", "--init-from", cluster.home / "v-model")["data"]["objective"] == "v"

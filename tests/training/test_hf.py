@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
+from recipes.resolving.defaults import revised
 from recipes.resolving.rehearsal import rehearsal_of
-from tests.helpers import recipe_of
+from tests.helpers import put_in_cache, recipe_of
 from tests.inputs import chat, planned, refused, write_lines
 from tests.ranks import on_ranks, trained_in
 from tests.training.hf_models import CONFIGS, remember_facts, save_models
@@ -134,12 +135,15 @@ def test_what_would_fail_is_refused(tmp_path, home):
     assert planned(*line, home / "qwen3")["plan"]["data"]["seq_length"] == 128
 
 
-def test_a_large_model_is_counted_and_rehearsed_from_its_config_alone(tmp_path):
+def test_a_large_model_is_counted_and_rehearsed_from_its_config_alone(tmp_path, monkeypatch):
     """Qwen3 8B, whose model card gives 8.2 billion parameters; its safetensors index has this many."""
     sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3", "vocab_size": 151_936, **sizes}))
-    recipe = recipe_of("llm", None, init_from=tmp_path, finetune="lora", gpu="h100", fsdp_double_buffer=True)
+    (folder := tmp_path / "model").mkdir()
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3", "vocab_size": 151_936, **sizes}))
+    put_in_cache(folder, hub := tmp_path / "hub", "configs/qwen3")
+    monkeypatch.setenv("HF_HUB_CACHE", str(hub))
+    recipe = recipe_of("llm", None, init_from="configs/qwen3", finetune="lora", gpu="h100", fsdp_double_buffer=True)
     assert recipe.architecture.parameters == 8_190_735_360 and recipe.kernels.compile
-    twin = rehearsal_of(recipe.replace(max_steps=2, global_batch_size=2))
+    twin = rehearsal_of(revised(recipe, {"max_steps": 1, "global_batch_size": 2, "precision": "fp32"}))
     assert twin.architecture.parameters < 10**7
     assert trained_in(tmp_path / "run", twin).effective["fsdp_double_buffer"]

@@ -16,7 +16,7 @@ from recipes.backend.hf import tiny
 from recipes.backend.hf.library import make, make_empty, read_config
 from recipes.backend.hf.trace import RAMP, Tally, Trace, bytes_by_module, module_of, stacked_modules
 from recipes.backend.patches.transformers import known_packing
-from recipes.models.hf import Blocks, HuggingFace, Kept, Product
+from recipes.models.hf import Blocks, HuggingFace, Kept, Product, is_within
 from recipes.stored.weights import WeightsError
 
 TOKENS = 256  # and twice as many, to tell what grows with their square
@@ -57,7 +57,8 @@ def sized(config: Mapping[str, Any]) -> HuggingFace:
     is_tied = head.weight is table.weight
     if len(list(model.named_parameters(remove_duplicate=False))) > len(weights) + is_tied:
         raise WeightsError("its layers share weights, which FSDP cannot shard")
-    used = {name: weight for name, weight in weights.items() if name in long.touched or ".experts." in name}
+    experts = {name for name in weights if ".experts." in name and is_within(name, tuple(long.blocks))}  # used or not
+    used = {name: weight for name, weight in weights.items() if name in long.touched or name in experts}
     blocks = tuple(_with_work(*each, short, long) for each in kinds(model, used, long.blocks))
     if not blocks:
         raise WeightsError("it has no list of blocks")
@@ -76,18 +77,18 @@ def sized(config: Mapping[str, Any]) -> HuggingFace:
         blocks=blocks,
         other_parameters=others - rows * hidden * (1 if is_tied else 2),
         unused=outermost(weights.keys() - used.keys(), set(used)),
-        fixed=outermost({name for name in used if name not in long.trained and ".experts." not in name}, long.trained),
+        fixed=outermost(used.keys() - long.trained - experts, long.trained | experts),
         logit_scale=scale,
         logit_cap=cap,
     )
 
 
 def _without_values(config: Mapping[str, Any]) -> Any:
-    """Only the weights are fake, so the model can still look at its tokens, positions and masks."""
+    """Only the matrices are fake, so the model can still look at its tokens, positions and masks."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
 
     def fake(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
-        return None if weight is None or hasattr(weight, "fake_mode") else mode.from_tensor(weight)
+        return None if weight is None or weight.ndim < 2 or hasattr(weight, "fake_mode") else mode.from_tensor(weight)
 
     with nn.modules.module.register_module_parameter_registration_hook(fake):
         return make_empty(config, torch.bfloat16)
@@ -142,8 +143,7 @@ def _kept(short: Tally, long: Tally, tokens: int) -> Iterator[Kept]:
         [bytes_by_module(getattr(each, name)) for each in (short, long)] for name in ("saved", "around_products")
     )
     for module in eager[1]:
-        each, per_pair = _growth(eager[0][module], eager[1][module], tokens)
-        yield Kept(module, each, _growth(compiled[0][module], compiled[1][module], tokens)[0], per_pair)
+        yield Kept(module, *(_growth(before[module], after[module], tokens) for before, after in (eager, compiled)))
 
 
 def _growth(short: int, long: int, tokens: int) -> tuple[float, float]:

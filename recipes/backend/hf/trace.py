@@ -85,7 +85,9 @@ class Trace(TorchDispatchMode):
         elif "scaled_dot_product" in name:
             query, key, value = given[:3]
             tally.other_products += query.numel() // query.shape[-1] * key.shape[-2] * (key.shape[-1] + value.shape[-1])
-            self._note(tally.around_products, result[0])
+            # Normalized queries and keys are kept beside the projections that they come from.
+            has_norms = any(each.startswith(self._block) and "k_norm" in each for each in self.touched)
+            self._note(tally.around_products, result[0], *([query, key] if has_norms else []))
         return result
 
     def _follow(self, path: str, block: nn.Module) -> list[Any]:

@@ -64,7 +64,7 @@ def examined_with_images(config: Mapping[str, Any], folder: Path) -> dict[str, A
 def _with_work(path: str, kind: Blocks, trace: Trace) -> Blocks:
     """All is taken to grow with an image's tokens, but for attention's products. These blocks are not compiled."""
     tally, tokens = trace.blocks[path], trace.tokens
-    kept = (Kept(module, size / tokens, size / tokens, 0) for module, size in bytes_by_module(tally.saved).items())
+    kept = (Kept(module, *[(size / tokens, 0.0)] * 2) for module, size in bytes_by_module(tally.saved).items())
     attention = tally.other_products / tokens**2 / 2
     return replace(
         kind, name=f"vision {kind.name}", attention=attention, products=tuple(products(path, trace)), kept=tuple(kept)
