@@ -411,6 +411,7 @@ def _imply_batch(settings: Settings, preset: Preset, defaults: Mapping[str, Any]
 
 def _imply_kernels(settings: Settings, family: Family, architecture: Architecture) -> None:
     if settings["gpu"] == CPU:
+        settings.imply("precision", "fp32", "CPU ranks")  # most processors multiply bf16 many times more slowly
         return
     needed_by = transformer_engine_flag(settings, family.options)
     settings.imply("kernels", "te" if needed_by else "torch", needed_by or "GPUs")

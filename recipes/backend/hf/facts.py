@@ -85,13 +85,25 @@ def sized(config: Mapping[str, Any]) -> HuggingFace:
 
 def _without_values(config: Mapping[str, Any]) -> Any:
     """Only the matrices are fake, so the model can still look at its tokens, positions and masks."""
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
 
-    def fake(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
-        return None if weight is None or weight.ndim < 2 or hasattr(weight, "fake_mode") else mode.from_tensor(weight)
+    def hollow(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
+        if weight is None or weight.ndim < 2 or weight.is_meta:
+            return None
+        return nn.Parameter(weight.to("meta"), weight.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(fake):
-        return make_empty(config, torch.bfloat16)
+    with nn.modules.module.register_module_parameter_registration_hook(hollow):
+        model = make_empty(config, torch.bfloat16)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        matrices = (each for each in model.parameters() if each.is_meta)
+        fakes = {
+            each: nn.Parameter(torch.empty(each.shape, dtype=torch.bfloat16), each.requires_grad) for each in matrices
+        }
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        if weight.is_meta:
+            setattr(model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2], fakes[weight])
+        elif weight.is_floating_point():
+            weight.data = weight.data.bfloat16()  # as Megatron will, where the library would keep fp32
+    return model
 
 
 def traced(config: Mapping[str, Any], inputs: list[dict[str, torch.Tensor]]) -> tuple[Any, list[Trace]]:
