@@ -23,6 +23,7 @@ from recipes.checks.toolchain import TOOLS, toolchain_faults
 from recipes.estimate.devices import size, vendor_of
 from recipes.estimate.peak import stage_bytes
 from recipes.estimate.reserve import reserve
+from recipes.models.hf_vision import HuggingFaceVision
 from recipes.resolving.defaults import revised
 from recipes.spec.accelerators import NVIDIA
 from recipes.spec.faults import Fault, refusal
@@ -33,6 +34,7 @@ from recipes.spec.saving import Saving
 
 MOST_SECONDS = 1800
 WORK = "recipes.backend.tracing.step:traced"
+BATCHES = ("micro_batch_size", "global_batch_size")
 SYNTHETIC: dict[str, Any] = {"path": None, "val_data": None, "val_fraction": None, "buckets": False, "pack": None}
 SYNTHETIC |= {"tokenizer": None, "hf_tokenizer": False, "encoders": None, "encode_once": False}
 
@@ -70,6 +72,11 @@ def traceable(recipe: Recipe, is_remote: bool = False) -> tuple[Recipe, list[str
         recipe = replace(recipe, hardware=replace(recipe.hardware, gpu=PRESET_GPU))
     if is_remote or any(each.option == "tokenizer" for each in uncached(recipe)):
         why = "the plan's files are on the cluster" if is_remote else "the tokenizer is not in the cache"
+        if isinstance(recipe.architecture, HuggingFaceVision):
+            raise refusal("trace", f"--trace needs the model's processor, and {why}", "drop --trace")
+        if recipe.data.rows_per_sample > 1:  # as many sequences, each by itself
+            batch = replace(recipe.batch, **{name: 2 * getattr(recipe.batch, name) for name in BATCHES})
+            recipe = replace(recipe, batch=batch, data=replace(recipe.data, objective="next-token"))  # type: ignore[call-arg]
         differences.append(f"{why}, so the batches were synthetic, and there was no validation or sample")
         data = replace(recipe.data, **{name: value for name, value in SYNTHETIC.items() if hasattr(recipe.data, name)})
         recipe = replace(recipe, data=data, records=Recording(), saving=Saving(save=recipe.saving.save))

@@ -31,7 +31,10 @@ def facts_of(config: str, processor: Path | None = None) -> dict[str, Any]:
     except PackageNotFoundError:
         message = "a model without a preset is examined with torch and transformers, which this Python lacks"
         raise WeightsError(f"{message}: pip install '.[train]' in the checkout") from None
-    code = [path.read_bytes() for path in sorted((ROOT / "recipes/backend/hf").glob("*.py"))]
+    code = [
+        path.read_bytes()
+        for path in sorted([*ROOT.glob("recipes/backend/hf/*.py"), *ROOT.glob("recipes/models/hf*.py")])
+    ]
     if processor:
         code += [each.read_bytes() for name in PROCESSORS if (each := processor / name).is_file()]
     file = (

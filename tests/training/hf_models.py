@@ -10,14 +10,17 @@ SIZES |= {"vocab_size": 320, "intermediate_size": 96, "head_dim": 16, "max_posit
 SIZES |= {"pad_token_id": 256, "eos_token_id": 257, "bos_token_id": None}
 WINDOWED = SIZES | {"sliding_window": 8, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
 VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+GEMMA4 = WINDOWED | {"global_head_dim": 32, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 320}
+GEMMA4 |= {"num_kv_shared_layers": 1, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}
 CONFIGS = {
     "qwen3": SIZES | {"tie_word_embeddings": True},
     "qwen3_moe": SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "gemma2": WINDOWED | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0},
     "gemma3": {"text_config": WINDOWED, "vision_config": VISION | {"image_size": 28}, "mm_tokens_per_image": 4},
-    "gemma4_text": WINDOWED
-    | {"global_head_dim": 32, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 320}
-    | {"num_kv_shared_layers": 1, "layer_types": ["sliding_attention", "full_attention", "full_attention"]},
+    "gemma4": {
+        "text_config": GEMMA4,
+        "vision_config": VISION | {"num_key_value_heads": 2, "use_clipped_linears": True},
+    },
     "mistral": SIZES | {"sliding_window": 8},
     "gpt_oss": WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "granite": SIZES | {"logits_scaling": 4.0},

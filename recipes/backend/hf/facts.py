@@ -59,6 +59,8 @@ def sized(config: Mapping[str, Any]) -> HuggingFace:
         raise WeightsError("its layers share weights, which FSDP cannot shard")
     experts = {name for name in weights if ".experts." in name and is_within(name, tuple(long.blocks))}  # used or not
     used = {name: weight for name, weight in weights.items() if name in long.touched or name in experts}
+    if scalars := [name for name, weight in used.items() if not weight.ndim]:
+        raise WeightsError(f"its weight {scalars[0]} has no axis to be sharded along")
     blocks = tuple(_with_work(*each, short, long) for each in kinds(model, used, long.blocks))
     if not blocks:
         raise WeightsError("it has no list of blocks")

@@ -23,6 +23,7 @@ from recipes.backend.tokens import TokenRows, add_rows
 from recipes.backend.weights.shedding import Shedding
 from recipes.models.hf import HuggingFace, is_within
 from recipes.spec.data import Text
+from recipes.spec.family import preset_of
 from recipes.spec.plan import Plan
 from recipes.spec.seeds import seed_for
 
@@ -107,7 +108,7 @@ class Model(LanguageModel):
 
     def initialize(self, network: nn.Module, shedding: Shedding) -> None:
         """Only a tiny twin starts from random weights, so each rank can draw the whole of it."""
-        if self.is_loaded:
+        if self.is_loaded or not preset_of(self.plan).is_twin:  # a trace may have neither weights nor need of them
             return
         with seeded(seed_for(self.plan.training.seed, "weights")):
             drawn = make(self.stored_config, torch.float32).state_dict()

@@ -93,7 +93,7 @@ class StoredTiles:
         checksums = file.metadata() or {}
         for key in file.offset_keys():
             name, *numbers = key.split("@")
-            shape, (row, column) = (tuple(map(int, text.split(","))) for text in numbers)
+            shape, (row, column) = (tuple(int(each) for each in text.split(",") if each) for text in numbers)
             tiles.setdefault(name, []).append(tile := Tile(name, shape, row, column, file.get_tensor(key)))
             if key in checksums:
                 self._unverified[id(tile)] = path, checksums[key]

@@ -22,7 +22,7 @@ class Tile:
 
     @classmethod
     def whole(cls, name: str, tensor: Tensor) -> "Tile":
-        return cls(name, tuple(tensor.shape), 0, 0, tensor.reshape(len(tensor), -1))
+        return cls(name, tuple(tensor.shape), 0, 0, tensor.reshape(tensor.shape[0] if tensor.ndim else 1, -1))
 
     def window(self, rows: slice, columns: slice) -> Tensor:
         """Its values at these rows and columns of the whole tensor."""
