@@ -70,7 +70,9 @@ class Folder(RecordSource):
         settings = data.data_encoding, data.skip_bad, bool(data.trigger), data.frame_count > 1
         # The formats that Pillow reads may differ between here and the nodes. Only those in the folder matter.
         self.state = stamp.digest, settings, sorted(set(suffixes) & set(stamp.suffixes))
-        index = stored("folder", (self.folder, settings), self.state, _Listing(data, suffixes).write)
+        index = stored(
+            "folder", (self.folder, settings), self.state, lambda writer: _Listing(data, suffixes).write(writer)
+        )
         self._blobs, self._originals, facts = index.blobs(), index.column("originals"), index.facts
         self._count, self.suspects = facts["count"], range(facts["count"] - facts["flaws"], facts["count"])
         self.repeats: dict[str, int] = facts["repeats"]  # by folder, where there is more than one

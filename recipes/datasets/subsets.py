@@ -26,9 +26,9 @@ class Subset(NamedTuple):
 class Subsets:
     def __init__(self, folder: Path, encoding: str | None) -> None:
         self.folder, self.unused = folder, set[str]()
-        configs = {
-            file: config for file in sorted(folder.glob("*.[tT][oO][mM][lL]")) if (config := _read(file, encoding))
-        }
+        with os.scandir(folder) as entries:  # pathlib would hold them all
+            files = sorted(folder / each.name for each in entries if each.name.lower().endswith(".toml"))
+        configs = {file: config for file in files if (config := _read(file, encoding))}
         if len(configs) > 1:
             raise refusal("data", f"{some(list(map(str, configs)))} describe the same folder", "keep one")
         self.file = next(iter(configs), None)

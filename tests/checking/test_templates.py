@@ -5,7 +5,8 @@ import json
 import pytest
 from tokenizers import processors
 
-from recipes.datasets.text.vocabulary import tokenizer_of_bytes
+from recipes.datasets.text.vocabulary import tokenizer_of_bytes, twin_tokens
+from tests.helpers import recipe_of
 from tests.inputs import chat, planned, refused, say, write_lines, write_pair
 
 ASK = "{% if add_generation_prompt %}<|a|>{% endif %}"
@@ -131,3 +132,13 @@ def test_a_template_of_ones_own_is_used_or_refused(tmp_path):
     )
     own.write_text("{% for")
     assert "the chat template is not valid" in refused(*line, own)
+
+
+def test_a_mark_of_images_past_the_vocabulary_grows_nothing_and_is_refused_in_a_chat(tmp_path):
+    """As in Gemma 3 1B."""
+    (folder := tmp_path / "words").mkdir()
+    marks = [*twin_tokens(recipe_of("llm").architecture.chat), *(f"<|spare_{number}|>" for number in range(58))]
+    tokenizer_of_bytes([*marks, "<image_soft_token>"]).save(str(folder / "tokenizer.json"))
+    line, path = ("llm --tokenizer", folder, "--data"), tmp_path / "a.jsonl"
+    assert planned(*line, write_lines(path, [chat()]))["plan"]["architecture"]["vocabulary"] == 320
+    assert "a special token that the model lacks" in refused(*line, write_lines(path, [chat("<image_soft_token>")]))

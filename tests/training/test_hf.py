@@ -9,9 +9,10 @@ from recipes.resolving.defaults import revised
 from recipes.resolving.rehearsal import rehearsal_of
 from tests.helpers import put_in_cache, recipe_of
 from tests.inputs import chat, planned, refused, write_lines
-from tests.ranks import on_ranks, trained_in
+from tests.ranks import on_ranks, trained, trained_in
 from tests.training.hf_models import CONFIGS, remember_facts, save_models
 from tests.training.test_adapters import exported
+from tests.training.test_layouts import assert_same_training
 
 CHATS = [chat("When?", "At six, or a bit later."), chat("Who is it?", "Me."), chat("Why?", "Just so."), chat("a", "b")]
 STEPS = {"max_steps": 3, "lr": 1e-3, "lr_schedule": "constant", "warmup_steps": 0, "weight_decay": 0, "adam_eps": 1e-6}
@@ -87,6 +88,12 @@ def test_three_steps_and_the_export_are_a_plain_loops(tmp_path, home, kind, opti
     assert (recipe.model, run.effective["pooled_fraction"]) == ("hf", 1)
     assert run.effective["towers"]["language"]["trained_parameters"] == recipe.estimate().trained_parameters
     assert stored_names(next((tmp_path / "run").rglob("model.safetensors")).parent) == stored_names(home / kind)
+
+
+def test_ddp_trains_as_one_rank_does_while_it_gathers_the_weights(home):
+    """Qwen3.5 reads the weight of its convolution without calling that layer."""
+    runs = (trained(recipe_for(home, "qwen3_5_text", num_gpus=count, save=False)) for count in (2, 1))
+    assert_same_training(*runs)
 
 
 def losses_of_the_adapter(run):

@@ -74,6 +74,7 @@ def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 class Model(LanguageModel):
     plan: Plan[HuggingFace, Text]  # type: ignore[assignment]
+    reads_any_weight = True
 
     def __init__(self, plan: Plan[HuggingFace, Text]) -> None:
         super().__init__(plan)

@@ -53,6 +53,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
 
     # The repeated blocks: the units of FSDP, recompute, offload and LoRA.
     block_types: tuple[type, ...] = (TransformerLayer,)
+    reads_any_weight = False
     config: TransformerConfig
 
     def __init__(self, plan: Plan, **options: Any) -> None:
@@ -139,7 +140,8 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
                 compile_blocks(tower, dynamic=self.varies_in_size(tower.name))
             activations.offload(tower, plan.memory)
         network.config.block_types = list(self.block_types)
-        network.config.compiled_types = self.block_types if plan.kernels.compile else ()
+        # Such a block waits for all its weights at once. transformers' blocks may read one past its layer's hook.
+        network.config.compiled_types = self.block_types if plan.kernels.compile or self.reads_any_weight else ()
         network.config.pool_all_blocks = plan.sharding.double_buffer_pool == "all"
         self.module, self.towers = network, towers
         self.places = {parameter: place for tower in towers for parameter, place in places_of(tower)}

@@ -211,6 +211,8 @@ class TextSamples(Reader):
             facts.notes.append(CUT)
             for each in sides:
                 each.cut_to(room, is_paired=len(sides) > 1)
+        if any(max(each.ids) >= self.model.vocabulary for each in sides):
+            raise Flaw("record", "with a special token that the model lacks", document.place, "remove that token")
         if any(ANSWER not in each.kinds[1:] for each in sides):
             problem = f"with no token to train on within --seq-length {self.data.seq_length}"
             raise Flaw("record", problem, document.place, "raise --seq-length, or remove each")

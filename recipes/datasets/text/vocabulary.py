@@ -70,9 +70,17 @@ def caption_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
+def size_of(tokenizer: Tokenizer) -> int:
+    """Without the marks of images at its end. Gemma's models for text alone have such a mark, and no row for it."""
+    size = tokenizer.get_vocab_size()
+    while re.fullmatch(r"<.*(image|audio|video).*>", tokenizer.id_to_token(size - 1) or ""):
+        size -= 1
+    return size
+
+
 def rows_to_add(tokenizer: Tokenizer, rows: int) -> int:
     """For embeddings of this many rows to have the tokenizer's added tokens. 0 for another model's tokenizer."""
-    size = tokenizer.get_vocab_size()
+    size = size_of(tokenizer)
     is_extended = tokenizer.get_vocab_size(with_added_tokens=False) <= rows < size
     return -(-size // ROUND_VOCABULARY) * ROUND_VOCABULARY - rows if is_extended else 0
 
@@ -85,7 +93,7 @@ class Vocabulary:
     def __init__(self, core: Tokenizer, settings: Mapping[str, Any], plan: LanguagePlan) -> None:
         """`settings` are those of tokenizer_config.json. `core` becomes this object's own."""
         model, data = plan.architecture, plan.data
-        if (size := core.get_vocab_size()) > model.vocabulary:
+        if (size := size_of(core)) > model.vocabulary:
             message = f"the tokenizer has {size:,} tokens, and the model {model.vocabulary:,}"
             rows = data.added_tokens + rows_to_add(core, model.vocabulary)
             raise DataError(
@@ -190,7 +198,7 @@ class Vocabulary:
         if of_chats and not (self.has_template and self._in_use == own.own_template):
             marks = self._marks_in(self.template.opening + self.template.asking + self.template.after_an_answer())
             found |= {token for token in marks if added[token].content not in own.known_marks}
-        return {token: added[token].content for token in sorted(found)}
+        return {token: added[token].content for token in sorted(found) if token < self.model.vocabulary}
 
     def _marks_in(self, text: str) -> list[int]:
         added = self.core.get_added_tokens_decoder()
