@@ -50,12 +50,14 @@ def endless(tmp_path_factory):
 
 def test_ctrl_c_saves_and_leaves_no_process_behind(endless):
     launcher, family, folder = endless["interrupted"]
+    while not (first := launcher.stderr.readline()).lstrip().startswith("step "):
+        assert first
     launcher.send_signal(signal.SIGINT)
     stdout, stderr = launcher.communicate(timeout=60)
     report = json.loads(stdout)
     assert (launcher.returncode, report["state"], alive(family)) == (130, "interrupted", [])
     assert last_checkpoint(folder).step == len(report["losses"]) and "Traceback" not in stderr
-    assert re.search(r"step +1/1000000  loss \S+  lr 1.00e-03  grad norm \S+  \S+ s  \S+ tokens/s \(CPU\)", stderr)
+    assert re.search(r"step +1/1000000  loss \S+  lr 1.00e-03  grad norm \S+  \S+ s  \S+ tokens/s \(CPU\)", first)
     command = shlex.split(re.search("to resume +megarecipes (.*)", stderr)[1])
     resumed = call(*command, "--dry-run", "--json")
     assert (resumed.status, resumed.json["plan"]["saving"]["resume"]) == (0, str(folder))
