@@ -87,10 +87,11 @@ def implied_by_added_tokens(plan: Plan[Any, Any]) -> Implied:
     def read() -> int:
         fetch_tokenizer(plan)
         with contextlib.suppress(WeightsError, DataError, ImportError):  # the rules say why
-            from recipes.datasets.text.vocabulary import read_tokenizer, rows_to_add
+            from recipes.datasets.text.vocabulary import ROUND_VOCABULARY, read_tokenizer, rows_to_add
 
             folder = Repository(plan.data.tokenizer, fetches=False).tokenizer()
-            return rows_to_add(read_tokenizer(folder / "tokenizer.json"), plan.architecture.vocabulary)
+            multiple = plan.parallelism.tp if plan.hardware.is_cpu else ROUND_VOCABULARY
+            return rows_to_add(read_tokenizer(folder / "tokenizer.json"), plan.architecture.vocabulary, multiple)
         return 0
 
     data = plan.data

@@ -116,7 +116,7 @@ def test_added_tokens_grow_the_embeddings_and_are_learned(tmp_path, shared, fine
     chats = write_lines(tmp_path / "chats.jsonl", [chat("When?", "<hour 321><hour 300>")] * 4)
     options = shared(tied) | {"finetune": finetune, "data": chats, "tokenizer": tmp_path / "words", **layout}
     recipe = recipe_of("llm", **options, arch={"tied": tied}, global_batch_size=1, lr=5e-3, max_steps=30)
-    assert recipe.architecture.vocabulary == 384
+    assert (recipe.architecture.vocabulary, recipe.replace(gpu="h100").architecture.vocabulary) == (322, 384)
     assert recipe.tuning.token_ids == (list(range(259, 322)) if finetune == "lora" else [])
     trained_in(tmp_path / "run", recipe)
     assert on_ranks(1, likeliest_answers, tmp_path / "run", finetune == "lora") == [{(321, 300)}]

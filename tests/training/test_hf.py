@@ -96,6 +96,18 @@ def test_ddp_trains_as_one_rank_does_while_it_gathers_the_weights(home):
     assert_same_training(*runs)
 
 
+def types_after_training(recipe):
+    model, data, trainer, _ = recipe.build()
+    trainer.fit(model, data)
+    inner = model.towers[0].root.model.model
+    return str(inner.rotary_emb.inv_freq.dtype), str(inner.norm.weight.dtype)
+
+
+def test_the_rotary_frequencies_stay_in_fp32_beside_bf16_weights(home):
+    recipe = recipe_for(home, "qwen3", precision="bf16", num_gpus=1, max_steps=1, save=False)
+    assert on_ranks(1, types_after_training, recipe) == [("torch.float32", "torch.bfloat16")]
+
+
 def losses_of_the_adapter(run):
     from peft import AutoPeftModel
     from transformers import AutoModelForCausalLM

@@ -21,7 +21,7 @@ from recipes.spec.data import Text
 PROCESSOR_TEMPLATE = "chat_template.json"
 MOST_TEMPLATE_BYTES = 2**20
 CLIP_WORD = r"'(?:s|t|re|ve|m|ll|d)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
-ROUND_VOCABULARY = 64  # so that any --tp divides it
+ROUND_VOCABULARY = 64  # GPUs multiply such sizes fastest, and any --tp divides them
 END, PAD = "<|end|>", "<|pad|>"
 PLACEHOLDER = -200  # the token that an image's embedding replaces. No text can spell it.
 
@@ -78,11 +78,11 @@ def size_of(tokenizer: Tokenizer) -> int:
     return size
 
 
-def rows_to_add(tokenizer: Tokenizer, rows: int) -> int:
+def rows_to_add(tokenizer: Tokenizer, rows: int, multiple: int = ROUND_VOCABULARY) -> int:
     """For embeddings of this many rows to have the tokenizer's added tokens. 0 for another model's tokenizer."""
     size = size_of(tokenizer)
     is_extended = tokenizer.get_vocab_size(with_added_tokens=False) <= rows < size
-    return -(-size // ROUND_VOCABULARY) * ROUND_VOCABULARY - rows if is_extended else 0
+    return -(-size // multiple) * multiple - rows if is_extended else 0
 
 
 def digest_of(tokenizer: Tokenizer) -> str:
