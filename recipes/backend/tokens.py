@@ -34,12 +34,16 @@ class TokenRows(nn.Module):
 def train_tokens(decoder: nn.Module, ids: list[int]) -> None:
     if decoder.pre_process:
         add_rows(decoder.embedding.word_embeddings, ids)
-    if decoder.post_process and decoder.share_embeddings_and_output_weights:
-        decoder.output_layer.token_rows = [decoder.embedding.word_embeddings.lora_tokens]
-    elif decoder.post_process:
-        head = decoder.output_layer
+    if decoder.post_process:
+        tied = decoder.embedding.word_embeddings if decoder.share_embeddings_and_output_weights else None
+        add_output_rows(decoder.output_layer, ids, tied)
+
+
+def add_output_rows(head: nn.Module, ids: list[int], tied: nn.Module | None) -> None:
+    """An output layer that is `tied` to embeddings shares their rows."""
+    if tied is None:
         head.lora_tokens = TokenRows(ids, head.weight)
-        head.token_rows = [head.lora_tokens]
+    head.token_rows = [(head if tied is None else tied).lora_tokens]
 
 
 def add_rows(embeddings: nn.Module, ids: list[int]) -> None:

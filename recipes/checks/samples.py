@@ -18,8 +18,8 @@ FOR_SAMPLES: tuple[str, ...] = (
     "buckets",
     "trigger",
     "caption_dropout",
+    "chat_template",
 )
-FOR_SAMPLES += ("chat_template",)
 
 
 def has_samples(data: Data) -> bool:

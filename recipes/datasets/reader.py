@@ -53,7 +53,7 @@ class Reader:
         raise NotImplementedError
 
     def content(self, index: int) -> Iterable[bytes]:
-        """What a record has in common with its copies. Nothing, if they cannot be told."""
+        """What a record has in common with its copies."""
         raise NotImplementedError
 
     def of_val_data(self) -> "Reader":

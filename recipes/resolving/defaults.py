@@ -104,11 +104,12 @@ def resolve(
     if plan.data.path:
         from recipes.resolving.data import implied_by_added_tokens, implied_by_unlearned_tokens
 
-        if "added_tokens" not in {*given, *implied}:
-            implied |= implied_by_added_tokens(plan)
-            plan = again() if implied else plan
-        if plan.tuning.finetune == "lora" and plan.saving.init_from and "lora_tokens" not in implied:
-            implied |= implied_by_unlearned_tokens(plan)
+        if "added_tokens" not in {*given, *implied} and (added := implied_by_added_tokens(plan)):
+            implied |= added
+            plan = again()
+        may_train_tokens = plan.tuning.finetune == "lora" and plan.saving.init_from and "lora_tokens" not in implied
+        if may_train_tokens and (unlearned := implied_by_unlearned_tokens(plan)):
+            implied |= unlearned
             plan = again()
     is_counted = plan.data.path and reads_samples and (not preset.is_twin or given.keys() & LENGTHS[1:])
     if not (is_counted or plan.training.max_tokens):

@@ -17,8 +17,9 @@ KEPT: tuple[str, ...] = (
     "family_markup",
     "pad_to_length",
     "lora_tokens",
+    "added_tokens",
+    "max_tiles",
 )
-KEPT += ("added_tokens", "max_tiles")
 # These too, unless they were given: then they are for the user to give again.
 UNLESS_GIVEN: tuple[str, ...] = (
     "finetune",

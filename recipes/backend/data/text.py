@@ -44,14 +44,14 @@ def sample_of(tokens: Sequence[int], trained: Sequence[bool]) -> Sample:
     return {"tokens": ids[:-1], "labels": ids[1:].clamp(min=0), "loss_mask": torch.tensor(trained[1:]).float()}
 
 
-def _chat(tokens: Tokens) -> Sample:
+def chat_sample(tokens: Tokens) -> Sample:
     return sample_of(tokens.ids, [kind == ANSWER for kind in tokens.kinds])
 
 
 def _pair(*sides: Tokens) -> Sample:
     """Two rows of one length. `key` is the same for the same pair, in any run."""
     lengths = [len(each.ids) - 1 for each in sides]
-    rows = default_collate([padded(_chat(each), max(lengths)) for each in sides])
+    rows = default_collate([padded(chat_sample(each), max(lengths)) for each in sides])
     return rows | {"lengths": (sum(lengths),), "key": (seed_for(*(each.ids for each in sides)),)}
 
 
@@ -94,7 +94,7 @@ class Sequences:
         members = [self.reader.tokens(self.documents[each]) for each in (self.packs[index] if self.packs else [index])]
         if members[0].rejected:
             return _pair(members[0], members[0].rejected)
-        texts = list(map(_chat, members))
+        texts = list(map(chat_sample, members))
         sample: Sample = {name: torch.cat([text[name] for text in texts]) for name in texts[0]}
         for sight in (sight for each in members for sight in each.sights):
             for name, values in self.pixels(self._frames(sight), sight.grid).items():

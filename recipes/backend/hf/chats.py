@@ -1,6 +1,7 @@
 """Chats about images, with the tokens and the pixels that the model's own processor makes of them."""
 
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from recipes.backend.data.module import Sample
-from recipes.backend.data.text import BLANK, Picture, sample_of
+from recipes.backend.data.text import BLANK, Picture, chat_sample
 from recipes.backend.data.tokenizers import LoadedVocabulary
 from recipes.backend.hf.processing import image_mark, inputs_of, load_processor
 from recipes.datasets.images import open_rgb
@@ -65,7 +66,7 @@ class ProcessedChats:
             whole = processor.picture_in(text.replace(MEDIUM, processor.mark), images)
             tokens = _aligned(tokens, whole.tokens, document.place)
         if len(tokens.ids) > (room := self.reader.data.seq_length + 1):
-            uncut = Tokens(**vars(tokens))
+            uncut = copy(tokens)
             tokens.cut_to(room)
             tokens = tokens if ANSWER in tokens.kinds else uncut  # the check took its images for smaller
         if not tokens.sights:  # every rank must run the vision tower. At the end, an image changes nothing.
@@ -73,8 +74,7 @@ class ProcessedChats:
             tokens.add([*whole.tokens, tokens.ids[-1]], [SIGHT] * (len(whole.tokens) + 1))
         elif len(tokens.sights) < len(images):
             whole = processor.picture(*images[: len(tokens.sights)])
-        sample = sample_of(tokens.ids, [kind == ANSWER for kind in tokens.kinds])
-        return sample | whole.fields | {"lengths": (len(tokens.ids) - 1,)}
+        return chat_sample(tokens) | whole.fields | {"lengths": (len(tokens.ids) - 1,)}
 
 
 def _aligned(ours: Tokens, ids: list[int], place: str) -> Tokens:

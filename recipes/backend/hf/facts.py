@@ -13,7 +13,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from recipes.backend.hf import tiny
-from recipes.backend.hf.library import make, make_empty, read_config
+from recipes.backend.hf.library import make, make_empty, read_config, set_tensor
 from recipes.backend.hf.trace import RAMP, Tally, Trace, bytes_by_module, module_of, stacked_modules
 from recipes.backend.patches.transformers import known_packing
 from recipes.models.hf import Blocks, HuggingFace, Kept, Product, is_within
@@ -102,7 +102,7 @@ def _without_values(config: Mapping[str, Any]) -> Any:
         }
     for name, weight in list(model.named_parameters(remove_duplicate=False)):
         if weight.is_meta:
-            setattr(model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2], fakes[weight])
+            set_tensor(model, name, fakes[weight])
         elif weight.is_floating_point():
             weight.data = weight.data.bfloat16()  # as Megatron will, where the library would keep fp32
     return model

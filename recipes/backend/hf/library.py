@@ -57,3 +57,9 @@ def make_empty(stored: Mapping[str, Any], dtype: torch.dtype) -> Any:
     """Its buffers, such as the rotary frequencies, have their values. Its weights are yet to be written."""
     with no_init_weights():
         return make(stored, dtype)
+
+
+def set_tensor(model: torch.nn.Module, name: str, tensor: torch.Tensor | None) -> None:
+    """Replaces the weight or buffer that has this dotted name."""
+    owner, _, own = name.rpartition(".")
+    setattr(model.get_submodule(owner), own, tensor)

@@ -8,7 +8,7 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from recipes.backend.data.module import Sample
-from recipes.backend.hf.library import make, make_empty
+from recipes.backend.hf.library import make, make_empty, set_tensor
 from recipes.backend.hf.packing import attend_without_a_mask
 from recipes.backend.hf.published import Model as Published
 from recipes.backend.hf.trace import stacked_modules
@@ -19,7 +19,7 @@ from recipes.backend.patches.torch import allow_side_effects
 from recipes.backend.patches.transformers import known_packing
 from recipes.backend.seeds import seeded
 from recipes.backend.strategy import dtype_of
-from recipes.backend.tokens import TokenRows, add_rows
+from recipes.backend.tokens import add_output_rows, add_rows
 from recipes.backend.weights.shedding import Shedding
 from recipes.models.hf import HuggingFace, is_within
 from recipes.spec.data import Text
@@ -63,8 +63,7 @@ class Network(DiffusersNetwork):
         buffers = dict(self.named_buffers(remove_duplicate=False))
         super()._apply(change, recurse)
         for name, buffer in buffers.items():
-            owner, _, own = name.rpartition(".")
-            setattr(self.get_submodule(owner), own, buffer.to(self.get_buffer(name).device))
+            set_tensor(self, name, buffer.to(self.get_buffer(name).device))
         return self
 
 
@@ -79,13 +78,11 @@ class Model(LanguageModel):
     def __init__(self, plan: Plan[HuggingFace, Text]) -> None:
         super().__init__(plan)
         self.config, published = placeholder_config(plan), Published(plan, None)
-        self.stored_config, self.is_maskless = (
-            published.stored_config,
-            plan.architecture.packs_without_a_mask(plan.data),
-        )
+        self.stored_config = published.stored_config
+        self.is_maskless = plan.architecture.packs_without_a_mask(plan.data)
         blocks = stacked_modules(published.skeleton).items()
         self.block_types = tuple(
-            {type(each): 0 for name, each in blocks if not is_within(name, plan.architecture.unused)}
+            dict.fromkeys(type(each) for name, each in blocks if not is_within(name, plan.architecture.unused))
         )
 
     def network(self, vp_stage: int | None) -> nn.Module:
@@ -96,7 +93,7 @@ class Model(LanguageModel):
             head.weight = None
         for name, _ in list(model.named_parameters()):
             if is_within(name, facts.unused):  # an export takes it from the published weights
-                setattr(model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2], None)
+                set_tensor(model, name, None)
         if self.is_maskless:
             attend_without_a_mask(model)
         return Network(self.config, model)
@@ -130,9 +127,7 @@ class Model(LanguageModel):
         self.heads = [head]
         if ids := plan.tuning.token_ids:
             add_rows(table, ids)
-            if not head.embeddings:
-                head.lora_tokens = TokenRows(ids, head.weight)
-            head.token_rows = [(table if head.embeddings else head).lora_tokens]
+            add_output_rows(head, ids, table if head.embeddings else None)
         if plan.data.pack is not None:  # cuDNN compiles its attention for each new shape, and chats have too many
             torch.backends.cuda.enable_cudnn_sdp(False)
 

@@ -20,11 +20,10 @@ TRACED_TOKENS = 1024  # of an image, where its size is free
 def examined_with_images(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """It has no twin, since its processor would not suit one."""
     found, processor = examined(config)["model"], load_processor(folder, TRACED_TOKENS)
+    mark = image_mark(processor)
 
     def inputs(*sizes: tuple[int, int]) -> dict[str, Any]:
-        return inputs_of(
-            processor, image_mark(processor) * len(sizes), [Image.new("RGB", each) for each in sizes], False
-        )
+        return inputs_of(processor, mark * len(sizes), [Image.new("RGB", each) for each in sizes], False)
 
     side, small = token_side(processor), (SIDES[0], SIDES[0])
     counts = [] if side else [inputs((width, height))["input_ids"].numel() for height in SIDES for width in SIDES]

@@ -26,8 +26,8 @@ class PublishedTiles:
         self.source, self.model = source, published_model(plan, source.config)
         if found := differences(source.published, self.model.full_config()):
             raise WeightsError(f"--init-from {name} is not {plan.model}: {some(found)}")
-        quantized = [key for key, each in source.tensors().items() if each.entry.dtype not in FLOATS]
-        if quantized := [key for key in quantized if not source.published.is_own_class or key.endswith(".weight")]:
+        not_floats = [key for key, each in source.tensors().items() if each.entry.dtype not in FLOATS]
+        if quantized := [key for key in not_floats if not source.published.is_own_class or key.endswith(".weight")]:
             raise WeightsError(f"--init-from {name} has quantized {some(quantized)}")
         self.stored = self.model.stored_tensors(source)
         present = {key: each.shape for key, each in self.stored.items()}

@@ -87,14 +87,15 @@ class TextSamples(Reader):
         self.plan, self.model, self.data, self.vocabulary = plan, plan.architecture, plan.data, vocabulary
         self.documents = Documents(plan.data, takes_clips=bool(self.model.frames_in_a_slice))
         self.records = self.documents.records
-        if vocabulary and self.documents.are_plain() is False and vocabulary.chats.rewrites_answers():
+        are_chats = vocabulary and self.documents.are_plain() is False
+        if vocabulary and are_chats and vocabulary.chats.rewrites_answers():
             subject = plan.data.path, vocabulary.identity
             self.records = WithParts(
                 self.records, lambda each: len(self._parts(self.documents.as_written(each))), subject
             )
         is_large = vocabulary and MOST_TOKENIZED < len(self) == self.records.distinct
         is_large = is_large and plan.data.objective != "dpo"
-        self.goes_by_shape = bool(is_large and not self.model.vision and self.documents.are_plain() is False)
+        self.goes_by_shape = bool(is_large and not self.model.vision and are_chats)
         self.skims = self.goes_by_shape and not exact and (quick or not needs_lengths(plan))
         self.at_once = 32 if self.model.vision else 2048 if self.goes_by_shape else 256
 
