@@ -13,27 +13,27 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 
 from recipes import llm
-from recipes.backend.weights.files import StoredTiles, key_of, write_tensors
-from recipes.backend.weights.tiles import WEIGHT, Tile
+from recipes.backend.weights.files import StoredShards, key_of, write_tensors
+from recipes.backend.weights.shards import WEIGHT, Shard
 from recipes.stored.checkpoints import Checkpoint
 
 TENSORS, SHAPE, REPEATS, TARGET = 16, (4096, 4096), 7, 0.1
 
 
-def saved(run: Path, tiles: list[Tile], checked: bool) -> Checkpoint:
+def saved(run: Path, tiles: list[Shard], checked: bool) -> Checkpoint:
     (checkpoint := Checkpoint.at(run, 1)).path.mkdir(parents=True)
     write_tensors(checkpoint.file(0), {key_of(WEIGHT, tile): tile.values for tile in tiles}, checked)
     checkpoint.complete(llm.pretrain_recipe("tiny", num_gpus=1), step=1)
     return checkpoint
 
 
-def seconds(checkpoint: Checkpoint, tiles: list[Tile], from_disk: bool) -> float:
+def seconds(checkpoint: Checkpoint, tiles: list[Shard], from_disk: bool) -> float:
     gc.collect()  # pages that an earlier load still maps would stay in the cache
     with open(checkpoint.file(0), "rb") as file:
         if from_disk:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    start, stored = time.perf_counter(), StoredTiles(checkpoint)
+    start, stored = time.perf_counter(), StoredShards(checkpoint)
     for tile in tiles:
         stored.fill(WEIGHT, tile)
     return time.perf_counter() - start
@@ -41,7 +41,7 @@ def seconds(checkpoint: Checkpoint, tiles: list[Tile], from_disk: bool) -> float
 
 def main() -> int:
     torch.set_num_threads(1)
-    tiles, shares = [Tile.whole(f"layer{index}", torch.randn(SHAPE)) for index in range(TENSORS)], {}
+    tiles, shares = [Shard.whole(f"layer{index}", torch.randn(SHAPE)) for index in range(TENSORS)], {}
     print("| 1 GiB, from | seconds (CPU rank) | without checksums | their share | range |\n" + "| --- " * 5 + "|")
     with tempfile.TemporaryDirectory(dir=".") as home:  # /tmp may be in memory
         both = [saved(Path(home, str(checked)), tiles, checked) for checked in (True, False)]

@@ -14,7 +14,7 @@ sys.path.insert(0, str(ROOT))
 
 from benchmarks.sides.cases import CASES, recipe_of  # noqa: E402
 from launchers.machine import local_gpus  # noqa: E402
-from recipes.estimate.devices import devices  # noqa: E402
+from recipes.spec.devices import devices  # noqa: E402
 from recipes.spec.options import as_typed  # noqa: E402
 
 NOT_RUN = 3  # the exit status

@@ -9,7 +9,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from recipes import llm
-from recipes.spec.recording import past_warm_up
+from recipes.spec.features.recording import past_warm_up
 from tests.inputs import chat, write_lines
 from tests.ranks import trained_in
 

@@ -10,8 +10,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from launchers.trace import trace
-from recipes.estimate.devices import GB
 from recipes.files.atomic import write_json
+from recipes.spec.devices import GB
 from tests.gpu.test_trace import CASES, MOST_HIGH, MOST_LOW, TRACED, name_of
 from tests.helpers import recipe_of
 

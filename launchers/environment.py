@@ -8,8 +8,8 @@ import recipes
 from launchers.credentials import SECRET_NAME, holds_a_secret
 from recipes.api.recipe import Recipe
 from recipes.checks.installed import Stack
-from recipes.estimate.devices import devices
 from recipes.spec.accelerators import KINDS, NVIDIA, is_emulated
+from recipes.spec.devices import devices
 
 FORKED = "MEGARECIPES_FORKED"  # set for ranks that share the pages of their parent's imports
 RECORDED = re.compile(r"(CUDA|NCCL|NVTE|TORCH|PYTORCH|OMP|GLOO|RCCL|HIP|HSA|ROCR|HABANA|PT_HPU)_")

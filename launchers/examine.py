@@ -21,7 +21,7 @@ from recipes.checks.installed import Stack, stack_faults
 from recipes.checks.toolchain import COMPILERS, compiler_of, lacking_here
 from recipes.files.atomic import write_json
 from recipes.spec.faults import Fault
-from recipes.spec.parts import TE
+from recipes.spec.options import TE
 
 REPORTS = "logs/rank-{}.site.json"
 RAN = "compiled and ran"

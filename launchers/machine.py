@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from recipes.api.recipe import Recipe
-from recipes.checks.hardware import other_vendor
 from recipes.datasets.summary import summary_of
 from recipes.estimate import checkpoint_bytes
-from recipes.estimate.devices import GB, describes, device_in, size, vendor_of
 from recipes.files.paths import absolute
 from recipes.spec.accelerators import AMD, KINDS, Kind
+from recipes.spec.devices import GB, describes, device_in, size, vendor_of
 from recipes.spec.faults import Fault, plural
+from recipes.spec.features.hardware import other_vendor
+from recipes.spec.features.saving import ROTATED
 from recipes.spec.fixes import drop, use
 from recipes.spec.plan import DETECTED
-from recipes.spec.saving import ROTATED
 
 
 @dataclass(frozen=True)

@@ -20,17 +20,16 @@ from recipes.api.recipe import Recipe
 from recipes.checks.downloads import uncached
 from recipes.checks.installed import stack_faults
 from recipes.checks.toolchain import TOOLS, toolchain_faults
-from recipes.estimate.devices import size, vendor_of
 from recipes.estimate.peak import stage_bytes
 from recipes.estimate.reserve import reserve
 from recipes.models.hf_vision import HuggingFaceVision
 from recipes.resolving.defaults import revised
 from recipes.spec.accelerators import NVIDIA
+from recipes.spec.devices import PRESET_GPU, size, vendor_of
 from recipes.spec.faults import Fault, refusal
+from recipes.spec.features.recording import Recording
+from recipes.spec.features.saving import Saving
 from recipes.spec.fixes import advice, drop
-from recipes.spec.parts import PRESET_GPU
-from recipes.spec.recording import Recording
-from recipes.spec.saving import Saving
 
 MOST_SECONDS = 1800
 WORK = "recipes.backend.tracing.step:traced"
@@ -73,7 +72,7 @@ def traceable(recipe: Recipe, is_remote: bool = False) -> tuple[Recipe, list[str
     if is_remote or any(each.option == "tokenizer" for each in uncached(recipe)):
         why = "the plan's files are on the cluster" if is_remote else "the tokenizer is not in the cache"
         if isinstance(recipe.architecture, HuggingFaceVision):
-            raise refusal("trace", f"--trace needs the model's processor, and {why}", "drop --trace")
+            raise refusal("trace", f"--trace needs the model's processor, and {why}", drop("trace"))
         if recipe.data.rows_per_sample > 1:  # as many sequences, each by itself
             batch = replace(recipe.batch, **{name: 2 * getattr(recipe.batch, name) for name in BATCHES})
             recipe = replace(recipe, batch=batch, data=replace(recipe.data, objective="next-token"))  # type: ignore[call-arg]
@@ -136,7 +135,7 @@ def _run(recipe: Recipe, rank: int, machine: Machine, library: Path) -> dict[str
         try:
             done = subprocess.run(command, env=variables, input=b"", capture_output=True, timeout=MOST_SECONDS)
         except subprocess.TimeoutExpired:
-            raise refusal("trace", f"the traced job took over {MOST_SECONDS} seconds", "drop --trace") from None
+            raise refusal("trace", f"the traced job took over {MOST_SECONDS} seconds", drop("trace")) from None
         if result.exists():
             return json.loads(result.read_bytes())
         log = folder.log(rank).read_bytes() if folder.log(rank).exists() else done.stderr

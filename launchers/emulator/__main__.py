@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from launchers.emulator.build import library
 from launchers.emulator.machine import Machine
-from recipes.estimate.devices import devices
+from recipes.spec.devices import devices
 from recipes.spec.faults import RecipeError
 
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launchers.code import ROOT
-from recipes.estimate.devices import BUILT_IN, GB, devices
 from recipes.files.paths import cache_home
 from recipes.spec.accelerators import EMULATOR, NVIDIA
-from recipes.spec.parts import PRESET_GPU
+from recipes.spec.devices import BUILT_IN, GB, PRESET_GPU, devices
 
 HERE = Path(__file__).parent
 

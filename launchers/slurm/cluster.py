@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from launchers.slurm.login import Login
 from recipes.api.recipe import Recipe
 from recipes.spec.faults import Fault, shown
+from recipes.spec.fixes import drop, use
 from recipes.spec.options import flag, option
 
 # sbatch options that follow from the plan or have flags of their own, and the flag to use.
@@ -104,10 +105,10 @@ class Cluster:
             yield Fault("slurm", "--vboost and --gpu-request have no effect on CPU ranks", "drop them, or give --gpu")
         for name in ("requeues", "save_seconds"):
             if getattr(self, name) and not recipe.saving.save:
-                yield Fault("slurm", f"{flag(name)} has no effect on a run that saves no checkpoint", "--save")
+                yield Fault("slurm", f"{flag(name)} has no effect on a run that saves no checkpoint", use(save=True))
         if (self.save_seconds or 0) >= self.limit_seconds:
             message = f"--save-seconds {self.save_seconds} leaves nothing of --time-limit {self.time_limit}"
-            yield Fault("slurm", message, "drop --save-seconds")
+            yield Fault("slurm", message, drop("save_seconds"))
         for key in self.extra_directives:
             if not re.fullmatch(r"[a-z][a-z0-9-]+", key):
                 yield Fault("slurm", f"--sbatch {shown(key)} is not the long name of an option", "give it as key=value")
@@ -128,7 +129,7 @@ class Cluster:
     def _lacking(self, names: tuple[str, ...], needed: str) -> Iterator[Fault]:
         for name in names:
             if getattr(self, name) and not getattr(self, needed):
-                yield Fault("slurm", f"{flag(name)} has no effect without {flag(needed)}", f"drop {flag(name)}")
+                yield Fault("slurm", f"{flag(name)} has no effect without {flag(needed)}", drop(name))
 
 
 def minutes(text: str) -> float | None:

@@ -19,7 +19,7 @@ from recipes.checks.toolchain import COMPILERS, faults_without
 from recipes.files.atomic import write_json
 from recipes.files.paths import cache_home
 from recipes.spec.faults import Fault, plural
-from recipes.spec.parts import TE
+from recipes.spec.options import TE
 
 VERSION = 2  # 1 had no `lacking` or `kernel`
 

@@ -14,9 +14,10 @@ from launchers.slurm.login import NOT_FOUND, UNREACHABLE, Login, complaint
 from launchers.slurm.mounts import input_paths
 from launchers.slurm.script import cpus_per_task
 from recipes.api.recipe import Recipe
-from recipes.estimate.devices import device_in
 from recipes.estimate.host import LEAST_GPU_CORES, cores_per_rank, node_bytes
+from recipes.spec.devices import device_in
 from recipes.spec.faults import Fault, RecipeError, did_you_mean, either, plural, refusal, some
+from recipes.spec.fixes import drop
 
 MOST_MEMORY = 0.9  # of a node; sites keep some back from jobs
 
@@ -177,7 +178,7 @@ def _tool_faults(login: Login, cluster: Cluster) -> Iterator[Fault]:
     if cluster.mpi:
         plugins = login.run("srun", "--mpi=list")
         if cluster.mpi not in re.split(r"[\s,]+", plugins.stdout + plugins.stderr):
-            yield Fault("cluster", f"this cluster's srun has no --mpi={cluster.mpi}", "drop --mpi")
+            yield Fault("cluster", f"this cluster's srun has no --mpi={cluster.mpi}", drop("mpi"))
     if cluster.host and login.run("rsync", "--version").returncode:
         yield Fault("ssh", f"{cluster.host} has no rsync", "have it installed, or submit from there")
 

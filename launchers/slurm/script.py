@@ -17,9 +17,9 @@ from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster
 from launchers.slurm.mounts import hub_cache, mounts
 from recipes.api.recipe import Recipe
-from recipes.estimate.devices import devices, vendor_of
 from recipes.estimate.host import cores_per_rank, node_bytes
 from recipes.spec.accelerators import AMD, NVIDIA
+from recipes.spec.devices import devices, vendor_of
 from recipes.stored.stopping import SAVES_ON_SIGNAL
 
 LOG = "logs/slurm.log"

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from perf_scripts.planning.parser import JSON, family_parser, flags_of, help_of, placeholder_of
 from recipes.api.factories import make_recipe
-from recipes.checks import RULES
 from recipes.spec.family import Family, built_in_names, find_family
 from recipes.spec.options import as_typed
+from recipes.spec.rules import RULES
 
 LAYOUT = ("tp", "pp", "vp", "cp", "ep", "etp")
 

@@ -89,7 +89,7 @@ def _check(plan: Plan, form: Form) -> None:
 def write(checkpoint: Checkpoint, folder: Path, form: Form, is_kept: bool = True) -> list[str]:
     """Export. One that `is_kept` can be used again. Returns a line for each thing that had to be left out."""
     stack.patch_imports()
-    from recipes.backend.published.export import export
+    from recipes.backend.hf.export import export
 
     try:
         left_out = export(checkpoint, folder, form)

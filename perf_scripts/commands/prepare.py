@@ -24,8 +24,9 @@ from recipes.models.denoiser import DenoiserPlan
 from recipes.spec.data import OF_THE_NOISE, Captioned
 from recipes.spec.family import Family, family_names, find_family
 from recipes.spec.faults import Fault, RecipeError, either, plural, refusal, table
+from recipes.spec.features.batch import AUTO
+from recipes.spec.features.hardware import Hardware
 from recipes.spec.options import Option, accept, make_part, option, options_of
-from recipes.spec.parts import AUTO, Hardware
 from recipes.stored.plans import plan_as_json
 
 WORK = "recipes.backend.prepare:prepare"

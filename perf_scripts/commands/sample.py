@@ -39,8 +39,8 @@ def run(arguments: list[str], report: dict[str, Any]) -> None:
     try:
         with _libraries_writing_to(export.parent / "sample.log"):
             stack.load(cpu=not local_gpus())
-            from recipes.backend.published.base import Request
-            from recipes.backend.published.sample import sample, save_frames
+            from recipes.backend.hf.base import Request
+            from recipes.backend.hf.sample import sample, save_frames
 
             left_out = [] if export.exists() else write(checkpoint, export, Form())
             made = sample(checkpoint, export, Request(**request))

@@ -10,7 +10,7 @@ from perf_scripts.planning.verdict import judge, recipe_for_any_machine
 from recipes.api.recipe import Recipe
 from recipes.checks import faults_of
 from recipes.checks.search import Found, search
-from recipes.estimate.devices import devices, size
+from recipes.spec.devices import devices, size
 from recipes.spec.family import Family, family_names, find_family
 from recipes.spec.faults import RecipeError, did_you_mean, either, refusal, shown
 from recipes.spec.options import as_typed

@@ -7,7 +7,7 @@ from perf_scripts.planning.parser import Parser
 from perf_scripts.sizing.fit import fit
 from perf_scripts.sizing.observations import readings_in
 from perf_scripts.sizing.settings import Sizing, doubts
-from recipes.estimate.devices import size
+from recipes.spec.devices import size
 from recipes.spec.faults import RecipeError, plural, refusal, table
 from recipes.spec.options import accept, make_part, options_of
 

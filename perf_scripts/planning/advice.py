@@ -11,7 +11,7 @@ from perf_scripts.planning.config import option_keys
 from perf_scripts.planning.parser import SECRETS_TAKEN, Command, parser_of
 from perf_scripts.planning.verdict import Verdict, judge
 from perf_scripts.planning.words import Typed, edited
-from recipes.checks.mending import Trial, mend
+from recipes.checks.fix_search import Trial, mend
 from recipes.files.memo import from_memory
 from recipes.spec.family import Family
 from recipes.spec.faults import Change, Fault, RecipeError

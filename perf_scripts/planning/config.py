@@ -11,9 +11,10 @@ from launchers.run_folder import RunFolder
 from perf_scripts.planning.parser import Command, all_options, sections
 from recipes.checks.fitting import fitted
 from recipes.files.paths import absolute
-from recipes.resolving.defaults import LENGTHS, resolve
+from recipes.resolving.defaults import resolve
 from recipes.spec.family import Family, preset_of
 from recipes.spec.faults import Fault, RecipeError, did_you_mean, refusal, shown
+from recipes.spec.features.training import LENGTHS
 from recipes.spec.options import Option, assignments, options_of
 from recipes.spec.plan import GIVEN, Plan
 from recipes.spec.spellings import meant_by

@@ -25,13 +25,12 @@ from recipes.api.recipe import Recipe
 from recipes.checks import faults_of, warnings_of
 from recipes.checks.downloads import download_faults, downloads, uncached
 from recipes.checks.fitting import fitted
-from recipes.checks.hardware import MOST_CPU_PARAMETERS
 from recipes.checks.installed import stack_faults, version_of
-from recipes.checks.samples import has_samples
-from recipes.checks.saving import first_step
+from recipes.checks.presets import MOST_CPU_PARAMETERS
+from recipes.checks.resuming import first_step
 from recipes.checks.toolchain import OF_A_PYTHON, TOOLS, toolchain_faults
+from recipes.datasets.indexed import has_samples
 from recipes.datasets.summary import summary_of
-from recipes.estimate.devices import vendor_of
 from recipes.estimate.peak import fits
 from recipes.estimate.step_time import as_duration, run_seconds
 from recipes.files.memo import from_memory, remembered
@@ -40,11 +39,13 @@ from recipes.resolving.presets import preset_for
 from recipes.resolving.rehearsal import not_exercised, rehearsal_of
 from recipes.spec.accelerators import NVIDIA
 from recipes.spec.data import Text
+from recipes.spec.devices import vendor_of
 from recipes.spec.family import Family, find_family
 from recipes.spec.faults import Fault, RecipeError, plural, refusal, some
-from recipes.spec.fixes import any_of, drop
+from recipes.spec.features.batch import AUTO
+from recipes.spec.features.hardware import CPU
+from recipes.spec.fixes import any_of, drop, use
 from recipes.spec.options import BOOLEAN_WORDS, accept, flag, make_part, options_of
-from recipes.spec.parts import AUTO, CPU
 from recipes.spec.plan import GIVEN, Plan
 from recipes.stored.hub import fetching
 from recipes.stored.plans import plan_as_json
@@ -213,7 +214,7 @@ def recipe_for_any_machine(family: Family, command: Command) -> Recipe:
         raise RecipeError(merged.faults + faults)
     kept = {name: value for name, value in given.items() if name in family.options}
     if kept.get("micro_batch_size") == AUTO:
-        raise refusal("value", "a search chooses the micro batch by itself", "drop --micro-batch-size")
+        raise refusal("value", "a search chooses the micro batch by itself", drop("micro_batch_size"))
     return Recipe.of(resolve(family, family.preset(merged.values["model"]), kept))
 
 
@@ -239,7 +240,7 @@ def _launch(given: dict[str, Any], merged: Merged, faults: list[Fault]) -> tuple
         return launch, make_part(Cluster, given)
     # A flag wins over a file, so --launcher local sets a file's cluster aside. Between flags, it is a contradiction.
     if clashing := [flag(name) for name in slurm if merged.origins[name] in (GIVEN, merged.origins["launcher"])]:
-        faults.append(Fault("launcher", f"{some(clashing)} would have no effect on a local run", "--launcher slurm"))
+        faults.append(Fault("launcher", f"{some(clashing)} would have no effect on a local run", use(launcher="slurm")))
     return launch, None
 
 
@@ -286,7 +287,7 @@ def _plan_for_slurm(verdict: Verdict, cluster: Cluster, is_trial: bool) -> None:
     verdict.faults += job_faults(recipe, cluster, launch)
     if cluster.vboost and vendor_of(recipe.hardware.gpu) != NVIDIA:
         message = f"--vboost calls nvidia-smi, and this plan is for {recipe.hardware.gpu}"
-        verdict.faults.append(Fault("nvidia-only", message, "drop --vboost"))
+        verdict.faults.append(Fault("nvidia-only", message, drop("vboost")))
     if not (verdict.faults or is_trial):
         verdict.sbatch = sbatch_script(recipe, cluster, launch)
         findings = Findings.remembered(cluster, launch)

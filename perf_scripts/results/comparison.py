@@ -10,7 +10,7 @@ from perf_scripts.results.figures import figures_of
 from perf_scripts.results.runs import FINISHED, Run
 from perf_scripts.results.text import aligned, printable
 from recipes.api.recipe import Recipe
-from recipes.estimate.devices import size
+from recipes.spec.devices import size
 from recipes.spec.faults import plural, refusal, some
 
 # Assumed between single runs, where there are no repeats to measure it.

@@ -7,7 +7,7 @@ from functools import lru_cache
 from perf_scripts.results.runs import Run
 from recipes.api.recipe import Recipe
 from recipes.estimate import estimate
-from recipes.estimate.devices import devices
+from recipes.spec.devices import devices
 
 _estimate = lru_cache(maxsize=64)(estimate)
 

@@ -10,7 +10,7 @@ from perf_scripts.results.gallery import gallery
 from perf_scripts.results.plots import Bars, Line, bar_plot, line_plot, text
 from perf_scripts.results.runs import FINISHED, Run
 from perf_scripts.results.tables import TEXT_COLUMNS, Table
-from recipes.estimate.devices import size
+from recipes.spec.devices import size
 from recipes.spec.faults import plural
 from recipes.spec.options import as_typed
 

@@ -12,7 +12,7 @@ from launchers.slurm.job import Job
 from recipes.api.recipe import Recipe
 from recipes.files.paths import absolute
 from recipes.spec.faults import RecipeError, refusal
-from recipes.spec.recording import past_warm_up
+from recipes.spec.features.recording import past_warm_up
 
 FINISHED = ("succeeded",)
 MOST_DEPTH = 3  # a log folder, a sweep in it, and a cell in that

@@ -10,7 +10,7 @@ from typing import Any
 
 from perf_scripts.results.figures import Figures
 from perf_scripts.results.text import aligned, for_csv, for_latex, for_markdown, printable
-from recipes.estimate.devices import size
+from recipes.spec.devices import size
 
 VERSION = 1  # of the JSON and the CSV
 CPU_NOTE = "CPU ranks say nothing of a GPU's speed, and their memory includes Python and its libraries."

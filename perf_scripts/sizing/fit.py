@@ -5,7 +5,7 @@ from math import floor
 from types import ModuleType
 from typing import NamedTuple
 
-from recipes.estimate.devices import size
+from recipes.spec.devices import size
 from recipes.spec.faults import plural, refusal
 
 LEAST_SIZES = 3  # two always lie on a line, so a wrong one would go unseen

@@ -11,9 +11,9 @@ from perf_scripts.planning.verdict import Verdict, judge
 from perf_scripts.sweeps.matrix import name_of
 from recipes.spec.family import Family, family_names, find_family
 from recipes.spec.faults import Fault, RecipeError, did_you_mean, either, refusal, shown
+from recipes.spec.features.saving import SAVE_OPTIONS
 from recipes.spec.options import flag
 from recipes.spec.plan import GIVEN
-from recipes.spec.saving import SAVE_OPTIONS
 
 # These belong to the sweep as a whole.
 SHARED = ("log_dir", "launcher", "detach")

@@ -14,8 +14,8 @@ from perf_scripts.sweeps.cells import Cell, Checked
 from perf_scripts.sweeps.folder import SweepFolder
 from perf_scripts.sweeps.running import run_missing
 from perf_scripts.terminal import display
-from recipes.estimate.devices import size
 from recipes.resolving.rehearsal import not_exercised
+from recipes.spec.devices import size
 from recipes.spec.faults import RecipeError, plural, refusal, table
 from recipes.spec.options import as_typed
 from recipes.stored.plans import plan_as_json

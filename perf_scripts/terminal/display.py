@@ -5,21 +5,21 @@ from typing import Any
 from perf_scripts.planning.verdict import Verdict
 from recipes.api.recipe import Recipe
 from recipes.checks.fitting import fitted
-from recipes.checks.saving import first_step
+from recipes.checks.resuming import first_step
 from recipes.datasets.summary import summary_of
 from recipes.estimate import checkpoint_bytes
-from recipes.estimate.devices import GB, size
 from recipes.estimate.state import pooled_fraction
 from recipes.estimate.step_time import as_duration, run_seconds
-from recipes.models.hf import HuggingFace
+from recipes.models.hf_text import HuggingFace
 from recipes.resolving.defaults import resolve
 from recipes.resolving.dimensions import changes
 from recipes.resolving.rehearsal import not_exercised
+from recipes.spec.devices import GB, size
 from recipes.spec.family import Family, find_family, preset_of
 from recipes.spec.faults import plural, table
+from recipes.spec.features.parallelism import Parallelism
+from recipes.spec.features.saving import MOST_PAUSE, ROTATED
 from recipes.spec.options import as_typed, options_of
-from recipes.spec.parts import Parallelism
-from recipes.spec.saving import MOST_PAUSE, ROTATED
 
 BAR = 40
 

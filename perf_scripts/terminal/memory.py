@@ -5,8 +5,8 @@ from typing import Any
 
 from launchers.peaks import earlier_peaks
 from perf_scripts.planning.verdict import Verdict, with_variables
-from recipes.estimate.devices import GB, size
 from recipes.estimate.peak import USABLE
+from recipes.spec.devices import GB, size
 from recipes.spec.faults import Fault, plural, table
 
 

@@ -10,9 +10,9 @@ from launchers.run_folder import RunFolder
 from launchers.slurm.job import WAITING
 from perf_scripts.terminal.display import rows_as_text, sharding_of
 from perf_scripts.terminal.excerpt import excerpt
-from recipes.estimate.devices import size
+from recipes.spec.devices import size
 from recipes.spec.faults import plural, some
-from recipes.spec.recording import past_warm_up
+from recipes.spec.features.recording import past_warm_up
 from recipes.stored.checkpoints import Checkpoint
 from recipes.stored.samples import samples_in
 

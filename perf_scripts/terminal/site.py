@@ -12,7 +12,7 @@ from perf_scripts.planning.parser import parse
 from perf_scripts.planning.verdict import Verdict, judge, with_variables
 from perf_scripts.terminal.launch import follow, outcome
 from recipes.checks.installed import version_of
-from recipes.estimate.devices import GB
+from recipes.spec.devices import GB
 from recipes.spec.family import family_names, find_family
 from recipes.spec.faults import Fault, RecipeError, plural, refusal, table
 

@@ -30,7 +30,7 @@ class Recipe(Plan[A, D]):
     def check(self) -> None:
         """Raise one RecipeError that lists every fault, if there is any."""
         if faults := faults_of(self):
-            from recipes.checks.mending import with_tried_fixes  # an accepted plan has no need of it
+            from recipes.checks.fix_search import with_tried_fixes  # an accepted plan has no need of it
 
             raise RecipeError(with_tried_fixes(self, faults, replanned))
 

@@ -11,8 +11,8 @@ from recipes.resolving.defaults import resolve
 from recipes.resolving.presets import preset_for
 from recipes.spec.family import Family, find_family
 from recipes.spec.faults import RecipeError
+from recipes.spec.features.batch import AUTO
 from recipes.spec.options import accept
-from recipes.spec.parts import AUTO
 from recipes.spec.plan import DETECTED, A, D, P, Plan
 
 

@@ -15,16 +15,16 @@ from recipes.backend.callbacks.start import Start
 from recipes.backend.callbacks.validation import Validator
 from recipes.backend.data.encoded import EncodeOnce
 from recipes.backend.data.module import RecipeData
-from recipes.backend.dpo import Dpo
-from recipes.backend.kernels.compiling import use_a_private_cache
 from recipes.backend.models.base import make_model
+from recipes.backend.objectives.dpo import Dpo
 from recipes.backend.patches.lightning import keep_signal_handlers
 from recipes.backend.patches.torch import expand_segments
 from recipes.backend.strategy import make_optimizer, make_precision, make_strategy
+from recipes.backend.transforms.compiling import use_a_private_cache
 from recipes.checks.toolchain import toolchain_faults
 from recipes.estimate.reserve import has_expandable_segments
-from recipes.spec.custom import Custom
 from recipes.spec.faults import RecipeError, refusal
+from recipes.spec.features.custom import Custom
 from recipes.spec.plan import Plan
 from recipes.stored.stopping import can_be_requeued, stop_on_notice
 

@@ -6,8 +6,8 @@ if TYPE_CHECKING:
     from nemo.lightning import Trainer
 
     from recipes.backend.data.module import RecipeData
-    from recipes.backend.kernels.adam import FusedAdam
     from recipes.backend.models.base import RecipeModel
+    from recipes.backend.optim.step import FusedAdam
 
 
 class Build(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from recipes.backend.data.module import Sample
 from recipes.backend.device import own_device
 from recipes.backend.patches.megatron import any_shape
-from recipes.spec.parts import Parallelism
+from recipes.spec.features.parallelism import Parallelism
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from recipes.backend.patches.megatron_fsdp.hooks import Root, count_parameters_o
 from recipes.backend.patches.megatron_fsdp.pool import pool_for_all_blocks
 from recipes.backend.patches.megatron_fsdp.prefetch import TracedPrefetch
 from recipes.backend.patches.megatron_fsdp.views import FollowWeights
-from recipes.backend.weights.shedding import first_values
+from recipes.backend.weights.sharded_init import first_values
 
 
 class BlockwiseFSDP(FullyShardedDataParallel):

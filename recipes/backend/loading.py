@@ -6,7 +6,7 @@ from importlib import import_module
 from recipes.backend import stack
 from recipes.resolving.defaults import resolve
 from recipes.spec.family import built_in_names, find_family
-from recipes.spec.parts import CPU
+from recipes.spec.features.hardware import CPU
 from recipes.spec.plan import Plan
 
 
@@ -29,7 +29,7 @@ def import_training(plan: Plan) -> None:
         stack.load(cpu=plan.hardware.is_cpu)
         stack.choose_layers(plan.kernels.library)
         import_module("recipes.backend.train")
-        import_module(plan.architecture.backend)
+        import_module(plan.architecture.backend.partition(":")[0])
     finally:
         gc.freeze()  # so that later collections do not walk the modules
         gc.enable()

@@ -15,11 +15,11 @@ from recipes.backend.data.module import collate
 from recipes.backend.data.prompts import prompted
 from recipes.backend.data.text import Picture, sample_of
 from recipes.backend.forward_only import masked_mean, round_of
+from recipes.backend.hf.base import Request
 from recipes.backend.kernels.loss import ChunkedLoss
-from recipes.backend.published.base import Request
 from recipes.datasets.images import open_rgb
 from recipes.models.transformer import length_factors
-from recipes.spec.recording import REPLY_TOKENS
+from recipes.spec.features.recording import REPLY_TOKENS
 
 ROUND_LENGTH = 64  # so that a reply has few shapes: on a GPU, each new one may compile a kernel
 

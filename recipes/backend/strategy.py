@@ -10,9 +10,9 @@ from nemo import lightning as nl
 from nemo.lightning.pytorch.optim import CosineAnnealingScheduler, WarmupAnnealingScheduler
 from nemo.lightning.pytorch.optim.lr_scheduler import WarmupHoldAnnealScheduler
 
-from recipes.backend.kernels.adam import FusedAdam
+from recipes.backend.optim.step import FusedAdam
 from recipes.backend.patches.nccl import can_register_symmetrically
-from recipes.spec.parts import WSD_DECAY
+from recipes.spec.features.optimizer import WSD_DECAY
 from recipes.spec.plan import Plan
 
 FP8_RECIPES = {"ds": "delayed", "cs": "tensorwise", "mxfp8": "mxfp8", "ss": "blockwise"}

@@ -1,33 +1,26 @@
-"""The rules, grouped by subject. None of them imports torch."""
+"""Applies all rules. Those that read files or need the estimate are here. None imports torch."""
 
 from dataclasses import replace
 
 from recipes.checks import (  # noqa: F401
+    adapters,
     batch,
     captioned,
-    communication,
-    custom,
     environment,
-    hardware,
-    hf,
-    kernels,
-    layout,
-    lora,
     memory,
-    records,
+    presets,
+    resuming,
     samples,
     sampling,
-    saving,
-    sharding,
     text,
-    training,
+    weights,
 )
-from recipes.checks.registry import RULES, broken_rules
 from recipes.files.memo import from_memory
 from recipes.resolving.defaults import revised
 from recipes.spec.faults import Fault, Fix
 from recipes.spec.fixes import any_of
 from recipes.spec.plan import Plan
+from recipes.spec.rules import RULES, broken_rules
 
 
 def faults_of(plan: Plan, read_files: bool = True, read_samples: bool = True) -> list[Fault]:

@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from math import lcm
 
-from recipes.checks.registry import broken_rules, multiples_beside, rule
 from recipes.estimate.sizer import valid_micro_batches
-from recipes.resolving.defaults import as_fraction, revised
+from recipes.resolving.defaults import revised
 from recipes.spec.faults import Findings
+from recipes.spec.features.batch import as_fraction
+from recipes.spec.features.parallelism import REPLICA_AXES
 from recipes.spec.fixes import drop, one_of
-from recipes.spec.parts import REPLICA_AXES
 from recipes.spec.plan import Plan
+from recipes.spec.rules import broken_rules, multiples_beside, rule
 
 SHARE = "per_device_batch_size"
 MOST_SHARING = 64  # devices for one sample, in a suggestion

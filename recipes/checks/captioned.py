@@ -7,15 +7,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from recipes.checks.registry import nearest_multiples, rule_for
 from recipes.checks.samples import findings_in_data
 from recipes.files.paths import is_hub_id
 from recipes.models.denoiser import DenoiserPlan
 from recipes.resolving.scheduler import scheduler_of
 from recipes.spec.data import Captioned
 from recipes.spec.faults import Findings, either, shown
-from recipes.spec.fixes import drop
+from recipes.spec.fixes import drop, one_of
 from recipes.spec.options import flag
+from recipes.spec.rules import multiples_beside, rule_for
 from recipes.stored.hub import Repository, json_object
 from recipes.stored.weights import WeightsError
 
@@ -28,7 +28,7 @@ def image_size(plan: DenoiserPlan) -> Findings:
         if (pixels := getattr(plan.data, name)) % multiple:
             yield (
                 f"{flag(name)} {pixels} is not a multiple of {multiple}, the pixels that one patch covers",
-                f"{flag(name)} {nearest_multiples(pixels, multiple)}",
+                one_of(name, multiples_beside(pixels, multiple)),
             )
 
 
@@ -68,9 +68,9 @@ def encoders(plan: DenoiserPlan) -> Findings:
     source, fix = plan.data.encoders, "name a diffusers pipeline of this model: its folder, or its Hugging Face id"
     if not plan.data.path:
         if plan.was_given("encoders"):
-            yield "--encoders has no effect on synthetic batches", "drop --encoders", "data"
+            yield "--encoders has no effect on synthetic batches", drop("encoders"), "data"
         if plan.data.encoded:
-            yield "--encoded has no effect on synthetic batches", "drop --encoded", "data"
+            yield "--encoded has no effect on synthetic batches", drop("encoded"), "data"
     elif plan.data.encoded and not os.path.exists(source or ""):
         return  # they only name what made the features, perhaps on another machine
     elif source and os.path.isdir(source):

@@ -5,18 +5,11 @@ from typing import Any
 
 from recipes.estimate.peak import fits
 from recipes.spec.faults import Change
-from recipes.spec.options import options_of
-from recipes.spec.parts import Communication, Kernels, Memory, Parallelism, Sharding
 from recipes.spec.plan import Plan
 
 SAME_LOSSES, OTHER_LOSSES, OTHER_DEVICES, OTHER_RUN = 1, 4, 8, 16
 COSTS = {
-    **{
-        option.name: SAME_LOSSES
-        for part in (Parallelism, Sharding, Communication, Kernels, Memory)
-        for option in options_of(part)
-    },
-    "micro_batch_size": SAME_LOSSES,
+    "gpu_memory_gb": OTHER_LOSSES,
     "gpus_per_node": OTHER_DEVICES - 1,
     "num_gpus": OTHER_DEVICES,
     "gpu": OTHER_RUN,
@@ -25,11 +18,11 @@ COSTS = {
 }
 
 
-def cost_of_change(change: Change, settings: dict[str, Any]) -> float:
+def cost_of_change(change: Change, plan: Plan | None) -> float:
     """The cost of its options. Among the values of one, the nearest costs least, and fewer devices less than more."""
-    total = 0.0
+    total, settings, methods = 0.0, plan.settings if plan else {}, plan.affecting("method") if plan else {}
     for name, value in change.items():
-        total += COSTS.get(name, OTHER_LOSSES)
+        total += COSTS.get(name, SAME_LOSSES if name in methods else OTHER_LOSSES)
         before: Any = settings.get(name)
         if all(type(each) in (int, float) and each > 0 for each in (value, before)):
             total += min(abs(log2(value / before)), 9) / 20 + (name == "num_gpus" and value > before) / 2

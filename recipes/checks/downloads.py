@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from recipes.checks.samples import has_samples
+from recipes.datasets.indexed import has_samples
 from recipes.datasets.summary import summary_of
 from recipes.files.paths import is_hub_id
 from recipes.models.denoiser import DenoiserPlan, encoder_stem

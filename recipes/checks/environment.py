@@ -2,10 +2,10 @@
 
 import os
 
-from recipes.checks.registry import rule
 from recipes.spec.faults import Findings
 from recipes.spec.fixes import advice, use
 from recipes.spec.plan import Plan
+from recipes.spec.rules import rule
 
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 

@@ -10,9 +10,9 @@ from recipes.files.memo import from_memory
 from recipes.resolving.defaults import FSDP_NEEDS, revised, with_choices
 from recipes.spec.data import Captioned, Text
 from recipes.spec.faults import Change, Fix
+from recipes.spec.features.recording import SAMPLE_OPTIONS
 from recipes.spec.fixes import advice, any_of
 from recipes.spec.plan import P, Plan
-from recipes.spec.recording import SAMPLE_OPTIONS
 
 # Given options that can stand in the way of a fit, in groups that go together. None of them bears on the losses.
 OBSTACLES = (

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from recipes.files.memo import remembered
 from recipes.spec.faults import Fault, either
-from recipes.spec.options import as_typed, flag
-from recipes.spec.parts import TE
+from recipes.spec.options import TE, as_typed, flag
 from recipes.spec.plan import Plan
 
 PYTHONS = ("3.11", "3.12")

@@ -1,58 +1,14 @@
-"""Rules for recompute, offload, and fitting the device."""
-
-from collections import defaultdict
+"""Rules that depend on the memory estimate."""
 
 from recipes.checks.fitting import ways_to_fit
-from recipes.checks.registry import broken_rules, rule, warning
-from recipes.estimate.devices import size
 from recipes.estimate.peak import fits, peak
-from recipes.estimate.state import on_stage
+from recipes.estimate.state import pooled_blocks, pooled_fraction
+from recipes.spec.devices import size
 from recipes.spec.faults import Findings
-from recipes.spec.fixes import advice, drop, use
-from recipes.spec.options import flag
-from recipes.spec.parts import REPLICA_AXES
+from recipes.spec.features.parallelism import REPLICA_AXES
+from recipes.spec.fixes import advice, use
 from recipes.spec.plan import Plan
-
-
-@rule
-def recompute(plan: Plan) -> Findings:
-    """A layer count needs recompute on, and a list of modules needs it selective."""
-    memory = plan.memory
-    if memory.recompute_layers and memory.recompute == "none":
-        yield "--recompute-layers has no effect with --recompute none", use(recompute="full"), "recompute"
-    if memory.recompute_modules and memory.recompute != "selective":
-        yield f"--recompute-modules has no effect with --recompute {memory.recompute}", use(recompute="selective")
-    if memory.recompute_layers == 0 and memory.recompute != "none":
-        yield f"--recompute {memory.recompute} has no effect on 0 layers", drop("recompute_layers")
-    if not memory.recompute_modules and memory.recompute == "selective":
-        yield "--recompute selective has no modules to recompute", use(recompute_modules=("core_attn", "mlp"))
-
-
-@rule
-def layer_count(plan: Plan) -> Findings:
-    """At least one tower has as many blocks on a pipeline stage as are to be recomputed or offloaded."""
-    blocks: dict[str, float] = defaultdict(float)
-    for group, count in on_stage(plan, 0):
-        if group.blocks:
-            blocks[group.tower] += count / (plan.parallelism.vp if group.stage == "spread" else 1)
-    most = max(round(max(blocks.values())), 1)
-    for name in ("recompute_layers", "offload_layers"):
-        if (asked := getattr(plan.memory, name) or 0) > most:
-            yield (
-                f"{flag(name)} {asked} exceeds the {most} blocks of the deepest tower",
-                use(**{name: most}),
-                "pp",
-                "vp",
-            )
-
-
-@rule
-def offload(plan: Plan) -> Findings:
-    """Activation offload excludes recompute and pipeline parallelism, as it does in Megatron."""
-    if plan.memory.offload_layers and plan.memory.recompute != "none":
-        yield f"--offload-layers cannot run with --recompute {plan.memory.recompute}", use(offload_layers=0)
-    if plan.memory.offload_layers and plan.parallelism.pp > 1:
-        yield f"--offload-layers cannot run with --pp {plan.parallelism.pp}", use(offload_layers=0), "pp"
+from recipes.spec.rules import broken_rules, rule, warning
 
 
 @rule
@@ -85,3 +41,15 @@ def little_room(plan: Plan) -> Findings:
             f"the estimated peak is {size(peak(plan).total)}, and {hardware.gpu} has {hardware.gpu_memory_gb:g} GB",
             ways_to_fit(plan) or advice("none that fits better was found; --trace shows the allocator's own peak"),
         )
+
+
+@warning
+def pooled_share(plan: Plan) -> Findings:
+    """Megatron's own pool takes only the most numerous kind of block, which may hold less than half of the weights."""
+    if plan.sharding.fsdp_double_buffer:
+        pooled = pooled_blocks(plan)
+        if (share := pooled_fraction(plan)) < 0.5:
+            yield (
+                f"Megatron pools only the {pooled[0].blocks} {pooled[0].name}, {share:.0%} of the blocks' weights",
+                use(double_buffer_pool="all"),
+            )

@@ -1,14 +1,12 @@
 """Rules for the samples of any kind of data."""
 
-from pathlib import Path
-
-from recipes.checks.registry import findings_of, rule, warning
-from recipes.datasets.indexed import token_prefix
+from recipes.datasets.indexed import has_samples, token_files
 from recipes.datasets.summary import summary_of
-from recipes.spec.data import Data, Text
 from recipes.spec.faults import Findings
+from recipes.spec.fixes import drop
 from recipes.spec.options import as_typed
 from recipes.spec.plan import Plan
+from recipes.spec.rules import findings_of, rule, warning
 
 FOR_SAMPLES: tuple[str, ...] = (
     "skip_bad",
@@ -20,15 +18,6 @@ FOR_SAMPLES: tuple[str, ...] = (
     "caption_dropout",
     "chat_template",
 )
-
-
-def has_samples(data: Data) -> bool:
-    """Whether the data is made of samples that can be read one by one. Synthetic batches and token files are not."""
-    return len(_token_files(data)) < len(data.sources)
-
-
-def _token_files(data: Data) -> list[str]:
-    return [source.path for source in data.sources if isinstance(data, Text) and token_prefix(Path(source.path))]
 
 
 def findings_in_data(plan: Plan) -> Findings:
@@ -43,18 +32,21 @@ def sample_options(plan: Plan) -> Findings:
     if not has_samples(plan.data):
         for name, value in plan.changed(lambda option: option.name in FOR_SAMPLES).items():
             typed = as_typed(name, value)
-            yield f"{typed} has no effect on synthetic batches or token files", f"drop {typed}", "data"
+            yield f"{typed} has no effect on synthetic batches or token files", drop(name, value), "data"
 
 
 @rule
 def mixture(plan: Plan) -> Findings:
     """Several sources of --data take no buckets, and token files mix only with plain text that is joined and cut."""
     if len(plan.data.sources) > 1 and plan.settings.get("buckets"):
-        yield "--buckets takes one source of --data", "drop --buckets; or put the sources in one folder"
-    if has_samples(plan.data) and (tokens := _token_files(plan.data)) and plan.settings["pack"] is not None:
+        yield "--buckets takes one source of --data", drop("buckets") | "put the sources in one folder"
+    if has_samples(plan.data) and (tokens := token_files(plan.data)) and plan.settings["pack"] is not None:
         typed = as_typed("pack", plan.settings["pack"])
         message = f"{tokens[0]} is one stream of tokens, and under {typed} the other sources are separate samples"
-        yield message, f"drop {typed}" if plan.was_given("pack") else "mix token files only with plain text"
+        yield (
+            message,
+            drop("pack", plan.settings["pack"]) if plan.was_given("pack") else "mix token files only with plain text",
+        )
 
 
 @warning

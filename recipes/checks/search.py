@@ -7,15 +7,15 @@ from itertools import product, takewhile
 from math import gcd
 from typing import Any
 
-from recipes.checks.registry import broken_rules
-from recipes.estimate.devices import BUILT_IN, devices
 from recipes.estimate.peak import USABLE, fits
 from recipes.estimate.sizer import valid_micro_batches, with_micro_batch
 from recipes.estimate.state import state_within
 from recipes.estimate.step_time import StepTime, step_time
 from recipes.resolving.defaults import with_choices
-from recipes.spec.parts import PRESET_GPU, REPLICA_AXES, Parallelism
+from recipes.spec.devices import BUILT_IN, PRESET_GPU, devices
+from recipes.spec.features.parallelism import REPLICA_AXES, Parallelism
 from recipes.spec.plan import Plan
+from recipes.spec.rules import broken_rules
 
 MOST_CP = 16
 MOST_VP = 5

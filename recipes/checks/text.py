@@ -3,15 +3,16 @@
 import os
 from math import prod
 
-from recipes.checks.registry import nearest_multiples, rule_for
-from recipes.checks.samples import findings_in_data, has_samples
+from recipes.checks.samples import findings_in_data
+from recipes.datasets.indexed import has_samples
 from recipes.files.paths import is_hub_id
 from recipes.models.transformer import LEAST_TEXT_TOKENS, Language, LanguagePlan, length_factors
 from recipes.spec.data import FIXED_LENGTH, Conversations, Text
 from recipes.spec.faults import Findings
-from recipes.spec.fixes import drop, use
+from recipes.spec.fixes import drop, one_of, use
 from recipes.spec.options import as_typed
 from recipes.spec.plan import Plan
+from recipes.spec.rules import multiples_beside, round_up, rule_for
 
 
 @rule_for(Text)
@@ -22,7 +23,7 @@ def sequence_split(plan: LanguagePlan) -> Findings:
         terms = " x ".join(f"{size} ({name})" for name, size in factors.items())
         yield (
             f"--seq-length {length} is not a multiple of {terms} = {step}",
-            f"--seq-length {nearest_multiples(length, step)}",
+            one_of("seq_length", multiples_beside(length, step)),
             "seq_length",
             "tp",
             "cp",
@@ -37,7 +38,7 @@ def sequence_room(plan: LanguagePlan) -> Findings:
     if length < (least := image + LEAST_TEXT_TOKENS):
         yield (
             f"--seq-length {length} is less than {image} (image) + {LEAST_TEXT_TOKENS} (text) = {least} tokens",
-            f"--seq-length {-(-least // step) * step}",
+            use(seq_length=round_up(least, step)),
             "seq_length",
             "max_image_tokens",
             "max_tiles",
@@ -52,11 +53,11 @@ def tokenizer(plan: LanguagePlan) -> Findings:
     if data.hf_tokenizer and not (data.tokenizer and (has_text or not data.path)):
         yield (
             "--hf-tokenizer has no effect on token files, or without a --tokenizer",
-            "drop --hf-tokenizer",
+            drop("hf_tokenizer"),
             "tokenizer",
         )
     elif plan.was_given("tokenizer") and not (has_text or data.hf_tokenizer):
-        yield "--tokenizer has no effect without text to tokenize", "drop --tokenizer", "data", "hf_tokenizer"
+        yield "--tokenizer has no effect without text to tokenize", drop("tokenizer"), "data", "hf_tokenizer"
     elif data.tokenizer and not (os.path.isdir(data.tokenizer) or is_hub_id(data.tokenizer)):
         yield (
             f"--tokenizer {data.tokenizer} is neither a folder nor a Hugging Face id",
@@ -72,7 +73,7 @@ def packing(plan: LanguagePlan) -> Findings:
         return
     typed = as_typed("pack", data.pack)
     for name in filter(settings.get, ["pad_to_length", "cuda_graphs"] if data.pack else FIXED_LENGTH):
-        yield f"{as_typed(name, True)} needs batches of one form, and {typed} varies it", f"drop {typed}"
+        yield f"{as_typed(name, True)} needs batches of one form, and {typed} varies it", drop("pack", data.pack)
 
 
 @rule_for(Text)
@@ -98,7 +99,7 @@ def dpo(plan: LanguagePlan) -> Findings:
 def markup(plan: LanguagePlan) -> Findings:
     """Chats are marked up in one way."""
     if plan.data.chat_template and plan.data.family_markup:
-        yield "--chat-template and --family-markup both say how chats are marked up", "drop --family-markup"
+        yield "--chat-template and --family-markup both say how chats are marked up", drop("family_markup")
 
 
 @rule_for(Text, reads_samples=True)
@@ -119,4 +120,4 @@ def records(plan: LanguagePlan) -> Findings:
 def image_folder(plan: Plan[Language, Conversations]) -> Findings:
     """A folder of images needs data that names them."""
     if plan.data.image_folder and not (plan.data.path and plan.architecture.vision):
-        yield "--image-folder has no effect without images in --data", "drop --image-folder", "data"
+        yield "--image-folder has no effect without images in --data", drop("image_folder"), "data"

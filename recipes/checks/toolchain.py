@@ -9,9 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from recipes.estimate.devices import vendor_of
 from recipes.spec.accelerators import NVIDIA
+from recipes.spec.devices import vendor_of
 from recipes.spec.faults import Fault
+from recipes.spec.fixes import advice, drop, use
 from recipes.spec.plan import Plan
 
 COMPILERS = {"CC": ["gcc", "clang"], "CXX": ["g++"]}
@@ -65,12 +66,12 @@ def lacking_here() -> list[str]:
 def tools_for(plan: Plan) -> dict[str, tuple[list[str], str]]:
     """For each flag of the plan that builds something: the tools that it takes, and how to do without it."""
     if plan.hardware.is_cpu:
-        return {"--compile": (["CXX", "Python.h"], "--no-compile")} if plan.kernels.compile else {}
+        return {"--compile": (["CXX", "Python.h"], use(compile=False))} if plan.kernels.compile else {}
     triton = ["CC", "Python.h", "triton", *(["libcuda"] if vendor_of(plan.hardware.gpu) == NVIDIA else [])]
-    needs = {"--compile": (triton, "--no-compile")} if plan.kernels.compile else {}
+    needs = {"--compile": (triton, use(compile=False))} if plan.kernels.compile else {}
     if plan.kernels.library == "te":  # it has Triton kernels, and compiles some of its functions
-        needs["--kernels te"] = triton, "drop the flags that need Transformer Engine, and give --no-compile"
-    return needs | ({"--nccl-ub": (["CC"], "drop --nccl-ub")} if plan.sharding.nccl_ub else {})
+        needs["--kernels te"] = triton, advice("drop the flags that need Transformer Engine, and give --no-compile")
+    return needs | ({"--nccl-ub": (["CC"], drop("nccl_ub"))} if plan.sharding.nccl_ub else {})
 
 
 def toolchain_faults(plan: Plan, among: Collection[str] = TOOLS) -> list[Fault]:

@@ -8,6 +8,7 @@ from recipes.datasets.index.progress import say
 from recipes.files.access import PRIVATE_FOLDER
 from recipes.files.atomic import drafted
 from recipes.spec.faults import refusal, some
+from recipes.spec.fixes import drop
 
 HELD_OUT = ("validation", "valid", "val", "dev", "test")
 
@@ -18,7 +19,7 @@ def fetched(name: str, home: Path, held_out: bool, may_fetch: bool) -> Path:
     if folder.is_dir():
         return folder
     if not may_fetch:
-        raise refusal("data", f"{name} is no path, and has not been fetched", "drop --skip-import-checkpoint")
+        raise refusal("data", f"{name} is no path, and has not been fetched", drop("skip_import_checkpoint"))
     say(f"{name} is no path here, so it is fetched from the Hugging Face Hub into {folder}")
     try:
         from datasets import load_dataset

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recipes.files.text import DataError
+from recipes.spec.data import Data, Text
 
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents
 TYPE_CODES = {1: "B", 2: "b", 3: "h", 4: "i", 5: "q", 8: "H"}  # Megatron's codes, as those of `array` and NumPy
@@ -53,3 +54,12 @@ def read_token_file(prefix: str) -> TokenFile:
     if stored != (expected := last_offset + last_length * width) or not stored:
         raise DataError(f"{tokens} has {stored:,} bytes, and {index.name} describes {expected:,}")
     return TokenFile(tokens, TYPE_CODES[code], stored // width)
+
+
+def has_samples(data: Data) -> bool:
+    """Whether the data is made of samples that can be read one by one. Synthetic batches and token files are not."""
+    return len(token_files(data)) < len(data.sources)
+
+
+def token_files(data: Data) -> list[str]:
+    return [source.path for source in data.sources if isinstance(data, Text) and token_prefix(Path(source.path))]

@@ -1,9 +1,9 @@
 """What the ranks of a job need of a node beside its GPUs. These are generous allowances, and were not measured."""
 
 from recipes.estimate import checkpoint_bytes
-from recipes.estimate.devices import GB
 from recipes.estimate.passes import microbatches, work_of
 from recipes.estimate.peak import peak
+from recipes.spec.devices import GB
 from recipes.spec.plan import Plan
 
 # For Python, the libraries and the compiler; and for each process that loads batches.

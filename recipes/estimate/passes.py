@@ -8,7 +8,8 @@ from typing import Any
 from recipes.estimate.state import adapter_parameters, is_trained, on_stage, weight_bytes
 from recipes.models.transformer import padded_length
 from recipes.spec.architecture import Architecture, Weights
-from recipes.spec.parts import Kernels, Parallelism
+from recipes.spec.features.kernels import Kernels
+from recipes.spec.features.parallelism import Parallelism
 from recipes.spec.plan import Plan
 from recipes.spec.work import FP32, Work, loss_chunks
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from recipes.estimate.devices import GB
 from recipes.estimate.passes import activation_bytes, backward_bytes, batch_bytes, head_bytes, logit_values, saved_bytes
 from recipes.estimate.reserve import reserve
 from recipes.estimate.sampling import sampling_bytes
@@ -16,6 +15,7 @@ from recipes.estimate.state import (
     state_bytes,
     weight_bytes,
 )
+from recipes.spec.devices import GB
 from recipes.spec.plan import Plan
 from recipes.spec.work import FP32
 

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from recipes.estimate.devices import BUILT_IN, Device, devices, vendor_of
 from recipes.estimate.state import queued_gradients
 from recipes.spec.accelerators import NVIDIA
-from recipes.spec.parts import PRESET_GPU
+from recipes.spec.devices import BUILT_IN, PRESET_GPU, Device, devices, vendor_of
 from recipes.spec.plan import Plan
 
 MIB = 2**20

@@ -5,8 +5,8 @@ from typing import Any
 
 from recipes.estimate.state import weight_bytes
 from recipes.models.denoiser import Denoiser
+from recipes.spec.features.recording import REPLY_TOKENS
 from recipes.spec.plan import Plan
-from recipes.spec.recording import REPLY_TOKENS
 from recipes.spec.work import FP32
 
 TEMPLATE_TOKENS = 64  # assumed, for a chat's markup and its system turn

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import isqrt
 
-from recipes.estimate.devices import GB, size
 from recipes.estimate.peak import USABLE, peak
+from recipes.spec.devices import GB, size
 from recipes.spec.faults import refusal
 from recipes.spec.plan import IMPLIED, P, Plan
 

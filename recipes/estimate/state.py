@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil
 
-from recipes.estimate.devices import GB
 from recipes.spec.architecture import Weights
+from recipes.spec.devices import GB
 from recipes.spec.plan import Plan
 from recipes.spec.work import FP32
 

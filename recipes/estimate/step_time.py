@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from recipes.estimate.devices import GB, Device, devices
 from recipes.estimate.passes import managed, microbatches, work_of
 from recipes.estimate.state import gradient_bytes, is_trained, local_weights, weight_bytes
+from recipes.spec.devices import GB, Device, devices
 from recipes.spec.faults import plural
 from recipes.spec.plan import Plan
 

@@ -88,3 +88,5 @@ def count_diffusers_attention(
 
 
 DenoiserPlan = Plan[Denoiser, Captioned]
+
+TINY_SIZES = {"height": 64, "width": 64, "text_length": 32}

@@ -8,15 +8,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from recipes.spec.architecture import Adapted, Architecture, Weights, indivisible
 from recipes.spec.data import Text
-from recipes.spec.parts import Parallelism
+from recipes.spec.features.kernels import FP8_BLOCK, HIDDEN, gathers_fp8_blocks
+from recipes.spec.features.parallelism import Parallelism
 from recipes.spec.plan import Plan
 from recipes.spec.work import Work
 
 PATCH = 14  # pixels on a side, in every vision tower
-FP8_BLOCK = 128  # the side of a block under --fp8-recipe ss
 ROUND_LENGTH = 16  # matrix products are fastest with multiples of it
 LEAST_TEXT_TOKENS = 64  # room for the chat markup, a short question and an answer
-HIDDEN = "the hidden size"
 # A decoder's keys whose values are free. The rotary settings are taken over as they are.
 FREE_KEYS = frozenset({"rope_theta", "rope_scaling", "max_position_embeddings", "initializer_range", "use_cache"})
 
@@ -280,11 +279,6 @@ def two_layers(work: Work, tokens: float, inputs: int, hidden: int, outputs: int
 LanguagePlan = Plan[Language, Text]
 
 
-def gathers_fp8_blocks(plan: Plan) -> bool:
-    """Whether ranks gather their parts of a sequence as square blocks of FP8, which must then be whole."""
-    return plan.kernels.fp8_recipe == "ss" and plan.parallelism.sequence_parallel
-
-
 def length_factors(plan: LanguagePlan) -> dict[str, int]:
     """What the length of a sequence must be a multiple of, multiplied, by name."""
     layout = plan.parallelism
@@ -300,3 +294,11 @@ def padded_length(plan: LanguagePlan, longest: int) -> int:
     step = lcm(ROUND_LENGTH, prod(length_factors(plan).values()))
     rounded = -(-longest // step) * step if plan.data.varies_in_size else plan.data.seq_length
     return max(min(rounded, plan.data.seq_length), longest)
+
+
+LANGUAGE_DEFAULTS = {
+    "global_batch_size": 128,
+    "lr": 3e-4,
+    "weight_decay": 0.1,
+    "overlap_param_gather": True,
+}

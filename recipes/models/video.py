@@ -1,10 +1,15 @@
 """What Wan and the DiT have in common: both work on the latents of Wan's VAE."""
 
 from dataclasses import dataclass, replace
+from math import gcd, prod
 from typing import ClassVar
 
 from recipes.models.denoiser import Denoiser
 from recipes.spec.data import Captioned, CaptionedClips
+from recipes.spec.faults import Findings
+from recipes.spec.fixes import one_of
+from recipes.spec.plan import Plan
+from recipes.spec.rules import divisors, rule_for
 
 VIDEO_CHANNELS = 16  # of Wan's VAE
 PATCH_VALUES = VIDEO_CHANNELS * 2 * 2
@@ -49,3 +54,33 @@ class VideoTransformer(Denoiser):
 
     def encoder_sizes(self) -> dict[tuple[str, str], int]:
         return {("vae", "z_dim"): VIDEO_CHANNELS, ("text_encoder", "d_model"): self.text_size}
+
+
+ON_WAN_LATENTS = {"overlap_param_gather": True, "encoders": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "text_length": 512}
+
+
+@rule_for(VideoTransformer)
+def frames(plan: Plan[VideoTransformer, CaptionedClips]) -> Findings:
+    """A clip has one frame more than a multiple of 4, the VAE's stride in time."""
+    count = plan.data.frames
+    if extra := (count - 1) % FRAME_STRIDE:
+        yield (
+            f"--frames {count} is not 1 more than a multiple of {FRAME_STRIDE}",
+            one_of("frames", [count - extra, count - extra + FRAME_STRIDE]),
+        )
+
+
+@rule_for(VideoTransformer)
+def patch_split(plan: Plan[VideoTransformer, CaptionedClips]) -> Findings:
+    """Under CP, the patches are a multiple of 2 x CP, in every bucket."""
+    grids, cp = plan.architecture.grids(plan.data), plan.parallelism.cp
+    if cp > 1 and (grid := next((each for each in grids if prod(each) % (2 * cp)), None)):
+        patches, shared = prod(grid), gcd(*map(prod, grids))
+        yield (
+            f"{' x '.join(map(str, grid))} = {patches} patches are not a multiple of 2 x {cp} (--cp) = {2 * cp}",
+            one_of("cp", divisors(shared // 2) if shared % 2 == 0 else [1]),
+            "cp",
+            "frames",
+            "height",
+            "width",
+        )

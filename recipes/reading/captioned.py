@@ -18,6 +18,7 @@ from recipes.files.paths import is_hub_id
 from recipes.files.text import DataError
 from recipes.models.denoiser import DenoiserPlan
 from recipes.spec.faults import Findings, plural, some
+from recipes.spec.fixes import drop
 from recipes.spec.options import flag
 from recipes.spec.work import FP32
 from recipes.stored.hub import Repository
@@ -66,7 +67,7 @@ def summarize(plan: DenoiserPlan, held_out: bool) -> Summary:
 def _unsuited(plan: DenoiserPlan, media: Media, found: Survey) -> Findings:
     data = plan.data
     if data.encoded and plan.was_given("encoded") and found.kinds and not found.kinds[STORED]:
-        yield f"--encoded needs {' and '.join(media.shapes)}, which {data.path} lacks", "drop --encoded"
+        yield f"--encoded needs {' and '.join(media.shapes)}, which {data.path} lacks", drop("encoded")
     if (
         found.kinds[UNENCODED]
         and data.encoded

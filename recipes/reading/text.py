@@ -24,6 +24,7 @@ from recipes.datasets.text.stream import token_stream
 from recipes.files.text import DataError
 from recipes.models.transformer import LanguagePlan, padded_length
 from recipes.spec.faults import Finding, Findings, plural, refusal, some
+from recipes.spec.fixes import drop, use
 from recipes.stored.hub import Repository
 from recipes.stored.weights import WeightsError
 
@@ -143,11 +144,11 @@ def _unsuited(plan: LanguagePlan, found: Survey) -> Findings:
     elif has_vision and kinds[PLAIN]:
         yield f"{path} holds plain text, and this model has a vision tower", CONVERSATIONS
     elif kinds[PLAIN] and plan.data.chat_template:
-        yield f"--chat-template has no effect on the plain text of {path}", "drop --chat-template"
+        yield f"--chat-template has no effect on the plain text of {path}", drop("chat_template")
     if kinds[PAIR] and kinds[PAIR] < kinds[ANSWER] + kinds[PLAIN]:
         yield f"only some records of {path} have a rejected answer", "keep one kind in a data set"
     elif kinds[PAIR] and plan.data.objective != "dpo":
-        yield f"{path} holds chosen and rejected answers", "--objective dpo"
+        yield f"{path} holds chosen and rejected answers", use(objective="dpo")
     elif not kinds[PAIR] and kinds[ANSWER] + kinds[PLAIN] and plan.data.objective == "dpo":
         yield f"DPO needs rejected answers, and {path} has none", FORM
     if not has_vision and (kinds[IMAGE] or kinds[VIDEO]):

@@ -2,8 +2,8 @@
 
 from statistics import mode
 
-from recipes.resolving.earlier import Implied
 from recipes.spec.plan import Plan
+from recipes.spec.settings import Implied
 from recipes.stored.adapters import Adapter
 from recipes.stored.weights import WeightsError
 

@@ -6,6 +6,7 @@ from math import ceil
 from typing import Any
 
 from recipes.spec.data import Captioned
+from recipes.spec.features.tuning import trains_only_the_projector
 from recipes.spec.plan import Plan
 
 
@@ -40,13 +41,6 @@ PREFERENCE_TUNING = Course("Zephyr's DPO recipe", 128, 100, 3, 0.1, options=_LLA
 IMAGE_PRETRAINING = Course("diffusers' text-to-image example", None, 100, 100, 0.1, 500)
 IMAGE_TUNING = Course("diffusers' DreamBooth example", 4, 500, 100)
 BY_SIZE = "the size of --data"  # a reason for what is implied
-PROJECTOR_LR = 1e-3
-DPO_LR, DPO_LORA_LR = 5e-7, 5e-6
-LORA_LR = 1e-4  # adapters start at zero, and need about ten times the rate of a full fine-tuning
-
-
-def trains_only_the_projector(freeze: tuple[str, ...]) -> bool:
-    return set(freeze) == {"vision", "language"}
 
 
 def course_of(plan: Plan) -> Course:

@@ -19,11 +19,11 @@ from recipes.files.paths import is_hub_id
 from recipes.files.text import DataError
 from recipes.reading import summarize
 from recipes.reading.text import vocabulary_of
-from recipes.resolving.earlier import Implied
 from recipes.spec.data import FIXED_LENGTH, Captioned, Data, Text, TextOrConversations, weighted
 from recipes.spec.faults import RecipeError, some
 from recipes.spec.options import make_part
 from recipes.spec.plan import Plan
+from recipes.spec.settings import Implied
 from recipes.stored.hub import Repository, cache_folder, may_fetch
 from recipes.stored.weights import WeightsError
 

@@ -4,36 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from recipes.files.memo import remembered
-from recipes.spec.family import Family
+from recipes.spec.family import Family, find_family
 from recipes.spec.faults import RecipeError
+from recipes.spec.settings import Implied
 from recipes.stored.checkpoints import last_checkpoint
-
-Implied = dict[str, tuple[Any, str]]  # by option, a value and the reason for it
-KEPT: tuple[str, ...] = (
-    "objective",
-    "zero_snr",
-    "flow_shift",
-    "start_token",
-    "family_markup",
-    "pad_to_length",
-    "lora_tokens",
-    "added_tokens",
-    "max_tiles",
-)
-# These too, unless they were given: then they are for the user to give again.
-UNLESS_GIVEN: tuple[str, ...] = (
-    "finetune",
-    "freeze",
-    "init_from",
-    "guidance",
-    "max_steps",
-    "global_batch_size",
-    "lr",
-    "lr_schedule",
-)
-UNLESS_GIVEN += ("min_lr", "warmup_steps", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps")
-# The file of --init-adapter may have gone.
-OF_AN_ADAPTER = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "lora_separate")
 
 
 def kept_by(run: str, family: str) -> dict[str, Any]:
@@ -44,11 +18,13 @@ def kept_by(run: str, family: str) -> dict[str, Any]:
         return {}
     if not plan or plan.family != family:
         return {}
-    names = (*KEPT, *OF_AN_ADAPTER) if plan.saving.init_adapter else KEPT
-    kept = {name: value for name, value in plan.settings.items() if name in names}
-    return kept | {
-        name: value for name, value in plan.settings.items() if name in UNLESS_GIVEN and not plan.was_given(name)
-    }
+    kept = {}
+    for name, value in plan.settings.items():
+        # A value that was given is for the user to give again. The file of --init-adapter may have gone.
+        cases = {"always": True, "unless given": not plan.was_given(name), "with an adapter": plan.saving.init_adapter}
+        if cases.get(find_family(family).options[name].inherited or ""):
+            kept[name] = value
+    return kept
 
 
 def inherited(given: Mapping[str, Any], family: Family) -> Implied:

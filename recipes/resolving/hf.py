@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from recipes.files.memo import remembered
-from recipes.models.hf import HuggingFace
+from recipes.models.hf_text import HuggingFace
 from recipes.spec.family import Preset
 from recipes.spec.faults import refusal
+from recipes.spec.fixes import drop
 from recipes.stored.checkpoints import last_checkpoint
 from recipes.stored.facts import facts_of
 from recipes.stored.hub import Repository
@@ -28,7 +29,7 @@ def with_its_model(preset: Preset[Any], given: Mapping[str, Any]) -> Preset[Any]
         if run and (checkpoint := last_checkpoint(run)) and checkpoint.plan.model == preset.name:
             return plan_as_json(checkpoint.plan)["architecture"]
         if preset.is_twin:
-            raise refusal("model", f"{preset.name} is made from another model, by --rehearse", "drop --model")
+            raise refusal("model", f"{preset.name} is made from another model, by --rehearse", drop("model"))
         if not name:
             raise refusal("init-from", f"--model {preset.name} stands for a published model", "give --init-from")
         try:

@@ -6,11 +6,12 @@ from math import ceil
 from typing import Any
 
 from recipes.estimate.peak import fits
-from recipes.resolving.course import BY_SIZE, Course, trains_only_the_projector
+from recipes.resolving.course import BY_SIZE, Course
 from recipes.resolving.data import measured
-from recipes.resolving.earlier import Implied
 from recipes.spec.data import Lengths
+from recipes.spec.features.tuning import trains_only_the_projector
 from recipes.spec.plan import P, Plan
+from recipes.spec.settings import Implied
 
 
 def with_length(plan: P, implied: Implied, again: Callable[[], P], course: Course | None) -> P:

@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
-from recipes.models.hf import HuggingFace
+from recipes.models.hf_text import HuggingFace
 from recipes.resolving.defaults import resolve
 from recipes.resolving.dimensions import dimensions
 from recipes.spec.family import find_family, preset_of
-from recipes.spec.options import as_typed, assignments, options_of
-from recipes.spec.parts import CPU, TE, Optimizer, Parallelism
+from recipes.spec.features.hardware import CPU
+from recipes.spec.features.optimizer import Optimizer
+from recipes.spec.features.parallelism import Parallelism
+from recipes.spec.features.recording import SAMPLE_OPTIONS
+from recipes.spec.options import TE, as_typed, assignments, options_of
 from recipes.spec.plan import IMPLIED, P, Plan
-from recipes.spec.recording import SAMPLE_OPTIONS
 
 
 def rehearsal_of(plan: P) -> P:

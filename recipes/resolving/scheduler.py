@@ -5,9 +5,9 @@ from typing import Any
 
 from recipes.files.memo import remembered
 from recipes.models.denoiser import Denoiser
-from recipes.resolving.earlier import Implied
 from recipes.spec.family import find_family
 from recipes.spec.plan import Plan
+from recipes.spec.settings import Implied
 from recipes.stored.hub import Repository, json_object
 from recipes.stored.published import MARKS, SingleFile, source_of
 from recipes.stored.weights import WeightsError

@@ -77,7 +77,7 @@ def linear(inputs: int, outputs: int) -> int:
 class Published:
     """An architecture as transformers or diffusers has it."""
 
-    backend: str  # the module whose `Model` class links its tensors to ours
+    backend: str  # the class that links its tensors to ours, as MODULE:CLASS
     config: Mapping[str, Any]  # what its config.json must say
     subfolder: str | None = None  # of a diffusers pipeline
     spare: int = 0  # its parameters that training does not use
@@ -97,7 +97,7 @@ class Published:
 class Architecture(ABC):
     """A model's dimensions. plan.json stores the fields of each subclass."""
 
-    # The module whose `Model` class trains this architecture.
+    # The class that trains this architecture, as MODULE:CLASS. A module alone stands for its class `Model`.
     backend: ClassVar[str]
     # Options that the model can run only at their defaults, each with the reason.
     unsupported: ClassVar[Mapping[str, str]] = {}

@@ -97,22 +97,30 @@ class Data:
         name="data",
         path=True,
         normalize=_whole_paths,
+        affects="course",
     )
     val_data: str | None = option(
-        None, "held-out data, whose loss is measured as the run goes", path=True, normalize=_whole
+        None, "held-out data, whose loss is measured as the run goes", path=True, normalize=_whole, affects="nothing"
     )
     val_fraction: float | None = option(None, "hold out this share of --data instead", least=0.000001, most=0.9)
     skip_bad: bool = option(
         False, "leave out and count the samples that are corrupt or incomplete, instead of refusing"
     )
     data_check: bool = option(
-        True, "read every sample before launch; without it, a bad one stops the run when it is due"
+        True, "read every sample before launch; without it, a bad one stops the run when it is due", affects="nothing"
     )
     loader_processes: int | None = option(
-        None, "processes that load each rank's batches; 4 on GPUs and none on CPU ranks when unset", least=0, most=256
+        None,
+        "processes that load each rank's batches; 4 on GPUs and none on CPU ranks when unset",
+        least=0,
+        most=256,
+        affects="nothing",
     )
     data_encoding: str | None = option(
-        None, "the encoding of text in --data that has no byte order mark; UTF-8 when unset", normalize=_encoding
+        None,
+        "the encoding of text in --data that has no byte order mark; UTF-8 when unset",
+        normalize=_encoding,
+        affects="nothing",
     )
 
     @property
@@ -160,7 +168,9 @@ class Captioned(Data):
     )
     encoded: bool = option(False, "train on the latents and embeddings in --data; follows what it holds when unset")
     encode_once: bool = option(
-        False, "encode all samples before training, and free the encoders; on where the plan would not fit otherwise"
+        False,
+        "encode all samples before training, and free the encoders; on where the plan would not fit otherwise",
+        affects="method",
     )
     buckets: bool = option(
         False, "crop each sample to the nearest of several shapes, of the area of --height x --width"
@@ -173,9 +183,13 @@ class Captioned(Data):
         choices=("noise", "v"),
         synonyms={"epsilon": "noise", "v_prediction": "v"},
         offered=True,
+        inherited="always",
     )
     zero_snr: bool = option(
-        False, "leave no signal at the last timestep; follows the scheduler of --init-from", offered=True
+        False,
+        "leave no signal at the last timestep; follows the scheduler of --init-from",
+        offered=True,
+        inherited="always",
     )
     flow_shift: float = option(
         1.0,
@@ -183,6 +197,7 @@ class Captioned(Data):
         least=0.01,
         most=100,
         offered=True,
+        inherited="always",
     )
     timesteps: str = option(
         "logit-normal",
@@ -196,6 +211,7 @@ class Captioned(Data):
         least=0,
         most=100,
         offered=True,
+        inherited="unless given",
     )
 
     @property
@@ -227,7 +243,12 @@ class Text(Data):
         None, "Hugging Face id or local folder of the tokenizer for --data", path=True, full_size=True
     )
     added_tokens: int = option(
-        0, "rows to add to the embeddings; follows the tokenizer", least=0, most=2**20, full_size=True
+        0,
+        "rows to add to the embeddings; follows the tokenizer",
+        least=0,
+        most=2**20,
+        full_size=True,
+        inherited="always",
     )
     hf_tokenizer: bool = option(
         False, "load the tokenizer for synthetic batches too", full_size=True, aliases=("--use_hf_tokenizer",)
@@ -239,14 +260,19 @@ class Text(Data):
         "next-token",
         "dpo trains on pairs of a chosen and a rejected answer; follows --data",
         choices=("next-token", "dpo"),
+        inherited="always",
     )
     dpo_beta: float = option(0.1, "the higher, the nearer DPO keeps the model to its start", least=1e-6, most=100)
-    pad_to_length: bool = option(False, "pad every chat to --seq-length")
+    pad_to_length: bool = option(False, "pad every chat to --seq-length", inherited="always")
     start_token: bool = option(
-        True, "begin plain text, and chats about images, with the token that the tokenizer puts before a text"
+        True,
+        "begin plain text, and chats about images, with the token that the tokenizer puts before a text",
+        inherited="always",
     )
     chat_template: str | None = option(None, "a Jinja file to mark chats up with, in place of the model's", path=True)
-    family_markup: bool = option(False, "mark chats up in the family's own way, even if the model has a template")
+    family_markup: bool = option(
+        False, "mark chats up in the family's own way, even if the model has a template", inherited="always"
+    )
 
     @property
     def varies_in_size(self) -> bool:
@@ -268,7 +294,11 @@ class Conversations(Text):
 class TextOrConversations(Conversations):
     text_only: bool = option(False, "build no vision tower; follows --data when that is plain text or tokens")
     max_tiles: int = option(
-        16, "a large image is cut into up to this many tiles, and also seen whole", most=64, full_size=True
+        16,
+        "a large image is cut into up to this many tiles, and also seen whole",
+        most=64,
+        full_size=True,
+        inherited="always",
     )
 
 

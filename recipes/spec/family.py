@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from recipes.spec.architecture import Architecture
 from recipes.spec.faults import did_you_mean, either, refusal, shown
+from recipes.spec.features.hardware import CPU
 from recipes.spec.options import Option, options_of
-from recipes.spec.parts import CPU
 from recipes.spec.plan import SHARED_PARTS, A, D, Plan
 
 if TYPE_CHECKING:

@@ -1,11 +1,10 @@
-"""Fixes as changes of options: making them, wording them, and reading those that a rule gave as text."""
+"""Fixes as changes of options, and their wording."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from recipes.spec.faults import Change, Fix, either
-from recipes.spec.options import Option, as_typed, flag
+from recipes.spec.options import as_typed, flag
 
 OR = "; or "
 
@@ -54,23 +53,3 @@ def _worded(change: Change, settings: Mapping[str, Any]) -> str:
 
 def _number(value: Any) -> str:
     return f"{value:.6g}" if type(value) is float else str(value)
-
-
-def as_fix(fix: str, options: Mapping[str, Option]) -> Fix:
-    """A fix with its changes. Of plain text, `--flag`, `--flag A or B` and `drop --flag` are read, between `; or`."""
-    if isinstance(fix, Fix):
-        return fix
-    ways = {way: _changes_in(way, options) for way in fix.split(OR)}
-    changes = [change for found in ways.values() for change in found]
-    return Fix(fix, changes, OR.join(way for way, found in ways.items() if not found))
-
-
-def _changes_in(text: str, options: Mapping[str, Option]) -> list[Change]:
-    if not (found := re.fullmatch(r"(drop )?--(no-)?([a-z0-9-]+)(?: (\S+(?:, \S+)*(?: or \S+)?))?", text)):
-        return []
-    is_dropped, is_off, name, values = found.groups()
-    if not (option := options.get(name.replace("-", "_"))) or re.search("[A-Z]{3}|--", values or ""):  # a placeholder
-        return []
-    if is_dropped or option.kind is bool:
-        return [{option.name: None if is_dropped else not is_off}]
-    return [{option.name: option.parse(value)} for value in re.split(", | or ", values)] if values else []

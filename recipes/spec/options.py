@@ -18,6 +18,14 @@ BOOLEAN_WORDS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True) | dict
     ("false", "f", "no", "n", "off", "0"), False
 )
 
+# What an option changes, which decides whether a resumed run may have another value:
+#   method    how the work is done, and not the losses. It may, and so may a requeued job.
+#   nothing   what is recorded or checked, or only other options. It may.
+#   course    the losses from here on, as the learning rate does. It may, with a warning.
+#   training  what is learned. It may with --allow-changes.
+#   model     what a checkpoint holds. It may not.
+Affects = Literal["method", "nothing", "course", "training", "model"]
+
 
 def option(default: Any, help: str, **details: Any) -> Any:
     """Declare a field of a recipe's part as an option. `details` are the optional fields of `Option`."""
@@ -58,6 +66,9 @@ class Option:
     full_size: bool = False  # suits one size of model, so a rehearsal takes its twin's value instead
     needs: Literal["gpu", "transformer_engine"] | None = None  # for any value but its default
     offered: bool = False  # only by the architectures that list it in `offers`
+    affects: Affects = "training"
+    # When a resumed run takes its value from the checkpoint, and not from today's defaults.
+    inherited: Literal["always", "unless given", "with an adapter"] | None = None
 
     @property
     def flag(self) -> str:
@@ -180,8 +191,11 @@ def as_words(part: Any) -> list[str]:
 
 @cache
 def options_of(part: Any) -> tuple[Option, ...]:
+    """The options that a dataclass declares. Its own `affects` holds for those that do not say."""
+    shared = {"affects": getattr(part, "affects", "training")}
     return tuple(
-        Option(**{"name": f.name, **f.metadata}, field=f.name, kind=_kind(f), default=f.default) for f in fields(part)
+        Option(**{"name": f.name, **shared, **f.metadata}, field=f.name, kind=_kind(f), default=f.default)
+        for f in fields(part)
     )
 
 
@@ -190,3 +204,6 @@ def _kind(declared: Field) -> Any:
     if isinstance(kind, UnionType):
         (kind,) = (member for member in get_args(kind) if member is not NoneType)
     return get_origin(kind) or kind
+
+
+TE = "transformer_engine"

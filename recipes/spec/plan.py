@@ -6,24 +6,21 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, Self
 
 from recipes.spec.architecture import Architecture
-from recipes.spec.custom import Custom
 from recipes.spec.data import Data, Lengths
-from recipes.spec.options import Option, options_of
-from recipes.spec.parts import (
-    TE,
-    Batch,
-    Communication,
-    Hardware,
-    Kernels,
-    Memory,
-    Optimizer,
-    Parallelism,
-    Sharding,
-    Training,
-    Tuning,
-)
-from recipes.spec.recording import Recording
-from recipes.spec.saving import Saving
+from recipes.spec.features.batch import Batch
+from recipes.spec.features.communication import Communication
+from recipes.spec.features.custom import Custom
+from recipes.spec.features.fsdp import Sharding
+from recipes.spec.features.hardware import Hardware
+from recipes.spec.features.kernels import Kernels
+from recipes.spec.features.memory import Memory
+from recipes.spec.features.optimizer import Optimizer
+from recipes.spec.features.parallelism import Parallelism
+from recipes.spec.features.recording import Recording
+from recipes.spec.features.saving import Saving
+from recipes.spec.features.training import Training
+from recipes.spec.features.tuning import Tuning
+from recipes.spec.options import TE, Affects, Option, options_of
 
 if TYPE_CHECKING:  # Python's own TypeVar takes a default only from 3.13
     from typing_extensions import TypeVar
@@ -101,6 +98,10 @@ class Plan(Generic[A, D]):
     def changed(self, wanted: Callable[[Option], object]) -> dict[str, Any]:
         """The settings that differ from their plain defaults, among the options that `wanted` accepts."""
         return {option.name: value for option, value in self._options() if wanted(option) and value != option.default}
+
+    def affecting(self, *kinds: Affects) -> dict[str, Any]:
+        """The settings of the options that affect any of these."""
+        return {option.name: value for option, value in self._options() if option.affects in kinds}
 
     def needing(self, *requirements: str) -> dict[str, Any]:
         """The settings that need any of these requirements, which are "gpu" and "transformer_engine"."""

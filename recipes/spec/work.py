@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import ceil
 
-from recipes.spec.parts import Parallelism
+from recipes.spec.features.parallelism import Parallelism
 
 FP32 = 4
 

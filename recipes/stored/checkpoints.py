@@ -15,8 +15,8 @@ from typing import Any
 from recipes.files.atomic import write_json
 from recipes.spec.accelerators import is_emulated
 from recipes.spec.faults import RecipeError, refusal
+from recipes.spec.features.saving import ROTATED, Saving
 from recipes.spec.plan import Plan
-from recipes.spec.saving import ROTATED, Saving
 from recipes.stored.objects import Kinds, read_object
 from recipes.stored.plans import plan_as_json, plan_from_json
 from recipes.stored.weights import tensors_in

@@ -14,7 +14,7 @@ from recipes.files.paths import cache_home
 from recipes.stored.hub import PROCESSORS
 from recipes.stored.weights import WeightsError
 
-TRACER = "recipes.backend.hf"
+TRACER = "recipes.models.hf_vision"
 ROOT = Path(__file__).parents[2]
 MOST_SECONDS = 900
 
@@ -31,10 +31,7 @@ def facts_of(config: str, processor: Path | None = None) -> dict[str, Any]:
     except PackageNotFoundError:
         message = "a model without a preset is examined with torch and transformers, which this Python lacks"
         raise WeightsError(f"{message}: pip install '.[train]' in the checkout") from None
-    code = [
-        path.read_bytes()
-        for path in sorted([*ROOT.glob("recipes/backend/hf/*.py"), *ROOT.glob("recipes/models/hf*.py")])
-    ]
+    code = [path.read_bytes() for path in sorted(ROOT.glob("recipes/models/hf_*/*.py"))]
     if processor:
         code += [each.read_bytes() for name in PROCESSORS if (each := processor / name).is_file()]
     file = (

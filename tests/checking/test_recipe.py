@@ -80,10 +80,10 @@ def test_check_lists_every_fault_with_its_arithmetic():
         recipe.check()
     assert str(refusal.value) == (
         "2 faults, nothing was submitted\n\n"
-        "  global-batch   --global-batch-size 100 is not a multiple of 2 (micro batch) x 8 (data parallel) = 16\n"
-        "                 fix: --global-batch-size 96 or 112\n"
         "  double-buffer  --fsdp-double-buffer needs FSDP, which --no-fsdp turns off\n"
-        "                 fix: drop --no-fsdp"
+        "                 fix: drop --no-fsdp\n"
+        "  global-batch   --global-batch-size 100 is not a multiple of 2 (micro batch) x 8 (data parallel) = 16\n"
+        "                 fix: --global-batch-size 96 or 112"
     )
 
 

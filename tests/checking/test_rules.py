@@ -6,7 +6,7 @@ from importlib import import_module
 
 import pytest
 
-from recipes.checks import RULES
+from recipes.spec.rules import RULES
 from tests.checking import rule_cases
 from tests.helpers import H100_BYTES, dry_run
 

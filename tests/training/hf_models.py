@@ -41,7 +41,7 @@ def save_models(home, kinds):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     from recipes.backend.data.tokenizers import byte_tokenizer
-    from recipes.backend.hf.facts import examined
+    from recipes.models.hf_text.facts import examined
 
     for kind in kinds:
         torch.manual_seed(0)

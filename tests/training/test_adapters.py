@@ -220,8 +220,8 @@ def through_kohyas_keys(recipe):
     import torch
     from diffusers.utils import convert_unet_state_dict_to_peft
 
-    from recipes.backend.published.adapters import Factors, in_kohyas_keys
-    from recipes.backend.published.base import published_model
+    from recipes.backend.hf.adapters import Factors, in_kohyas_keys
+    from recipes.backend.hf.base import published_model
 
     model = published_model(recipe)
     names = (name.removesuffix(".weight") for name in model.shapes if name.endswith(".weight"))

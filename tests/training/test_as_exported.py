@@ -108,8 +108,8 @@ def compare_with_the_pipeline(recipe, run):
 
     from recipes.backend.data.encoders import Pipeline
     from recipes.backend.data.module import collate
+    from recipes.backend.hf.base import published_model
     from recipes.backend.models.base import make_model
-    from recipes.backend.published.base import published_model
 
     model, published = make_model(recipe), published_model(recipe)
     pipeline = published.pipeline(published.network.from_pretrained(exported(run)), Pipeline(None, torch.float32))

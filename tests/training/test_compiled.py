@@ -26,7 +26,7 @@ def compiled_run(recipe, backend, folder=Path(), cache=None):
     from torch._dynamo.utils import counters
 
     from recipes.backend.callbacks.steps import StepRecorder
-    from recipes.backend.kernels.compiling import _traced
+    from recipes.backend.transforms.compiling import _traced
     from tests.ranks import train_in
 
     if cache:
@@ -98,7 +98,7 @@ def test_generated_kernels_train_as_eager_ones_and_a_requeued_job_finds_them(tmp
 
 def kernels_loaded(folder):
     """What is loaded from a run's folder under each mode of its files; and where torch's own cache then is."""
-    from recipes.backend.kernels import compiling
+    from recipes.backend.transforms import compiling
 
     file, loaded = folder / "compiled" / "stage-0.bin", {}
     file.parent.mkdir()

@@ -44,7 +44,7 @@ def test_an_export_is_not_taken_by_its_name(tmp_path, checkpoints):
 
 def terminated_while_exporting(checkpoint, output):
     from perf_scripts.cli.main import console
-    from recipes.backend.published import export
+    from recipes.backend.hf import export
 
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     sys.argv = ["megarecipes", "export", str(checkpoint), "--output", str(output)]

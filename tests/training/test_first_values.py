@@ -16,7 +16,7 @@ def most_held_while_building(recipe):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from recipes.backend.models.base import make_model
-    from recipes.backend.weights.shedding import SHARE
+    from recipes.backend.weights.sharded_init import SHARE
 
     torch.distributed.init_process_group("fake", rank=3, world_size=8, store=FakeStore())
     parallel_state.initialize_model_parallel(create_gloo_process_groups=False)

@@ -67,7 +67,7 @@ def save_models(home, kinds):
     import torch
     from transformers import AutoModelForImageTextToText
 
-    from recipes.backend.hf.vision_facts import examined_with_images
+    from recipes.models.hf_vision.facts import examined_with_images
 
     found = {}
     for kind in kinds:

@@ -219,7 +219,7 @@ def test_a_process_builds_one_librarys_layers():
 def test_offload_gives_interleaved_views_back_as_they_were():
     import torch
 
-    from recipes.backend.activations import _offloaded
+    from recipes.backend.transforms.offload import _offloaded
 
     loaded = []
 

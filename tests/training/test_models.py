@@ -185,7 +185,7 @@ def qwen_positions():
     import torch
     from transformers import Qwen2_5_VLConfig, Qwen2_5_VLModel
 
-    from recipes.backend.models.qwen25vl import positions
+    from recipes.models.qwen25vl.network import positions
     from recipes.models.transformer import Grid
 
     config = Qwen2_5_VLConfig(image_token_id=9, video_token_id=10, vision_start_token_id=8)

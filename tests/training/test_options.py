@@ -7,10 +7,10 @@ import pytest
 from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster
 from recipes.checks import faults_of
-from recipes.spec.custom import Custom
+from recipes.spec.features.custom import Custom
+from recipes.spec.features.recording import SAMPLE_OPTIONS
+from recipes.spec.features.saving import Saving
 from recipes.spec.options import options_of
-from recipes.spec.recording import SAMPLE_OPTIONS
-from recipes.spec.saving import Saving
 from tests.helpers import FAMILIES, FULL_PRESETS, TWINS, recipe_of
 from tests.ranks import claim_transformer_engine_version, on_ranks
 

@@ -101,7 +101,7 @@ def test_a_model_trained_from_its_seed_exports_with_its_own_config(tmp_path, rea
 
 
 def export_in_shards(run):
-    from recipes.backend.published import export
+    from recipes.backend.hf import export
 
     export.SHARD_BYTES = 400_000
     return call("export", run, "--dtype", "fp32", "--json").json["output"]
@@ -217,7 +217,9 @@ def test_no_rank_builds_the_whole_model_to_import_it_under_fsdp(models, twin):
 
 
 def test_an_export_imports_neither_nemo_nor_megatron():
-    modules = ", ".join(f"recipes.backend.published.{name}" for name in ("export", "llama3", "neva", "flux"))
+    modules = ", ".join(
+        ["recipes.backend.hf.export", *(f"recipes.models.{name}.weights" for name in ("llama3", "neva", "flux"))]
+    )
     outcome = run(sys.executable, "-c", f"import sys, {modules}; print({{'nemo', 'megatron'}} & set(sys.modules))")
     assert outcome.stdout == "set()\n", outcome.stderr[-2000:]
 

@@ -79,7 +79,7 @@ def test_a_checkpoint_moves_between_layouts(tmp_path, real_data, twin, options, 
 
 
 def with_dropout(recipe, folder):
-    from recipes.backend.models import llama3
+    from recipes.models.llama3 import network as llama3
 
     config = llama3.llama3_config
 

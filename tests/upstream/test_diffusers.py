@@ -16,10 +16,10 @@ def test_keep_rotary_tables_exact():
 
 @in_ranks()
 def test_decode_in_fp32(tmp_path):
-    from recipes.backend.published.base import Request, published_model
+    from recipes.backend.hf.base import Request, published_model
 
     seeded_model("flux", "tiny").save_pretrained(tmp_path)
     model, request = published_model(recipe_of("flux", precision="bf16")), Request("a cat", seed=0, steps=1)
     assert [frame.size for frame in model.sample(tmp_path, request)] == [(64, 64)]
-    with mock.patch("recipes.backend.published.denoiser.decode_in_fp32"), pytest.raises(RuntimeError, match="type"):
+    with mock.patch("recipes.backend.hf.denoiser.decode_in_fp32"), pytest.raises(RuntimeError, match="type"):
         model.sample(tmp_path, request)

@@ -72,7 +72,7 @@ def test_use_megatrons_fp8_context():
 def test_scale_rotary_embedding():
     import torch
 
-    with mock.patch("recipes.backend.models.llama4.scale_rotary_embedding"):
+    with mock.patch("recipes.models.llama4.network.scale_rotary_embedding"):
         model = built("llama4", text_only=True)
     unscaled = model.config.rotary_base ** -(torch.arange(0, 16, 2) / 16)
     assert model.config.rope_scaling and torch.allclose(model.module.rotary_pos_emb.inv_freq, unscaled)

@@ -14,12 +14,12 @@ from torch import distributed
 from recipes.backend.callbacks.start import Start
 from recipes.backend.weights.files import key_of
 from recipes.backend.weights.live import held_state
-from recipes.backend.weights.random_state import random_tiles
-from recipes.backend.weights.tiles import RANDOM, SPARE, Tile
+from recipes.backend.weights.random_state import random_shards
+from recipes.backend.weights.shards import RANDOM, SPARE, Shard
 from recipes.backend.weights.writer import CheckpointWriter
 from recipes.files.text import DataError
+from recipes.spec.features.saving import MOST_PAUSE
 from recipes.spec.plan import Plan
-from recipes.spec.saving import MOST_PAUSE
 from recipes.stored.checkpoints import Checkpoint, best_checkpoint, best_of, checkpoints_of
 from recipes.stored.stopping import DeferredSignals, stop_requested
 
@@ -121,10 +121,10 @@ class Checkpointer(pl.Callback):
         began, start, step = time.monotonic(), self.start, trainer.global_step
         self.writer.wait()  # so that the host holds one copy at a time
         held = (each for each in held_state(trainer) if each.saved and (each.is_trained or not start.base))
-        tiles = [(each.kind, each.tile) for each in held]
-        tiles += [(RANDOM, tile) for tile in random_tiles(trainer.global_rank)]
-        tiles += [(SPARE, Tile.whole(name, tensor)) for name, tensor in start.spare.items() if trainer.is_global_zero]
-        copies = {key_of(kind, tile): tile.values.to("cpu", copy=True) for kind, tile in tiles}
+        shards = [(each.kind, each.shard) for each in held]
+        shards += [(RANDOM, shard) for shard in random_shards(trainer.global_rank)]
+        shards += [(SPARE, Shard.whole(name, tensor)) for name, tensor in start.spare.items() if trainer.is_global_zero]
+        copies = {key_of(kind, shard): shard.values.to("cpu", copy=True) for kind, shard in shards}
         details = {"published": start.published, "base": start.base, "data": start.data, "wandb": start.wandb_id}
         if best := self.earlier_best:
             details["earlier_best"] = os.path.relpath(best.path, Checkpoint.at(self.folder, step).path)

@@ -7,8 +7,8 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from recipes.backend.callbacks.average import MovingAverage
 from recipes.backend.callbacks.profiles import MemorySnapshot, NsysProfile, TorchProfile
-from recipes.backend.kernels.compiling import CompileCache
 from recipes.backend.patches.nemo import tensor_parallel_buffers
+from recipes.backend.transforms.compiling import CompileCache
 from recipes.spec.accelerators import is_emulated
 from recipes.spec.plan import Plan
 

@@ -14,8 +14,8 @@ from PIL.Image import Image
 from recipes.backend.callbacks.checkpointer import Checkpointer
 from recipes.backend.callbacks.start import Start
 from recipes.backend.forward_only import evaluating
-from recipes.backend.published.base import Request, published_model
-from recipes.backend.published.sample import save_frames
+from recipes.backend.hf.base import Request, published_model
+from recipes.backend.hf.sample import save_frames
 from recipes.backend.replies import reply
 from recipes.files.atomic import write_bytes
 from recipes.spec.data import Captioned

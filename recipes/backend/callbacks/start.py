@@ -8,24 +8,19 @@ from typing import Any
 import lightning.pytorch as pl
 from torch import Tensor
 
+from recipes.backend.hf.adapters import fill_from_adapter
+from recipes.backend.hf.base import published_model
+from recipes.backend.hf.importing import PublishedShards
 from recipes.backend.patches.lightning import continue_after
-from recipes.backend.published.adapters import fill_from_adapter
-from recipes.backend.published.base import published_model
-from recipes.backend.published.importing import PublishedTiles
-from recipes.backend.weights.files import StoredTiles
+from recipes.backend.weights.files import StoredShards
 from recipes.backend.weights.live import averages, held_state, start_adam_at
 from recipes.backend.weights.random_state import restore_random_states
-from recipes.backend.weights.tiles import SPARE, WEIGHT
+from recipes.backend.weights.shards import SPARE, WEIGHT
 from recipes.reading.fingerprint import fingerprint
-from recipes.spec.options import options_of
-from recipes.spec.parts import Communication, Hardware, Kernels, Memory, Parallelism, Sharding
 from recipes.spec.plan import Plan
 from recipes.stored.checkpoints import Checkpoint, best_of, checkpoints_of, last_checkpoint
 from recipes.stored.weights import WeightsError
 
-# These decide how the work is done and kept, and not what is trained. Another release may choose them otherwise.
-METHOD_PARTS = (Hardware, Parallelism, Sharding, Communication, Kernels, Memory)
-METHOD_OPTIONS = ("micro_batch_size", "encode_once", "save_minutes", "keep_last")
 VALIDATED_ON = ("data", "val_data", "val_fraction")
 
 
@@ -82,25 +77,28 @@ class Start(pl.Callback):
         return last_checkpoint(self.folder) if self.plan.saving.save else None
 
     def _import(self, trainer: pl.Trainer) -> None:
-        weights, tiles = PublishedTiles(self.plan), [held.tile for held in held_state(trainer) if held.kind == WEIGHT]
-        weights.fill(tiles)
+        weights, shards = (
+            PublishedShards(self.plan),
+            [held.shard for held in held_state(trainer) if held.kind == WEIGHT],
+        )
+        weights.fill(shards)
         if self.plan.saving.init_adapter:
-            fill_from_adapter(weights, tiles)
+            fill_from_adapter(weights, shards)
         self.published = weights.source.config
         self.base = weights.source.fingerprint() if self.plan.tuning.finetune == "lora" else None
         self.spare = weights.spare(only_buffers=bool(self.base))
 
     def _restore(self, trainer: pl.Trainer, checkpoint: Checkpoint) -> None:
-        stored, step = StoredTiles(checkpoint), checkpoint.step
+        stored, step = StoredShards(checkpoint), checkpoint.step
         start_adam_at(trainer, step)
         if self.plan.optimizer.ema:
             averages(trainer)  # which makes them
         state, self.base = list(held_state(trainer)), checkpoint.manifest.get("base")
         if self.base:
-            PublishedTiles(self.plan, self.base).fill([held.tile for held in state if not held.is_trained])
+            PublishedShards(self.plan, self.base).fill([held.shard for held in state if not held.is_trained])
         for held in state:
             if held.is_trained or not self.base:
-                stored.fill(held.kind, held.tile)
+                stored.fill(held.kind, held.shard)
         self.published = checkpoint.manifest["published"]
         self.spare = {name: stored.whole(SPARE, name) for name in stored.names(SPARE)}
         # Noise and order follow from the position. A generator's own state suits only the layout that it had.
@@ -119,6 +117,4 @@ def _layout(plan: Plan) -> object:
 
 def _trained_by(plan: Plan) -> object:
     """All of a plan that decides what it trains."""
-    method = {*METHOD_OPTIONS, *(option.name for part in METHOD_PARTS for option in options_of(part))}
-    settings = {name: value for name, value in plan.settings.items() if name not in method}
-    return plan.family, plan.architecture, settings
+    return plan.family, plan.architecture, plan.affecting("nothing", "course", "training", "model")

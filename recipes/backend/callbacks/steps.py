@@ -16,7 +16,7 @@ from megatron.core import parallel_state
 from recipes.backend.callbacks.writer import Metrics, MetricsWriter
 from recipes.backend.device import sent
 from recipes.backend.patches.lightning import log_into
-from recipes.spec.recording import past_warm_up
+from recipes.spec.features.recording import past_warm_up
 
 # Our names for what NeMo logs.
 LOGGED = {"loss": "reduced_train_loss", "grad_norm": "grad_norm", "lr": "lr"}

@@ -1,1 +1,1 @@
-"""Any causal language model of transformers, in the library's own class. `facts` needs neither NeMo nor Megatron."""
+"""Each architecture as transformers or diffusers has it: which tensor is which, and how to sample from it."""

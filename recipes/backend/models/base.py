@@ -12,17 +12,19 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from nemo.lightning import io
 from torch import Tensor, nn
 
-from recipes.backend import activations, tuning
 from recipes.backend.data.module import Sample, Samples
 from recipes.backend.data.prefetch import to_device
 from recipes.backend.device import own_device
-from recipes.backend.kernels.compiling import compile_blocks
 from recipes.backend.patches.nemo import MeanOverTokens
 from recipes.backend.seeds import seeded
 from recipes.backend.strategy import dtype_of, fp8_of, layout_of
 from recipes.backend.towers import Tower
-from recipes.backend.weights.places import places_of
-from recipes.backend.weights.shedding import Shedding
+from recipes.backend.transforms import lora
+from recipes.backend.transforms.compiling import compile_blocks
+from recipes.backend.transforms.offload import offload
+from recipes.backend.transforms.recompute import recompute
+from recipes.backend.weights.shard_metadata import metadata_of
+from recipes.backend.weights.sharded_init import ShardedInit
 from recipes.spec.plan import Plan
 from recipes.spec.seeds import seed_for
 
@@ -79,9 +81,9 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
 
     def takes_adapter(self, layer: str) -> bool:
         """Whether LoRA adapts the layer that has this name within its block."""
-        return tuning.is_target(self.plan.tuning, layer)
+        return lora.is_target(self.plan.tuning, layer)
 
-    def initialize(self, network: nn.Module, shedding: Shedding) -> None:
+    def initialize(self, network: nn.Module, sharded_init: ShardedInit) -> None:
         """Draw the weights again, if those from `network` depend on the layout."""
 
     def tune(self, network: nn.Module) -> None:
@@ -124,27 +126,27 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         plan, device = self.plan, own_device()
         # NeMo always seeds it with 1234.
         model_parallel_cuda_manual_seed(plan.training.seed, te_rng_tracker=plan.kernels.cuda_graphs)
-        shedding = Shedding(dtype_of(plan), shards=plan.sharding.fsdp, keeps=not self.is_loaded)
+        sharded_init = ShardedInit(dtype_of(plan), shards=plan.sharding.fsdp, keeps=not self.is_loaded)
         with seeded(seed_for(plan.training.seed, "weights"), device), nullcontext() if device.type == "cpu" else device:
-            with shedding.of_blocks(self.block_types):
+            with sharded_init.of_blocks(self.block_types):
                 network = self.network(vp_stage)
             roots = self.tower_roots(network).items()
             towers = [Tower(name, root, self.block_types) for name, root in roots if root is not None]
             for tower in towers:
-                tuning.prepare(tower, plan, self.takes_adapter)
-        self.initialize(network, shedding)
+                lora.prepare(tower, plan, self.takes_adapter)
+        self.initialize(network, sharded_init)
         self.tune(network)
         for tower in towers:
-            activations.recompute(tower, plan.memory)  # within the graph, which then skips what backward does not need
+            recompute(tower, plan.memory)  # within the graph, which then skips what backward does not need
             if self.is_compiled(tower.name):
                 compile_blocks(tower, dynamic=self.varies_in_size(tower.name))
-            activations.offload(tower, plan.memory)
+            offload(tower, plan.memory)
         network.config.block_types = list(self.block_types)
         # Such a block waits for all its weights at once. transformers' blocks may read one past its layer's hook.
         network.config.compiled_types = self.block_types if plan.kernels.compile or self.reads_any_weight else ()
         network.config.pool_all_blocks = plan.sharding.double_buffer_pool == "all"
         self.module, self.towers = network, towers
-        self.places = {parameter: place for tower in towers for parameter, place in places_of(tower)}
+        self.places = {parameter: place for tower in towers for parameter, place in metadata_of(tower)}
 
     def data_step(self, batches: Iterator[Any]) -> Sample:
         batch, *_ = next(batches)
@@ -162,5 +164,10 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         return MeanOverTokens()  # a new one for each microbatch, since it holds on to its batch
 
 
+def model_class(plan: Plan) -> type[RecipeModel]:
+    module, _, name = plan.architecture.backend.partition(":")
+    return getattr(import_module(module), name or "Model")
+
+
 def make_model(plan: Plan) -> RecipeModel:
-    return import_module(plan.architecture.backend).Model(plan)
+    return model_class(plan)(plan)

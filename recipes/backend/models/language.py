@@ -34,8 +34,8 @@ from recipes.backend.patches.nemo import finish_vision_config
 from recipes.backend.patches.torch import weight_behind
 from recipes.backend.seeds import generator_for
 from recipes.backend.strategy import dtype_of
-from recipes.backend.tokens import train_tokens
-from recipes.backend.weights.shedding import Shedding
+from recipes.backend.transforms.tokens import train_tokens
+from recipes.backend.weights.sharded_init import ShardedInit
 from recipes.datasets.held_out import validation_plan
 from recipes.datasets.mixture import mixed
 from recipes.datasets.selection import Selection
@@ -206,7 +206,7 @@ class LanguageModel(RecipeModel):
             "language": network.language_model,
         }
 
-    def initialize(self, network: nn.Module, shedding: Shedding) -> None:
+    def initialize(self, network: nn.Module, sharded_init: ShardedInit) -> None:
         """Draw each matrix whole, from a seed of its name, and keep this rank's part. Norms and biases are constant."""
         mend_transformer_engine_layers(network)
         for tower, root in self.tower_roots(network).items():
@@ -217,7 +217,7 @@ class LanguageModel(RecipeModel):
             for parameter, shards in by_parameter.items():
                 for shard in shards:
                     self._draw(tower, shard)
-                shedding.keep(parameter)
+                sharded_init.keep(parameter)
 
     def _is_drawn(self, tower: str, shard: ShardedTensor) -> bool:
         if len(shard.global_shape) - shard.prepend_axis_num < 2:

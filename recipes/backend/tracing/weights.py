@@ -12,11 +12,11 @@ from recipes.backend.callbacks import start
 from recipes.backend.data.encoded import EncodedSamples
 from recipes.backend.data.encoders import Pipeline
 from recipes.backend.data.tokenizers import byte_tokenizer
-from recipes.backend.dpo import Dpo
+from recipes.backend.hf.base import published_model
+from recipes.backend.hf.importing import PublishedShards
+from recipes.backend.objectives.dpo import Dpo
 from recipes.backend.patches import Changes, Patch
-from recipes.backend.published.base import published_model
-from recipes.backend.published.importing import PublishedTiles
-from recipes.backend.weights.tiles import Tile
+from recipes.backend.weights.shards import Shard
 from recipes.backend.weights.writer import CheckpointWriter
 from recipes.spec.plan import Plan
 from recipes.stored.hub import CONFIG, NotCachedError, Repository, json_object
@@ -40,7 +40,7 @@ PUBLISHED_SIZES: dict[str, dict[str, Any]] = {
 def without_weights() -> Changes:
     """A save goes as far as its copy on the host."""
     yield Repository, "_may_ask", False
-    yield start, "PublishedTiles", _Unread
+    yield start, "PublishedShards", _Unread
     yield Pipeline, "published", _empty_encoder
     yield Pipeline, "tokenizer", lambda *args: byte_tokenizer(closed=True)  # captions are padded to one length anyway
     yield CheckpointWriter, "start", lambda *args, **details: None
@@ -60,11 +60,11 @@ class _Unread:
         with suppress(NotCachedError):
             config = source.config
             if not source.is_single_file:  # which would be converted whole
-                PublishedTiles(plan, fingerprint)
+                PublishedShards(plan, fingerprint)
         self.model = published_model(plan, config)
         self.source = SimpleNamespace(config=config, fingerprint=lambda: "unread")
 
-    def fill(self, tiles: Iterable[Tile]) -> None:
+    def fill(self, shards: Iterable[Shard]) -> None:
         pass
 
     def spare(self, only_buffers: bool) -> dict[str, torch.Tensor]:

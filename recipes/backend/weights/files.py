@@ -1,4 +1,4 @@
-"""Tiles in safetensors files. A tile's key is `KIND/NAME@SHAPE@ROW,COLUMN`."""
+"""Shards in safetensors files. A shard's key is `KIND/NAME@SHAPE@ROW,COLUMN`."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from xxhash import xxh3_64
 
-from recipes.backend.weights.tiles import Tile
+from recipes.backend.weights.shards import Shard
 from recipes.files.atomic import drafted
 from recipes.stored.checkpoints import Checkpoint
 from recipes.stored.weights import WeightsError
@@ -38,54 +38,54 @@ def _checksum(tensor: Tensor) -> str:
     return xxh3_64(tensor.flatten().view(torch.uint8).numpy()).hexdigest()  # this form lets other threads run
 
 
-def key_of(kind: str, tile: Tile) -> str:
-    return f"{kind}/{tile.name}@{','.join(map(str, tile.shape))}@{tile.row},{tile.column}"
+def key_of(kind: str, shard: Shard) -> str:
+    return f"{kind}/{shard.name}@{','.join(map(str, shard.shape))}@{shard.row},{shard.column}"
 
 
-class StoredTiles:
-    """Reads any tile of a checkpoint from the tiles that it was saved in. The files are mapped, not loaded."""
+class StoredShards:
+    """Reads any shard of a checkpoint from the shards that it was saved in. The files are mapped, not loaded."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.holders: dict[str, list[int]] = checkpoint.holders
-        self._unverified: dict[int, tuple[Path, str]] = {}  # by the id of a stored tile, its file and its checksum
-        self._tiles_of_rank = cache(self._open)
+        self._unverified: dict[int, tuple[Path, str]] = {}  # by the id of a stored shard, its file and its checksum
+        self._shards_of_rank = cache(self._open)
         self._thread = ThreadPoolExecutor(1)
 
     def names(self, kind: str) -> list[str]:
         return [key.partition("/")[2] for key in self.holders if key.startswith(f"{kind}/")]
 
-    def fill(self, kind: str, tile: Tile) -> None:
+    def fill(self, kind: str, shard: Shard) -> None:
         filled = 0
-        for stored in self._tiles(kind, tile.name):
-            if stored.shape != tile.shape:
-                raise WeightsError(f"{self.checkpoint.path} has {tile.name} as {stored.shape}, not {tile.shape}")
-            if shared := tile.overlap(stored.row, stored.column, *stored.values.shape):
+        for stored in self._shards(kind, shard.name):
+            if stored.shape != shard.shape:
+                raise WeightsError(f"{self.checkpoint.path} has {shard.name} as {stored.shape}, not {shard.shape}")
+            if shared := shard.overlap(stored.row, stored.column, *stored.values.shape):
                 verified = self._thread.submit(self._verify, stored)  # beside the copy, which takes longer
-                filled += tile.window(*shared).copy_(stored.window(*shared)).numel()
+                filled += shard.window(*shared).copy_(stored.window(*shared)).numel()
                 verified.result()
-        if filled != tile.values.numel():
-            raise WeightsError(f"{self.checkpoint.path} does not hold each value of {kind}/{tile.name} once")
+        if filled != shard.values.numel():
+            raise WeightsError(f"{self.checkpoint.path} does not hold each value of {kind}/{shard.name} once")
 
     def whole(self, kind: str, name: str) -> Tensor:
-        first = self._tiles(kind, name)[0]
+        first = self._shards(kind, name)[0]
         tensor = torch.empty(first.shape, dtype=first.values.dtype)
-        self.fill(kind, Tile.whole(name, tensor))
+        self.fill(kind, Shard.whole(name, tensor))
         return tensor
 
-    def _verify(self, tile: Tile) -> None:
-        """Each tile is verified when it is first read. The earliest checkpoints have no checksums."""
-        file, checksum = self._unverified.pop(id(tile), (None, None))
-        if file and _checksum(tile.values) != checksum:
-            raise _damaged(file, f"{tile.name} is not what was saved")
+    def _verify(self, shard: Shard) -> None:
+        """Each shard is verified when it is first read. The earliest checkpoints have no checksums."""
+        file, checksum = self._unverified.pop(id(shard), (None, None))
+        if file and _checksum(shard.values) != checksum:
+            raise _damaged(file, f"{shard.name} is not what was saved")
 
-    def _tiles(self, kind: str, name: str) -> list[Tile]:
+    def _shards(self, kind: str, name: str) -> list[Shard]:
         if (key := f"{kind}/{name}") not in self.holders:
             raise WeightsError(f"{self.checkpoint.path} lacks {key}")
-        return [tile for rank in self.holders[key] for tile in self._tiles_of_rank(rank)[key]]
+        return [shard for rank in self.holders[key] for shard in self._shards_of_rank(rank)[key]]
 
-    def _open(self, rank: int) -> dict[str, list[Tile]]:
-        path, tiles = self.checkpoint.file(rank), dict[str, list[Tile]]()
+    def _open(self, rank: int) -> dict[str, list[Shard]]:
+        path, shards = self.checkpoint.file(rank), dict[str, list[Shard]]()
         try:
             file = safe_open(path, "pt")
         except SafetensorError as error:
@@ -94,10 +94,10 @@ class StoredTiles:
         for key in file.offset_keys():
             name, *numbers = key.split("@")
             shape, (row, column) = (tuple(int(each) for each in text.split(",") if each) for text in numbers)
-            tiles.setdefault(name, []).append(tile := Tile(name, shape, row, column, file.get_tensor(key)))
+            shards.setdefault(name, []).append(shard := Shard(name, shape, row, column, file.get_tensor(key)))
             if key in checksums:
-                self._unverified[id(tile)] = path, checksums[key]
-        return tiles
+                self._unverified[id(shard)] = path, checksums[key]
+        return shards
 
 
 def _damaged(file: Path, what: str) -> WeightsError:

@@ -12,12 +12,12 @@ from megatron.core.utils import to_local_if_dtensor
 from torch import Tensor, nn
 
 from recipes.backend.patches.megatron import start_of_share
-from recipes.backend.weights.tiles import AVERAGE, MOMENTS, WEIGHT, Tile
+from recipes.backend.weights.shards import AVERAGE, MOMENTS, WEIGHT, Shard
 
 
 class Held(NamedTuple):
     kind: str  # WEIGHT, AVERAGE, or one of MOMENTS
-    tile: Tile  # a view of the live tensor
+    shard: Shard  # a view of the live tensor
     saved: bool  # by this rank; or else another rank has it too, or it is the rounded copy of an fp32 weight
     is_trained: bool
 
@@ -46,8 +46,8 @@ def held_state(trainer: pl.Trainer) -> Iterator[Held]:
         place = places[share.parameter]
         saved = is_master and not place.is_duplicate and (share.is_unique or not place.is_replica)
         return (
-            Held(kind, tile, saved, share.parameter.requires_grad)
-            for tile in place.tiles(flat(share.values), share.start)
+            Held(kind, shard, saved, share.parameter.requires_grad)
+            for shard in place.shards(flat(share.values), share.start)
         )
 
     for share in (share for chunk in chunks for share in _model_shares(chunk.module)):

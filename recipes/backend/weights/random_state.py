@@ -3,15 +3,15 @@
 import torch
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
-from recipes.backend.weights.files import StoredTiles
-from recipes.backend.weights.tiles import RANDOM, Tile
+from recipes.backend.weights.files import StoredShards
+from recipes.backend.weights.shards import RANDOM, Shard
 
 
-def random_tiles(rank: int) -> list[Tile]:
-    return [Tile.whole(f"{rank}.{name}", state) for name, state in _states().items()]
+def random_shards(rank: int) -> list[Shard]:
+    return [Shard.whole(f"{rank}.{name}", state) for name, state in _states().items()]
 
 
-def restore_random_states(stored: StoredTiles, rank: int) -> None:
+def restore_random_states(stored: StoredShards, rank: int) -> None:
     states = {name: stored.whole(RANDOM, f"{rank}.{name}") for name in _states()}
     (torch.cuda.set_rng_state if torch.cuda.is_available() else torch.set_rng_state)(states.pop("device"))
     tracker = get_cuda_rng_tracker()

@@ -26,7 +26,8 @@ from recipes.files.paths import cache_home
 from recipes.spec.faults import refusal
 
 IN_A_RUN, STAMPS = "index", "stamps.json"
-CODE = ("datasets", "files", "models", "reading")  # the packages whose code decides what an index holds
+# The code that decides what an index holds.
+CODE = ("datasets/**/*.py", "files/*.py", "models/*.py", "models/*/__init__.py", "reading/*.py")
 UNUSED_DAYS = 30
 # A larger index is verified as it is read.
 VERIFIED_BY_A_CHECK, VERIFIED_BY_A_RANK = 2**32, 2**20
@@ -236,7 +237,7 @@ def _temporary(instead_of: Path) -> tempfile.TemporaryDirectory:
 @cache
 def _code() -> str:
     root = Path(__file__).parents[2]
-    sources = (path.read_bytes() for package in CODE for path in sorted((root / package).rglob("*.py")))
+    sources = (path.read_bytes() for pattern in CODE for path in sorted(root.glob(pattern)))
     return hashlib.blake2b(b"".join(sources)).hexdigest()
 
 

@@ -1,0 +1,118 @@
+"""What diffusers' models share."""
+
+import re
+from inspect import signature
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from diffusers import DiffusionPipeline, SchedulerMixin
+from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from recipes.backend.data.encoders import Pipeline
+from recipes.backend.hf.base import PublishedModel, Request
+from recipes.backend.hf.links import Link, Links
+from recipes.backend.patches.diffusers import decode_in_fp32
+from recipes.backend.weights.files import write_tensors
+from recipes.models.denoiser import DenoiserPlan
+from recipes.stored.hub import Repository
+from recipes.stored.published import DENOISER
+from recipes.stored.weights import WeightsError
+
+
+class PublishedDenoiser(PublishedModel):
+    """A diffusers model. Its default links suit a model that training runs in diffusers' own class."""
+
+    plan: DenoiserPlan
+    network: ClassVar[Any]
+
+    def pipeline(self, network: nn.Module, encoders: Any) -> DiffusionPipeline:
+        """diffusers' pipeline for `network`, with the encoders that training used."""
+        raise NotImplementedError
+
+    def sampling(self) -> dict[str, Any]:
+        """The pipeline's arguments, beside the prompt and the size."""
+        raise NotImplementedError
+
+    def make(self) -> nn.Module:
+        return self.network.from_config(dict(self.given_config or self.published.config))
+
+    def links(self) -> Links:
+        return (Link(name, f"denoiser.model.{name}") for name in self.shapes)
+
+    def full_config(self) -> dict[str, Any]:
+        return dict(self.skeleton.config)
+
+    def from_single_file(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """By the function that diffusers' `from_single_file` calls, which would itself copy the whole model."""
+        if tensors.keys() == self.shapes.keys():
+            return tensors
+        convert = SINGLE_FILE_LOADABLE_CLASSES[self.network.__name__]["checkpoint_mapping_fn"]
+        named = {DENOISER + name.removeprefix(DENOISER): tensor for name, tensor in tensors.items()}
+        try:
+            return convert(checkpoint=named, config=self.full_config())
+        except (LookupError, RuntimeError) as error:
+            raise WeightsError(f"diffusers cannot read {self.plan.saving.init_from} as this model: {error!r}") from None
+
+    def kohya_name(self, layer: str) -> str:
+        """The name of a layer in the code of the model's makers."""
+        raise NotImplementedError
+
+    def kohya_layers(self) -> dict[str, list[str]]:
+        layers = (name.removesuffix(".weight") for name in self.shapes if name.endswith(".weight"))
+        stacked: dict[str, list[str]] = {}
+        for layer in filter(self.plan.architecture.parts_of, layers):
+            stacked.setdefault(f"lora_unet_{self.kohya_name(layer).replace('.', '_')}", []).append(layer)
+        return {name: sorted(each, key=_place_in_stack) for name, each in stacked.items()}
+
+    def save_config(self, folder: Path, dtype: torch.dtype) -> list[str]:
+        self.skeleton.save_config(folder)
+        return []
+
+    def save_adapters(self, folder: Path, adapters: dict[str, Tensor], trained: dict[str, Tensor]) -> None:
+        part = self.published.subfolder
+        write_tensors(folder / "pytorch_lora_weights.safetensors", {f"{part}.{k}": v for k, v in adapters.items()})
+
+    def scheduler(self, default: SchedulerMixin) -> SchedulerMixin:
+        """The scheduler of the pipeline that the encoders come from, or `default` if that has none."""
+        source = self.plan.data.encoders
+        config = Repository(source).file("scheduler", default.config_name) if source else None
+        return default.from_pretrained(config.parent) if config else default
+
+    def sample(self, export: Path, request: Request) -> list[Image]:
+        return self._generate(self.network.from_pretrained(export, torch_dtype=self.dtype).cuda(), request)
+
+    def sample_live(self, model: nn.Module, request: Request) -> list[Image]:
+        """Sample from the model that is training. The pipeline gets a network without weights, which calls that one."""
+        parameters = signature(self.network.forward)
+
+        def forward(*args: Any, return_dict: bool, **kwargs: Any) -> tuple[Tensor]:
+            _, *inputs = parameters.bind(None, *args, **kwargs).arguments.items()
+            return (self.predict(model, **dict(inputs)).to(self.dtype),)
+
+        self.skeleton.forward = forward
+        return self._generate(self.skeleton.to(self.dtype), request)
+
+    def predict(self, model: nn.Module, **inputs: Any) -> Tensor:
+        """What our model predicts, from the arguments that diffusers' takes."""
+        return model(**inputs)
+
+    def _generate(self, network: nn.Module, request: Request) -> list[Image]:
+        data = self.plan.data
+        pipeline = self.pipeline(network, Pipeline(data.encoders, self.dtype))
+        pipeline.set_progress_bar_config(disable=True)
+        arguments = self.sampling() | ({"num_inference_steps": request.steps} if request.steps else {})
+        generator = torch.Generator().manual_seed(request.seed)
+        decode_in_fp32(pipeline)
+        size = {"height": data.height, "width": data.width}
+        ((made,),) = pipeline(
+            request.prompt, **size, **arguments, generator=generator, output_type="pil", return_dict=False
+        )
+        return made if isinstance(made, list) else [made]
+
+
+def _place_in_stack(layer: str) -> int:
+    """Queries come first, then keys, values and any other layer."""
+    return "qkv".index(letter[1]) if (letter := re.search(r"_([qkv])(_proj)?$", layer)) else 3

@@ -1,0 +1,154 @@
+"""From a checkpoint to a folder that transformers or diffusers loads. One process does it, a shard at a time."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from recipes.backend.hf.adapters import Factors, in_kohyas_keys, of_one_rank, summed, token_rows_of
+from recipes.backend.hf.base import published_model
+from recipes.backend.hf.importing import PublishedShards
+from recipes.backend.hf.links import Link
+from recipes.backend.weights.files import StoredShards, write_tensors
+from recipes.backend.weights.shards import AVERAGE, MOMENTS, SPARE, WEIGHT
+from recipes.files.atomic import drafted, write_json
+from recipes.stored.adapters import TOKENS
+from recipes.stored.checkpoints import Checkpoint
+from recipes.stored.exports import Form
+from recipes.stored.weights import WeightsError
+
+SHARD_BYTES = 5 * 10**9
+ADAPTER = "adapter"
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def export(checkpoint: Checkpoint, folder: Path, form: Form) -> list[str]:
+    """Write the checkpoint's model to a folder, which appears once it is whole. Returns what had to be left out."""
+    try:
+        with drafted(folder) as draft:
+            draft.mkdir(parents=True)
+            return Exporter(checkpoint, form).write(draft)
+    except OSError as error:
+        raise WeightsError(f"cannot write {folder}: {error.strerror}") from None
+
+
+class Exporter:
+    def __init__(self, checkpoint: Checkpoint, form: Form) -> None:
+        self.stored, self.plan, self.form = StoredShards(checkpoint), checkpoint.plan, form
+        self.model = published_model(self.plan, checkpoint.manifest["published"])
+        self.dtype = DTYPES[form.dtype] if form.dtype else self.model.dtype
+        self.names = set(self.stored.names(WEIGHT))
+        self.spare = {self.model.stored_name(name): name for name in self.stored.names(SPARE)}
+        self.links: dict[str, list[Link]] = defaultdict(list)
+        for link in self.model.linked:
+            self.links[link.theirs].append(link)
+        used = {link.ours for link in self.model.linked}
+        if unused := [name for name in self.names if name not in used and ".lora_" not in name]:
+            raise WeightsError(f"the published model has no place for {unused[0]}")
+        base = checkpoint.manifest.get("base")
+        self.base = (
+            PublishedShards(self.plan, base) if base and (self.plan.tuning.token_ids or not form.adapter_only) else None
+        )
+        self.averaged = set(self.stored.names(AVERAGE) if form.ema else ())
+        self._held = lru_cache(maxsize=1)(self._weight)  # the parts of a joined layer come one after another
+
+    def write(self, folder: Path) -> list[str]:
+        if self.form.adapter_only:
+            self._write_adapter(folder)
+            return []
+        stem = self.model.published.stem
+        shards, files = list(self._shards()), dict[str, str]()
+        for number, names in enumerate(shards, start=1):
+            file = f"{stem}-{number:05}-of-{len(shards):05}" if len(shards) > 1 else stem
+            tensors = self.model.as_stored({name: self._tensor(name) for name in names})
+            write_tensors(folder / f"{file}.safetensors", tensors)
+            files |= dict.fromkeys(tensors, f"{file}.safetensors")
+            del tensors
+        if len(shards) > 1:
+            total = sum(map(self._bytes, self.model.shapes))
+            write_json(
+                folder / f"{stem}.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files}
+            )
+        if self.plan.tuning.finetune == "lora":
+            (folder / ADAPTER).mkdir()
+            self._write_adapter(folder / ADAPTER)
+        return self.model.save_config(folder, self.dtype)
+
+    def _write_adapter(self, folder: Path) -> None:
+        layers, adapters = self._adapters(), dict[str, Tensor]()
+        if self.form.kohya:
+            return write_tensors(folder / "kohya.safetensors", in_kohyas_keys(self.model, layers, self.dtype))
+        for layer, (down, up) in of_one_rank(layers).items():
+            adapters |= {f"{layer}.lora_A.weight": down.to(self.dtype), f"{layer}.lora_B.weight": up.to(self.dtype)}
+        trained = set(self.stored.names(MOMENTS[0]))
+        whole = {link.theirs: self._tensor(link.theirs) for link in self.model.linked if link.ours in trained}
+        for link in self.model.linked:
+            if token_rows_of(link) in self.names:  # peft keeps the rows themselves, and not what was added
+                whole[link.theirs.removesuffix("weight") + TOKENS] = self._tensor(link.theirs)[
+                    self.plan.tuning.token_ids
+                ]
+        self.model.save_adapters(folder, adapters, whole)
+
+    def _bytes(self, name: str) -> int:
+        return torch.Size(self.model.shapes[name]).numel() * self.dtype.itemsize
+
+    def _shards(self) -> Iterator[list[str]]:
+        names, size = list[str](), 0
+        # The tensors of a layer stay together, since the library may store them as one.
+        for _, layer in groupby(self.model.shapes, key=lambda name: name.rsplit(".", 2)[0]):
+            more = sum(map(self._bytes, own := list(layer)))
+            if names and size + more > SHARD_BYTES:
+                yield names
+                names, size = [], 0
+            names, size = names + own, size + more
+        yield names
+
+    def _tensor(self, name: str) -> Tensor:
+        if spare := self.spare.get(self.model.stored_name(name)):
+            stored = self.stored.whole(SPARE, spare)
+            return stored if name in self.model.buffers else stored.to(self.dtype)
+        # One without links takes no part in the output. It stays zero unless the run started from published weights.
+        tensor = torch.zeros(self.model.shapes[name])
+        if self.base and not self.base.is_seeded(name):
+            tensor.copy_(self.base.tensor(name))
+        for link in self.links.get(name, ()):
+            if link.ours in self.names or not self.base:
+                link.view(tensor).copy_(link.part(self._held(link.ours)))
+            if factors := self._factors(link):
+                link.view(tensor).add_(factors.up @ factors.down)
+            if (rows := token_rows_of(link)) in self.names:
+                tensor[self.plan.tuning.token_ids] += self._weight(rows)
+        return tensor.to(self.dtype)
+
+    def _factors(self, link: Link) -> Factors | None:
+        """The two LoRA matrices of a link, with the scale multiplied into the second. None if it has no adapter."""
+        layer, _, kind = link.ours.rpartition(".")
+        if kind != "weight" or f"{layer}.lora_a.weight" not in self.names:
+            return None
+        down, up = (self._weight(f"{layer}.lora_{letter}.weight").float() for letter in "ab")
+        tuning, first = self.plan.tuning, self.model.first_row(link)
+        return Factors(down[first : first + tuning.lora_rank], link.part(up) * (tuning.lora_alpha / tuning.lora_rank))
+
+    def _weight(self, name: str) -> Tensor:
+        return self.stored.whole(AVERAGE if name in self.averaged else WEIGHT, name)
+
+    def _adapters(self) -> dict[str, Factors]:
+        """The adapters of the library's layers.
+
+        One that joins two of ours has the sum of their ranks.
+        """
+        layers = {}
+        for name, links in self.links.items():
+            parts = []
+            for link in links:
+                if factors := self._factors(link):
+                    down = torch.zeros(len(factors.down), self.model.shapes[name][1])
+                    link.view(down).copy_(factors.down)
+                    parts.append(Factors(down, factors.up))
+            if parts:
+                layers[name.removesuffix(".weight")] = summed(parts)
+        return layers

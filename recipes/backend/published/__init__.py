@@ -1,1 +1,0 @@
-"""Each architecture as transformers or diffusers has it: which tensor is which, and how to sample from it."""

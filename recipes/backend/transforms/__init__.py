@@ -1,0 +1,1 @@
+"""Transforms: each changes the blocks of a tower, in any model. `RecipeModel.configure_model` applies them."""

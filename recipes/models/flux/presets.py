@@ -1,0 +1,46 @@
+"""FLUX.1's presets, and its own rule."""
+
+from recipes.models.flux import Flux
+from recipes.spec.data import Captioned
+from recipes.spec.family import Preset, twin_preset
+from recipes.spec.faults import Findings
+from recipes.spec.fixes import drop
+from recipes.spec.plan import Plan
+from recipes.spec.rules import rule_for
+
+
+@rule_for(Flux)
+def guidance(plan: Plan[Flux, Captioned]) -> Findings:
+    """Only a FLUX with a guidance embedding is told a guidance."""
+    if plan.was_given("guidance") and not plan.architecture.guidance:
+        yield f"--guidance has no effect on {plan.model}, which has no guidance embedding", drop("guidance")
+
+
+PRESETS = (
+    Preset(
+        "flux-dev",
+        "FLUX.1 dev, with its guidance embedding",
+        Flux(),
+        {"global_batch_size": 64, "text_length": 512, "encoders": "black-forest-labs/FLUX.1-dev"},
+        twin="tiny",
+        published="black-forest-labs/FLUX.1-dev",
+        scheduler={"use_dynamic_shifting": True},
+    ),
+    Preset(
+        "flux-schnell",
+        "FLUX.1 schnell",
+        Flux(guidance=False),
+        {"global_batch_size": 64, "text_length": 256, "encoders": "black-forest-labs/FLUX.1-schnell"},
+        twin="tiny",
+        published="black-forest-labs/FLUX.1-schnell",
+        scheduler={"shift": 1.0},
+    ),
+    twin_preset(
+        "tiny",
+        "two joint and four single blocks",
+        Flux(joint_blocks=2, single_blocks=4, heads=2, t5_size=64, clip_size=32),
+        height=64,
+        width=64,
+        text_length=32,
+    ),
+)

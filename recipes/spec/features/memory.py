@@ -1,0 +1,97 @@
+"""Ways to save memory that leave the losses as they are."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from recipes.spec.faults import Findings
+from recipes.spec.fixes import drop, use
+from recipes.spec.options import flag, option
+from recipes.spec.rules import rule
+
+if TYPE_CHECKING:
+    from recipes.spec.plan import Plan
+    from recipes.spec.settings import Settings
+
+
+@dataclass(frozen=True)
+class Memory:
+    affects = "method"
+
+    recompute: str = option(
+        "none", "recompute whole blocks, or selected modules, in every tower", choices=("none", "full", "selective")
+    )
+    recompute_layers: int | None = option(
+        None,
+        "recompute only the first N blocks of each tower and pipeline stage; turns recompute on",
+        aliases=("-rl", "--recompute_layers"),
+        least=0,
+    )
+    recompute_modules: tuple[str, ...] = option(
+        (),
+        "what selective recompute covers, both when unset; turns it on",
+        choices=("core_attn", "mlp"),
+        aliases=("-rm", "--recompute_modules"),
+    )
+    offload_layers: int = option(
+        0,
+        "keep the activations of each tower's first N blocks in host memory",
+        least=0,
+        aliases=("-ol", "--activation_offload_layers"),
+    )
+    memory_check: bool = option(True, "choose unset options to fit the GPU, and refuse a plan whose peak exceeds it")
+
+
+def imply_recompute(settings: "Settings") -> None:
+    if settings["recompute_modules"]:
+        settings.imply("recompute", "selective", "--recompute-modules")
+    elif "recompute_layers" in settings.given:
+        settings.imply("recompute", "full" if settings["recompute_layers"] else "none", "--recompute-layers")
+    elif settings["offload_layers"]:
+        settings.imply("recompute", "none", "--offload-layers")
+    elif settings["precision"] == "fp8":
+        settings.imply("recompute", "none", "FP8")
+    if settings["recompute"] == "selective":
+        settings.imply("recompute_modules", ("core_attn", "mlp"), "--recompute selective")
+
+
+@rule
+def recompute(plan: "Plan") -> Findings:
+    """A layer count needs recompute on, and a list of modules needs it selective."""
+    memory = plan.memory
+    if memory.recompute_layers and memory.recompute == "none":
+        yield "--recompute-layers has no effect with --recompute none", use(recompute="full"), "recompute"
+    if memory.recompute_modules and memory.recompute != "selective":
+        yield f"--recompute-modules has no effect with --recompute {memory.recompute}", use(recompute="selective")
+    if memory.recompute_layers == 0 and memory.recompute != "none":
+        yield f"--recompute {memory.recompute} has no effect on 0 layers", drop("recompute_layers")
+    if not memory.recompute_modules and memory.recompute == "selective":
+        yield "--recompute selective has no modules to recompute", use(recompute_modules=("core_attn", "mlp"))
+
+
+@rule
+def layer_count(plan: "Plan") -> Findings:
+    """At least one tower has as many blocks on a pipeline stage as are to be recomputed or offloaded."""
+    blocks: dict[str, float] = defaultdict(float)
+    for group in plan.architecture.groups:
+        blocks[group.tower] += group.blocks / (
+            plan.parallelism.pp * plan.parallelism.vp if group.stage == "spread" else 1
+        )
+    most = max(round(max(blocks.values())), 1)
+    for name in ("recompute_layers", "offload_layers"):
+        if (asked := getattr(plan.memory, name) or 0) > most:
+            yield (
+                f"{flag(name)} {asked} exceeds the {most} blocks of the deepest tower",
+                use(**{name: most}),
+                "pp",
+                "vp",
+            )
+
+
+@rule
+def offload(plan: "Plan") -> Findings:
+    """Activation offload excludes recompute and pipeline parallelism, as it does in Megatron."""
+    if plan.memory.offload_layers and plan.memory.recompute != "none":
+        yield f"--offload-layers cannot run with --recompute {plan.memory.recompute}", use(offload_layers=0)
+    if plan.memory.offload_layers and plan.parallelism.pp > 1:
+        yield f"--offload-layers cannot run with --pp {plan.parallelism.pp}", use(offload_layers=0), "pp"
