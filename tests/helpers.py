@@ -21,8 +21,11 @@ OVERLAY = ROOT / "tests" / "fixtures" / "overlay"  # the record of one with toda
 H100_BYTES = 81_559 * 2**20  # as nvidia-smi reports it
 FAMILIES = [find_family(name) for name in family_names()]
 PRESETS = [(family.name, preset.name) for family in FAMILIES for preset in family.presets]
-TWINS = [(family.name, preset.name) for family in FAMILIES for preset in family.presets if preset.is_twin]
-FULL_PRESETS = [preset for preset in PRESETS if preset not in TWINS]
+ALL_TWINS = [(family.name, preset.name) for family in FAMILIES for preset in family.presets if preset.is_twin]
+# These two differ from another in one respect each, so only the tests of weights and of golden losses take them.
+VARIANTS = [("llm", "tiny-tied"), ("llm", "tiny-qwen3")]
+TWINS = [twin for twin in ALL_TWINS if twin not in VARIANTS]
+FULL_PRESETS = [preset for preset in PRESETS if preset not in ALL_TWINS]
 
 
 def recipe_of(family, model="tiny", **options):

@@ -73,6 +73,12 @@ class Stack:
     def normalize(self, work: Work, tokens: float) -> None:
         (work.keep if self.layer_norm else work.rms_norm)(tokens * self.hidden)
 
+    def normalize_heads(self, work: Work, tokens: float) -> None:
+        """Count the norms of queries and keys. Fused, they keep their inputs."""
+        inputs = tokens * (self.queries + self.kv_groups * self.head_size) / work.layout.tp
+        # Uncompiled, the keys are a view that holds all three projections.
+        work.keep(inputs * (2 if work.fused and not work.compiled else 1), fp32=not work.fused)
+
     def attend(self, work: Work, tokens: float, keys: float, decoder: bool = False, rotary: bool = True) -> None:
         """Count a block's attention. A decoder's is causal, and its `tokens` are one context parallel rank's."""
         tp, h, part = work.layout.tp, self.hidden, self.queries / work.layout.tp

@@ -8,6 +8,7 @@ from typing import Any
 from recipes.files.memo import remembered
 from recipes.resolving.dimensions import changes
 from recipes.spec.family import Family, Preset
+from recipes.spec.features.parallelism import REPLICA_AXES
 from recipes.stored.configs import completed, differences, kind_of
 from recipes.stored.published import source_for
 from recipes.stored.weights import WeightsError
@@ -25,8 +26,13 @@ def preset_for(family: Family, given: Mapping[str, Any]) -> tuple[Preset, dict[s
     if known := [preset for preset in family.presets if preset.published == name and not given.get("init_vision")]:
         return known[0], {}
 
+    is_split = any(given.get(axis, 1) > 1 for axis in (*REPLICA_AXES, "ep"))
+    needs_megatron = is_split or given.get("precision") == "fp8" or given.get("kernels") == "te"
+    presets = [each for each in family.presets if needs_megatron or not each.architecture.prefers_own_class]
+
     def read() -> tuple[str, tuple[str, ...]] | None:
-        nearest = min(_candidates(family, name, given.get("init_vision")), key=lambda each: each[0], default=None)
+        found = (each for each in _candidates(family, name, given.get("init_vision")) if each[1] in presets)
+        nearest = min(found, key=lambda each: each[0], default=None)
         if nearest:
             return nearest[1].name, nearest[2]
         with contextlib.suppress(WeightsError):
@@ -35,7 +41,7 @@ def preset_for(family: Family, given: Mapping[str, Any]) -> tuple[Preset, dict[s
                     return preset.name, ()
         return None
 
-    found = remembered(("preset", family.name, name, given.get("init_vision")), read)
+    found = remembered(("preset", family.name, name, given.get("init_vision"), needs_megatron), read)
     return found and (family.preset(found[0]), {"arch": found[1]} if found[1] else {})
 
 

@@ -112,6 +112,8 @@ class Architecture(ABC):
     # The fields that --num-layers and --hidden-size stand for, where it has such.
     size_fields: ClassVar[Mapping[str, str]] = {}
     is_resizable: ClassVar[bool] = True
+    # Whether such a model from --init-from trains in its library's class, unless the options need Megatron's layers.
+    prefers_own_class: ClassVar[bool] = False
 
     @abstractmethod
     def weights(self) -> tuple[Weights, ...]:

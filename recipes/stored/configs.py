@@ -36,6 +36,8 @@ def in_known_form(config: Config) -> dict[str, Any]:
         scaling = dict(known.pop("rope_parameters"))
         known |= {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
         known["rope_scaling"] = None if scaling in ({}, {"rope_type": "default"}, {"rope_type": "axial"}) else scaling
+    if kind_of(known) == "qwen3_moe" and "num_local_experts" in known:
+        known["num_experts"] = known.pop("num_local_experts")
     if isinstance(known.get("text_config"), dict) and TIED in known:
         known["text_config"] = {TIED: known[TIED]} | known["text_config"]
     return known

@@ -13,6 +13,7 @@ SCALED = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 SCALED["original_max_position_embeddings"] = 32
 LLAMA4 = TEXT | {"intermediate_size": 96, "intermediate_size_mlp": 192, "num_local_experts": 4, "head_dim": 16}
 LLAMA4 |= {"interleave_moe_layer_step": 2, "rope_scaling": SCALED}
+QWEN3 = TEXT | {"head_dim": 16, "rope_theta": 1_000_000}
 VISION = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 2}
 PLACEHOLDER = 319
 
@@ -23,6 +24,11 @@ def _make(family, model):
 
     if model == "tiny-tied":
         return hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA, tie_word_embeddings=True))
+    if model == "tiny-qwen3":
+        return hf.Qwen3ForCausalLM(hf.Qwen3Config(**QWEN3, intermediate_size=192))
+    if model == "tiny-qwen3-moe":
+        experts = {"moe_intermediate_size": 96, "num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True}
+        return hf.Qwen3MoeForCausalLM(hf.Qwen3MoeConfig(**QWEN3, **experts))
     if family == "llm":
         return hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA, rope_scaling=SCALED))
     if family == "neva":

@@ -31,7 +31,10 @@ def tables():
     }
     denoisers = (diffusers.FluxTransformer2DModel, diffusers.UNet2DConditionModel, diffusers.WanTransformer3DModel)
     found = {"common": sorted({*hf.PretrainedConfig().to_dict(), *COMMON, "tie_word_embeddings"})}
-    found |= {cls.model_type: defaults_of(cls) for cls in (hf.LlamaConfig, hf.Llama4TextConfig)}
+    found |= {
+        cls.model_type: defaults_of(cls)
+        for cls in (hf.LlamaConfig, hf.Llama4TextConfig, hf.Qwen3Config, hf.Qwen3MoeConfig)
+    }
     found |= {cls.model_type: defaults_of(cls, text_config=a, vision_config=b) for cls, (a, b) in composite.items()}
     found |= {cls.__name__: defaults_of(cls) for cls in denoisers}
     return "{\n" + ",\n".join(f"{json.dumps(name)}: {json.dumps(table)}" for name, table in found.items()) + "\n}\n"

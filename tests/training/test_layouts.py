@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import TWINS, recipe_of
+from tests.helpers import ALL_TWINS, TWINS, recipe_of
 from tests.ranks import Run, on_ranks, trained
 
 LANGUAGE = [("llm", "tiny"), ("neva", "tiny"), ("llama4", "tiny"), ("vlm", "tiny")]
@@ -10,7 +10,9 @@ FLUX, WAN, DIT = ("flux", "tiny"), ("diffusion", "tiny-wan"), ("diffusion", "tin
 TWENTY = {"max_steps": 20, "global_batch_size": 2}
 LAYOUTS = [
     (TWINS, {}),
-    (TWINS, {"fsdp_double_buffer": True}),
+    (ALL_TWINS, {"fsdp_double_buffer": True}),
+    ([("llm", "tiny-qwen3")], {"tp": 2, "pp": 2}),
+    ([("llm", "tiny-qwen3-moe")], {"tp": 2, "ep": 2}),
     ([LANGUAGE[1], LANGUAGE[2], WAN], {"fsdp": True}),
     ([LANGUAGE[3], WAN], {"fsdp_double_buffer": True, "double_buffer_pool": "megatron"}),
     ([LANGUAGE[1], WAN], {"fsdp": True, "nccl_ub": True}),

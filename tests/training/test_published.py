@@ -9,14 +9,14 @@ import pytest
 from PIL import Image
 
 from recipes.datasets.videos import first_frames
-from tests.helpers import TWINS, call, dry_run, recipe_of, run
+from tests.helpers import ALL_TWINS, call, dry_run, recipe_of, run
 from tests.ranks import on_ranks, trained_in
 from tests.training.probes import record_calls
 from tests.training.published import outputs, seeded_model
 from tests.training.test_layouts import DIT, FLUX, LANGUAGE, WAN, assert_same_training, cases
 
 LLM, NEVA, LLAMA4, QWEN = LANGUAGE
-PUBLISHED = [twin for twin in TWINS if twin != DIT]
+PUBLISHED = [twin for twin in ALL_TWINS if twin != DIT]
 ONE_BATCH = {"num_gpus": 1, "micro_batch_size": 4}
 
 

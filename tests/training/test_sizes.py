@@ -167,7 +167,7 @@ def without_effect(usual, recipes):
     return [path for path, recipe in recipes if built(recipe) == before]
 
 
-@pytest.mark.parametrize(("family", "model"), [twin for twin in TWINS if twin[1] != "tiny-tied"])
+@pytest.mark.parametrize(("family", "model"), TWINS)
 def test_each_field_changes_what_is_built_or_is_refused(family, model):
     recipes = list(other_values(family, model))
     assert len(recipes) >= 4 and on_ranks(1, without_effect, recipe_of(family, model, num_gpus=1), recipes) == [[]]

@@ -20,7 +20,7 @@ class GroupedExperts(MegatronModule):
 
     def __init__(self, count: int, config: TransformerConfig, pg_collection: Any) -> None:
         super().__init__(config)
-        assert config.moe_apply_probs_on_input and config.gated_linear_unit and not config.add_bias_linear
+        assert config.gated_linear_unit and not config.add_bias_linear
         self.count, self.groups = count, pg_collection
         hidden, inner = config.hidden_size, config.moe_ffn_hidden_size
         # Megatron's layers only hold the weights, with the marks by which it splits and reduces them.
@@ -36,11 +36,14 @@ class GroupedExperts(MegatronModule):
     def forward(self, tokens: Tensor, counts: Tensor, scores: Tensor) -> tuple[Tensor, None]:
         """`tokens` are sorted by expert, and `counts` says how many each expert has."""
         ends = counts.to(tokens.device, non_blocking=True).cumsum(0, dtype=torch.int32)
-        both = self.linear_fc1((tokens * scores.unsqueeze(1)).to(tokens.dtype), ends)
+        weighs_input = self.config.moe_apply_probs_on_input
+        both = self.linear_fc1(_weighed(tokens, scores) if weighs_input else tokens, ends)
         if self.config.bias_activation_fusion:
-            return self.linear_fc2(bias_swiglu_impl(both, None), ends), None
-        gate, value = both.chunk(2, dim=1)
-        return self.linear_fc2(functional.silu(gate) * value, ends), None
+            hidden = bias_swiglu_impl(both, None)
+        else:
+            gate, value = both.chunk(2, dim=1)
+            hidden = functional.silu(gate) * value
+        return self.linear_fc2(hidden if weighs_input else _weighed(hidden, scores), ends), None
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: tuple = (), metadata: Any = None) -> dict:
         """The shards that Megatron's own experts would have."""
@@ -63,6 +66,10 @@ class GroupedExperts(MegatronModule):
                 )
 
 
+def _weighed(values: Tensor, scores: Tensor) -> Tensor:
+    return (values * scores.unsqueeze(1)).to(values.dtype)
+
+
 class _Grouped(nn.Module):
     def forward(self, tokens: Tensor, ends: Tensor) -> Tensor:
         if len(ends) == 1:
@@ -71,18 +78,23 @@ class _Grouped(nn.Module):
 
 
 class LocalMixture(MoELayer):
-    """A layer with all its experts on this rank, and one of them for each token.
+    """A layer with all its experts on this rank.
 
     Megatron's dispatcher reads the counts on the host even when there is nothing to send.
     """
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, None]:
         scores, is_chosen = self.router(hidden_states)
-        order = is_chosen.int().argmax(dim=1).argsort(stable=True)
-        tokens, scores = hidden_states.flatten(0, 1).index_select(0, order), scores.sum(dim=1).index_select(0, order)
-        outputs, _ = self.experts(tokens, is_chosen.sum(dim=0), scores)
-        routed = outputs.index_select(0, order.argsort()).view_as(hidden_states)
-        return routed + self.shared_experts(hidden_states), None
+        each = self.config.moe_router_topk
+        chosen = is_chosen.to(scores.dtype).topk(each).indices
+        order = chosen.flatten().argsort(stable=True)
+        tokens = hidden_states.flatten(0, 1).index_select(0, order // each)
+        outputs, _ = self.experts(
+            tokens, is_chosen.sum(dim=0), scores.gather(1, chosen).flatten().index_select(0, order)
+        )
+        routed = outputs.index_select(0, order.argsort()).unflatten(0, (-1, each))
+        routed = (routed.sum(dim=1) if each > 1 else routed).view_as(hidden_states)
+        return routed + self.shared_experts(hidden_states) if self.use_shared_expert else routed, None
 
 
 def route_locally(network: nn.Module) -> None:
@@ -90,5 +102,5 @@ def route_locally(network: nn.Module) -> None:
     for layer in network.modules():
         if isinstance(layer, MoELayer) and isinstance(layer.experts, GroupedExperts):
             config = layer.config
-            if config.expert_model_parallel_size == config.expert_tensor_parallel_size == config.moe_router_topk == 1:
+            if config.expert_model_parallel_size == config.expert_tensor_parallel_size == 1:
                 layer.__class__ = LocalMixture

@@ -169,10 +169,8 @@ class Llama4(Language):
         layout, held, h = routed.layout, held_tokens(routed, tokens), text.hidden
         for name in work.keys() & {"dense blocks", "expert blocks"}:
             text.attend(work[name], tokens, keys, decoder=True)
-            if self.long_context:  # the norms of queries and keys
-                inputs = tokens * (text.queries + text.kv_groups * text.head_size) / layout.tp
-                # Fused, they keep their inputs. Uncompiled, the keys are a view that holds all three projections.
-                work[name].keep(inputs * (2 if routed.fused and not routed.compiled else 1), fp32=not routed.fused)
+            if self.long_context:
+                text.normalize_heads(work[name], tokens)
         if self.dense_every_other:
             text.mlp(work["dense blocks"], tokens, self.mlp_copies, decoder=True)
         text.normalize(routed, held)

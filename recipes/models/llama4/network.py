@@ -1,7 +1,5 @@
 """NeMo's Llama 4, with its vision tower or without."""
 
-import torch
-from megatron.core.transformer.moe.router import TopKRouter
 from nemo.collections.llm.gpt.model.llama import Llama4Config
 from nemo.collections.vlm.llama4.model.base import Llama4OmniBaseModel, Llama4OmniConfig
 from nemo.collections.vlm.llama4.model.vision import Llama4VisionConfig
@@ -10,18 +8,16 @@ from torch import Tensor, nn
 
 from recipes.backend.data.module import Sample
 from recipes.backend.data.processors import llama4_processor
-from recipes.backend.device import own_device
 from recipes.backend.kernels.layers import has_transformer_engine
 from recipes.backend.models.base import shared_config
+from recipes.backend.models.experts import ModelWithExperts, experts_config
 from recipes.backend.models.images import WithImages
-from recipes.backend.models.language import LanguageModel, decoder_config, projector_config, stage_of, vision_config
+from recipes.backend.models.language import decoder_config, projector_config, stage_of, vision_config
 from recipes.backend.patches.nemo import scale_rotary_embedding
 from recipes.models.llama4 import Llama4
 from recipes.models.transformer import Grid
 from recipes.spec.data import TextOrConversations
 from recipes.spec.plan import Plan
-
-BALANCE_LOSS_WEIGHT = 1e-3  # router_aux_loss_coef in Meta's published configs; NeMo's leave the loss off
 
 
 class Network(WithImages, Llama4OmniBaseModel):
@@ -29,21 +25,18 @@ class Network(WithImages, Llama4OmniBaseModel):
         return self.vision_projection(self.vision_model(images)).flatten(0, 1)
 
 
-class Llama4Model(LanguageModel):
+class Llama4Model(ModelWithExperts):
     plan: Plan[Llama4, TextOrConversations]
+    balance_weight = 1e-3  # router_aux_loss_coef in Meta's published configs; NeMo's leave the loss off
 
     def __init__(self, plan: Plan[Llama4, TextOrConversations]) -> None:
         super().__init__(plan)
         llama = plan.architecture
         self.config = Llama4Config(
             **decoder_config(plan),
-            num_moe_experts=llama.experts,
-            moe_ffn_hidden_size=llama.expert_ffn,
+            **experts_config(plan, self.balance_weight),
             moe_shared_expert_intermediate_size=llama.expert_ffn,
             moe_layer_freq=[0, 1] * (llama.text.layers // 2) if llama.dense_every_other else 1,
-            # Megatron weighs the loss by one rank's share of the sequence, which would dilute it under TP and CP.
-            moe_aux_loss_coeff=BALANCE_LOSS_WEIGHT * plan.parallelism.tp * plan.parallelism.cp,
-            moe_grouped_gemm=has_transformer_engine(),
             # The overlapped shared expert runs outside its layer's forward, where recompute cannot follow it.
             moe_shared_expert_overlap=has_transformer_engine() and plan.memory.recompute == "none",
             qk_l2_norm=llama.long_context,
@@ -68,36 +61,6 @@ class Llama4Model(LanguageModel):
         if self.plan.architecture.long_context:
             scale_rotary_embedding(getattr(network, "language_model", network))
         return network
-
-    def tune(self, network: nn.Module) -> None:
-        super().tune(network)
-        # Its gradient is the sum of the balance losses, which gets them out of compiled and recomputed blocks.
-        self.trained_share, self.routed_tokens = torch.ones((), device=own_device(), requires_grad=True), 0
-        for layer in network.modules():
-            if isinstance(layer, TopKRouter):
-                layer.trained_share = self.trained_share
-
-    def forward_step(self, batch: Sample) -> Tensor:
-        share, tokens = (batch["loss_mask"] * (batch["tokens"] >= 0)).mean(), batch["tokens"].numel()
-
-        def start_backward(_: Tensor) -> None:
-            self.trained_share.data.copy_(share)  # again, since a pipeline has run other micro batches meanwhile
-            self.routed_tokens += tokens
-
-        self.trained_share.data.copy_(share)
-        if (output := super().forward_step(batch)).requires_grad:
-            output.register_hook(start_backward)
-        return output
-
-    def step_metrics(self) -> dict[str, Tensor]:
-        """The mean balance loss of the layers, before its weight. It is 1 where the experts are evenly loaded."""
-        if self.plan.kernels.cuda_graphs:  # which keep no gradient but those of the weights
-            return {}
-        llama, total = self.plan.architecture, self.trained_share.grad
-        layers = llama.text.layers // 2 if llama.dense_every_other else llama.text.layers
-        count = BALANCE_LOSS_WEIGHT * layers * self.routed_tokens * self.plan.data_parallel_size
-        self.trained_share.grad, self.routed_tokens = None, 0
-        return {"balance_loss": self.trained_share.new_zeros(()) if total is None else total / count}
 
     def pixels(self, frames: list[Image.Image], grid: Grid) -> Sample:
         processor = llama4_processor(self.plan.architecture.image_size, self.plan.data.max_tiles)
