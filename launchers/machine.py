@@ -14,10 +14,11 @@ from typing import Any
 from recipes.api.recipe import Recipe
 from recipes.datasets.summary import summary_of
 from recipes.estimate import checkpoint_bytes
+from recipes.estimate.host import BARE_RANK, moved_bytes
 from recipes.files.paths import absolute
 from recipes.spec.accelerators import AMD, KINDS, Kind
 from recipes.spec.devices import GB, describes, device_in, size, vendor_of
-from recipes.spec.faults import Fault, plural
+from recipes.spec.faults import Fault, Fix, plural
 from recipes.spec.features.hardware import other_vendor
 from recipes.spec.features.saving import ROTATED
 from recipes.spec.fixes import drop, use
@@ -117,7 +118,21 @@ def machine_faults(recipe: Recipe) -> list[Fault]:
     if vendor_of(hardware.gpu) != gpus[0].vendor:
         advice = f"list {hardware.gpu} in devices.yaml, with `vendor: {gpus[0].vendor}`"
         return [Fault("machine", f"{gpus[0].name} is not in the table of devices", advice)]
-    return []
+    return host_faults(recipe, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+
+
+def host_faults(recipe: Recipe, memory: int) -> list[Fault]:
+    """A fault if the host's `memory` cannot hold what the plan keeps there. It is pinned, and cannot be paged out."""
+    moved, ranks = moved_bytes(recipe), recipe.hardware.gpus_per_node
+    if not moved or moved + ranks * BARE_RANK <= memory:
+        return []
+    needs = f"{size(moved)} (moved off the GPUs) + {size(ranks * BARE_RANK)} (programs)"
+    message = f"the plan needs {needs} of host memory, and this machine has {size(memory)}"
+    if recipe.tuning.finetune == "lora":
+        fix = use(quantize="nf4") if recipe.tuning.quantize != "nf4" else Fix("")
+    else:
+        fix = use(optimizer="adamw8bit") | use(finetune="lora")
+    return [Fault("host-memory", message, fix | "a machine with more memory")]
 
 
 def idle_gpus(recipe: Recipe) -> list[Fault]:

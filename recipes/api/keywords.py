@@ -37,6 +37,7 @@ class DataKeywords(TypedDict, total=False):
     seed: int | None
     precision: str | None
     grad_precision: str | None
+    optimizer: str | None
     lr: float | None
     lr_schedule: str | None
     min_lr: float | None
@@ -60,6 +61,8 @@ class DataKeywords(TypedDict, total=False):
     recompute_layers: int | None
     recompute_modules: str | list[str] | tuple[str, ...] | None
     offload_layers: int | None
+    swap_blocks: int | None
+    offload_optimizer: bool | None
     memory_check: bool | None
     finetune: str | None
     freeze: str | list[str] | tuple[str, ...] | None
@@ -69,6 +72,7 @@ class DataKeywords(TypedDict, total=False):
     lora_dropout: float | None
     lora_separate: bool | None
     lora_tokens: str | list[str] | tuple[str, ...] | None
+    quantize: str | None
     init_from: str | PathLike[str] | None
     init_adapter: str | PathLike[str] | None
     init_vision: str | PathLike[str] | None
@@ -116,6 +120,7 @@ class CaptionedKeywords(DataKeywords, total=False):
     encoders: str | PathLike[str] | None
     encoded: bool | None
     encode_once: bool | None
+    quantize_encoders: bool | None
     buckets: bool | None
     trigger: str | None
     caption_dropout: float | None

@@ -49,6 +49,8 @@ def build(plan: Plan, folder: Path = Path()) -> Build:
     checkpointer = Checkpointer(plan, folder, start) if plan.saving.save else None
     validator = Validator(plan, model, checkpointer) if plan.data.is_validated else None
     sampler = Sampler(start, loggers, checkpointer) if plan.records.sample_prompt else None
+    if encoding and sampler:
+        encoding.meanwhile = sampler.setup
     trainer = nl.Trainer(
         accelerator="cpu" if hardware.is_cpu else "gpu",
         devices=hardware.gpus_per_node,

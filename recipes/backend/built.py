@@ -7,7 +7,7 @@ if TYPE_CHECKING:
 
     from recipes.backend.data.module import RecipeData
     from recipes.backend.models.base import RecipeModel
-    from recipes.backend.optim.step import FusedAdam
+    from recipes.backend.optim.step import ShardedOptimizer
 
 
 class Build(NamedTuple):
@@ -19,4 +19,4 @@ class Build(NamedTuple):
     model: "RecipeModel"
     data: "RecipeData"
     trainer: "Trainer"
-    optimizer: "FusedAdam"
+    optimizer: "ShardedOptimizer"

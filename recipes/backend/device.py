@@ -1,7 +1,11 @@
-"""This rank's device: its GPU, or the CPU."""
+"""This rank's device: its GPU, or the CPU. And the host memory that it copies from."""
+
+import weakref
 
 import torch
 from torch import Tensor
+
+from recipes.spec.plan import Plan
 
 
 def own_device() -> torch.device:
@@ -11,3 +15,21 @@ def own_device() -> torch.device:
 def sent(tensor: Tensor) -> Tensor:
     """A tensor of the host, on its way to the device. From memory that is not pinned, the copy would wait for it."""
     return tensor.pin_memory().cuda(non_blocking=True)
+
+
+def pinned(count: int, dtype: torch.dtype) -> Tensor:
+    """Host memory that the device copies from and to without waiting. torch's own rounds up to a power of two."""
+    tensor = torch.empty(count, dtype=dtype, device="cpu")
+    if count and torch.cuda.is_available():
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
+        weakref.finalize(tensor.untyped_storage(), runtime.cudaHostUnregister, tensor.data_ptr()).atexit = False
+    return tensor
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    return pinned(tensor.numel(), tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def dtype_of(plan: Plan) -> torch.dtype:
+    return torch.float32 if plan.training.precision == "fp32" else torch.bfloat16

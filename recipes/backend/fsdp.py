@@ -12,9 +12,11 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from recipes.backend.patches.megatron_fsdp.hooks import Root, count_parameters_once, end_last_backward, reduce_in_order
+from recipes.backend.patches.megatron_fsdp.host import shards_on_host
 from recipes.backend.patches.megatron_fsdp.pool import pool_for_all_blocks
 from recipes.backend.patches.megatron_fsdp.prefetch import TracedPrefetch
 from recipes.backend.patches.megatron_fsdp.views import FollowWeights
+from recipes.backend.transforms.swap import ON_HOST
 from recipes.backend.weights.sharded_init import first_values
 
 
@@ -28,7 +30,9 @@ class BlockwiseFSDP(FullyShardedDataParallel):
         self, config: TransformerConfig, ddp_config: DistributedDataParallelConfig, module: nn.Module, **options: Any
     ) -> None:
         root = module if isinstance(module, Float16Module) else Root(module)
-        with count_parameters_once, pool_for_all_blocks if getattr(config, "pool_all_blocks", False) else nullcontext():
+        pool = pool_for_all_blocks if getattr(config, "pool_all_blocks", False) else nullcontext()
+        swapped = {weight for weight in root.parameters() if hasattr(weight, ON_HOST)}
+        with count_parameters_once, pool, shards_on_host(swapped):
             super().__init__(config, ddp_config, root, getattr(config, "block_types", None), **options)
         self.blocks: list[Any] = [block for block in root.modules() if isinstance(block, tuple(self.fsdp_unit_modules))]
         self.prefetch = TracedPrefetch(self.module) if ddp_config.fsdp_double_buffer else None

@@ -1,7 +1,4 @@
-"""The likeliest reply of the language model that is training, in any layout.
-
-Each token takes a pass over the whole sequence, as training makes them. A cache of keys would need other layers.
-"""
+"""The likeliest reply of the language model that is training, in any layout."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.core import parallel_state
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from recipes.backend.data.module import collate
 from recipes.backend.data.prompts import prompted
@@ -29,9 +27,12 @@ def reply(chunks: list[Any], request: Request) -> str:
     picture = model.picture(open_rgb(Path(request.image))) if request.image else Picture()
     asked, ends = prompted(model.plan, model.vocabulary, request.prompt, picture.tokens)
     said: list[int] = []
-    with _choosing(chunks):
+    # cuDNN would plan its attention anew for each length.
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with _choosing(chunks), model.caching_keys(), sdpa_kernel(kernels):
         for _ in range(request.steps or REPLY_TOKENS):
-            if (token := _next_token(chunks, asked + said, picture)) in ends:
+            new = (said[-1:], Picture()) if model.past else (asked + said, picture)
+            if (token := _next_token(chunks, *new)) in ends:
                 break
             said.append(token)
     return model.vocabulary.tokenizer.decode(said, skip_special_tokens=True)
@@ -51,7 +52,7 @@ def _choosing(chunks: list[Any]) -> Iterator[None]:
 def _next_token(chunks: list[Any], tokens: list[int], picture: Picture) -> int:
     """A mask on the last place alone brings its token to all ranks, wherever the layout has put it."""
     plan = chunks[0].plan
-    multiple = lcm(ROUND_LENGTH, prod(length_factors(plan).values()))
+    multiple = lcm(ROUND_LENGTH, prod(length_factors(plan).values())) if chunks[0].past is None else 1
     length = -(-len(tokens) // multiple) * multiple
     sample = sample_of([*tokens, 0], [False] * len(tokens) + [True]) | picture.fields | {"lengths": (len(tokens),)}
     counts = parallel_state.get_data_parallel_rank() == 0  # the other replicas only take part in collectives

@@ -39,6 +39,7 @@ def patch_imports() -> None:
     from recipes.backend.patches import imports
 
     imports.import_on_demand.apply()
+    imports.no_kernel_downloads.apply()
 
 
 def _import_and_patch() -> None:
@@ -50,13 +51,18 @@ def _import_and_patch() -> None:
     with megatron_import.no_extension_build, megatron_import.no_fused_helpers:
         import_module("megatron.core")
     from recipes.backend import fsdp
+    from recipes.backend.kernels import quantized
     from recipes.backend.patches import lightning, megatron, nccl, nemo
 
     patches = [nemo.wrapping_in(fsdp.BlockwiseFSDP), nemo.wait_around_wrapping, nemo.steps_without_modelopt]
     patches += [nemo.reduce_on_every_stage, lightning.state_stays_on_the_device]
     patches += [nccl.register_or_fail, nccl.allocator_without_headers]
     patches += [megatron.torch_adam, megatron.fused_l2_norm, megatron.gather_before_blocks]
-    patches += [megatron.plain_linears, megatron.rotation_without_copies, megatron.traceable_balance_loss]
+    patches += [
+        megatron.plain_linears(quantized.linear),
+        megatron.rotation_without_copies,
+        megatron.traceable_balance_loss,
+    ]
     for patch in patches:
         patch.apply()
 

@@ -3,23 +3,19 @@
 from math import ceil
 from typing import Any
 
-import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from nemo import lightning as nl
 from nemo.lightning.pytorch.optim import CosineAnnealingScheduler, WarmupAnnealingScheduler
 from nemo.lightning.pytorch.optim.lr_scheduler import WarmupHoldAnnealScheduler
 
-from recipes.backend.optim.step import FusedAdam
+from recipes.backend.device import dtype_of
+from recipes.backend.optim.step import ShardedOptimizer
 from recipes.backend.patches.nccl import can_register_symmetrically
 from recipes.spec.features.optimizer import WSD_DECAY
 from recipes.spec.plan import Plan
 
 FP8_RECIPES = {"ds": "delayed", "cs": "tensorwise", "mxfp8": "mxfp8", "ss": "blockwise"}
-
-
-def dtype_of(plan: Plan) -> torch.dtype:
-    return torch.float32 if plan.training.precision == "fp32" else torch.bfloat16
 
 
 def fp8_of(plan: Plan) -> dict[str, Any]:
@@ -58,7 +54,8 @@ def make_strategy(plan: Plan) -> nl.MegatronStrategy:
         overlap_grad_reduce=communication.overlap_grad_reduce,
         overlap_param_gather=communication.overlap_param_gather,
         keep_fp8_transpose_cache=plan.kernels.keep_fp8_transpose_cache,
-        preserve_fp32_weights=plan.training.precision != "fp32",  # or FSDP keeps fp32 weights twice
+        # FSDP would keep fp32 weights twice, and master weights on the GPU.
+        preserve_fp32_weights=plan.training.precision != "fp32" and not plan.memory.offload_optimizer,
         grad_reduce_in_fp32=plan.training.grad_precision == "fp32",
         disable_symmetric_registration=not can_register_symmetrically(),
     )
@@ -85,7 +82,7 @@ def make_precision(plan: Plan) -> nl.MegatronMixedPrecision:
     )
 
 
-def make_optimizer(plan: Plan) -> FusedAdam:
+def make_optimizer(plan: Plan) -> ShardedOptimizer:
     settings = plan.optimizer
     config = OptimizerConfig(
         optimizer="adam",
@@ -97,7 +94,7 @@ def make_optimizer(plan: Plan) -> FusedAdam:
         clip_grad=settings.clip_grad,
         use_distributed_optimizer=plan.sharding.distributed_optimizer,
     )
-    return FusedAdam(config=config, lr_scheduler=_scheduler(plan))
+    return ShardedOptimizer(config=config, lr_scheduler=_scheduler(plan)).follow(plan)
 
 
 def _scheduler(plan: Plan) -> Any:

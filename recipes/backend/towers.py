@@ -13,6 +13,7 @@ class Tower:
         # The blocks that have been wrapped for each purpose.
         self.recomputed: set[nn.Module] = set()
         self.offloaded: set[nn.Module] = set()
+        self.swapped: set[nn.Module] = set()
         self.compiled: dict[nn.Module, Any] = {}
 
 

@@ -1,15 +1,20 @@
 """Choosing the options that were left unset so that a plan fits its GPUs; and, failing that, what else would fit."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
+from typing import Any
 
 from recipes.checks.search import search
+from recipes.estimate.host import moved_bytes, usual_bytes
 from recipes.estimate.peak import USABLE, fits
+from recipes.estimate.sampling import held_encoder_bytes, loaded_encoder_bytes
 from recipes.files.memo import from_memory
 from recipes.resolving.defaults import FSDP_NEEDS, revised, with_choices
 from recipes.spec.data import Captioned, Text
 from recipes.spec.faults import Change, Fix
+from recipes.spec.features.memory import deepest_tower
 from recipes.spec.features.recording import SAMPLE_OPTIONS
 from recipes.spec.fixes import advice, any_of
 from recipes.spec.plan import P, Plan
@@ -18,6 +23,7 @@ from recipes.spec.plan import P, Plan
 OBSTACLES = (
     ("micro_batch_size",),
     ("recompute", "recompute_layers", "recompute_modules", "offload_layers"),
+    ("swap_blocks", "offload_optimizer"),
     FSDP_NEEDS,
     ("encode_once",),
     ("tp", "pp", "vp", "cp", "ep", "etp", "sequence_parallel", "fsdp_double_buffer"),
@@ -36,13 +42,41 @@ def fitted(plan: P) -> P:
                     return variant
                 if found := next(search(variant, share), None):
                     return plan.like(found.plan)
-    return plan
+        return next(filter(None, (_with_host_memory(plan, share) for share in (USABLE, 1))), plan)
+
+
+def _with_host_memory(plan: P, share: float) -> P | None:
+    """The plan with the least on the host that makes it fit. That costs copies, so it comes after all else."""
+    *_, base = _variants(plan)
+    blocks, is_lora = (
+        deepest_tower(with_choices(base, {} if base.was_given("pp") else {"pp": 1})),
+        plan.tuning.finetune == "lora",
+    )
+    ladder: list[Change] = [{"offload_optimizer": True}, {"offload_layers": blocks}]
+    if is_lora:  # whose optimizer is small
+        ladder = [{"swap_blocks": blocks}, *reversed(ladder)]
+    frugal = {
+        name: value for name, value in {"recompute": "full", "micro_batch_size": 1}.items() if not plan.was_given(name)
+    }
+    chosen: dict[str, Any] = {}
+    for step in (step for step in ladder if not any(map(plan.was_given, step))):
+        chosen |= step
+        if found := next(search(with_choices(base, chosen), share, plan), None):
+            variant = plan.like(found.plan)
+            if "swap_blocks" in chosen:  # only as many as it takes
+                variant = with_choices(variant, frugal)
+                fewest = bisect_left(
+                    range(blocks), True, 1, key=lambda count: fits(with_choices(variant, {"swap_blocks": count}), share)
+                )
+                variant = with_choices(variant, {"swap_blocks": fewest})
+            return variant if moved_bytes(variant) <= usual_bytes(variant) else None
+    return None
 
 
 def _variants(plan: P) -> Iterator[P]:
     yield plan
     # Samples that a --customize brings or changes would not be among those that were encoded.
-    if plan.architecture.encoder_bytes(plan.data, 1) and not (plan.was_given("encode_once") or plan.custom.customize):
+    if held_encoder_bytes(plan) and not (plan.was_given("encode_once") or plan.custom.customize):
         yield with_choices(plan, {"encode_once": True})
 
 
@@ -90,8 +124,15 @@ def _less_work(plan: Plan) -> Iterator[Iterator[Change]]:
     data = plan.data
     if plan.records.sample_prompt:
         yield iter([dict.fromkeys(filter(plan.was_given, SAMPLE_OPTIONS))])
+    # Quantizing, from the format that loses least.
+    smaller: list[Change] = [{"quantize": format} for format in ("int8", "nf4") if plan.tuning.quantize != "nf4"]
+    smaller += [{"quantize": "nf4", "quantize_encoders": True}] if loaded_encoder_bytes(plan) else []
+    if plan.tuning.finetune == "lora":
+        yield iter(smaller)
+    elif plan.optimizer.kind == "adamw":
+        yield iter([{"optimizer": "adamw8bit"}])
     if plan.tuning.finetune == "full":
-        yield iter([{"finetune": "lora"}])
+        yield ({"finetune": "lora", **change} for change in [{}, *smaller])
     if isinstance(data, Text):
         yield (
             {"seq_length": shorter} for times in range(1, 12) if (shorter := data.seq_length >> times) >= LEAST_SEQUENCE

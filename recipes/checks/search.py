@@ -28,12 +28,12 @@ class Found:
     time: StepTime
 
 
-def search(base: Plan, share: float = USABLE) -> Iterator[Found]:
+def search(base: Plan, share: float = USABLE, given: Plan | None = None) -> Iterator[Found]:
     """The layouts that fit this share of the GPU, fastest first, each with its best micro batch.
 
-    What was given for `base` stays as it is, and no layout breaks a rule that `base` does not.
+    What was given for `base` stays as it is, and no layout breaks a rule that `given`, or else `base`, does not.
     """
-    device, known = devices().get(base.hardware.gpu, BUILT_IN[PRESET_GPU]), broken_rules(base, "state-fits")
+    device, known = devices().get(base.hardware.gpu, BUILT_IN[PRESET_GPU]), broken_rules(given or base, "state-fits")
     # Fitting a draft to the memory can only slow it, so that waits until the draft is the fastest left.
     queue = [(step_time(draft, device).total, n, draft, False) for n, draft in enumerate(_drafts(base, share))]
     heapq.heapify(queue)
@@ -90,7 +90,7 @@ def _drafts(base: Plan, share: float) -> Iterator[Plan]:
 
 
 def _saving_is_given(plan: Plan) -> bool:
-    return any(map(plan.was_given, ("recompute", "recompute_layers", "recompute_modules", "offload_layers")))
+    return any(map(plan.was_given, ("recompute", "recompute_layers", "recompute_modules")))
 
 
 def _micro_batches(draft: Plan) -> list[int]:

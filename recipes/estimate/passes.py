@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from recipes.estimate.state import adapter_parameters, is_trained, on_stage, weight_bytes
+from recipes.estimate.state import adapter_parameters, is_trained, local_weights, on_stage, weight_bytes
 from recipes.models.transformer import padded_length
 from recipes.spec.architecture import Architecture, Weights
 from recipes.spec.features.kernels import Kernels
@@ -98,13 +98,26 @@ def _spared(plan: Plan, work: Work) -> float:
     return sum(work.kept[module] for module in plan.memory.recompute_modules)
 
 
+def _kept(plan: Plan, work: Work, recomputed: float, blocks: float) -> float:
+    """The bytes that a group's first so many blocks keep. It is the first ones that are recomputed."""
+    return work.kept.total() * blocks - _spared(plan, work) * min(recomputed, blocks)
+
+
+def offloaded_bytes(plan: Plan, stage: int) -> float:
+    """What waits on the host for the backward pass of one microbatch."""
+    work = work_of(plan)
+    return _rows(plan) * sum(
+        _kept(plan, work[group.name], recomputed, offloaded) * _images(plan, group)
+        for group, _, recomputed, offloaded in managed(plan, stage)
+    )
+
+
 def saved_bytes(plan: Plan, stage: int) -> float:
-    """What a pipeline stage keeps for the backward pass of one microbatch, without the logits."""
+    """What a pipeline stage keeps on the device for the backward pass of one microbatch, without the logits."""
     work, total = work_of(plan), 0.0
-    for group, count, recomputed, offloaded in managed(plan, stage):
-        each = work[group.name]
-        total += (each.kept.total() * (count - offloaded) - _spared(plan, each) * recomputed) * _images(plan, group)
-    return total * _rows(plan)
+    for group, count, recomputed, _ in managed(plan, stage):
+        total += _kept(plan, work[group.name], recomputed, count) * _images(plan, group)
+    return total * _rows(plan) - offloaded_bytes(plan, stage)
 
 
 def microbatches(plan: Plan) -> int:
@@ -112,7 +125,7 @@ def microbatches(plan: Plan) -> int:
 
 
 def activation_bytes(plan: Plan, stage: int) -> float:
-    """The activations of all microbatches in flight, and of the one block that is being recomputed or brought back."""
+    """The activations of all microbatches in flight, and of the blocks that are being recomputed or brought back."""
     layout, work = plan.parallelism, work_of(plan)
     # Forward passes that Megatron's schedules run ahead of the first backward pass.
     ahead = layout.pp - stage if layout.vp == 1 else (2 * (layout.pp - stage - 1) + (layout.vp - 1) * layout.pp + 1)
@@ -120,7 +133,8 @@ def activation_bytes(plan: Plan, stage: int) -> float:
     restored = 0.0
     for group, _, recomputed, offloaded in managed(plan, stage):
         each = work[group.name]
-        brought_back = each.kept.total() if offloaded else _spared(plan, each) if recomputed else 0
+        brought_back = _spared(plan, each) if recomputed else 0
+        brought_back += 2 * _kept(plan, each, recomputed, 1) if offloaded else 0  # and those of the block before
         restored = max(restored, brought_back * _images(plan, group))
     return saved_bytes(plan, stage) * in_flight + restored * _rows(plan)
 
@@ -133,11 +147,14 @@ def batch_bytes(plan: Plan) -> int:
 def backward_bytes(plan: Plan, stage: int) -> float:
     """The gradients under way in a block: of its own output, and of its widest layer's output, input and weight."""
     work, most = work_of(plan), 0.0
-    for each in (work[group.name] for group, _ in on_stage(plan, stage) if group.blocks):
+    for group in (group for group, _ in on_stage(plan, stage) if group.blocks):
+        each = work[group.name]
         values, weights = each.widest
         # An adapter's product is added in place, but under TP it is made apart and then summed.
         values = values * (1 if not each.lora_rank else 2 if plan.parallelism.tp == 1 else 3) + each.stream
-        most = max(most, (values * _rows(plan) + (weights if each.trained else 0)) * each.width)
+        # A quantized layer unpacks its matrix, and a layer of experts all of theirs.
+        unpacked = max(weights, each.stacked, local_weights(plan, group)[1]) if plan.tuning.quantize else 0
+        most = max(most, (values * _rows(plan) + (weights if each.trained else unpacked)) * each.width)
     return most
 
 

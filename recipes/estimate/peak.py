@@ -1,11 +1,10 @@
 """Everything that one device holds at its fullest."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from recipes.estimate.passes import activation_bytes, backward_bytes, batch_bytes, head_bytes, logit_values, saved_bytes
 from recipes.estimate.reserve import reserve
-from recipes.estimate.sampling import sampling_bytes
+from recipes.estimate.sampling import encoding_bytes, held_encoder_bytes, sampling_bytes
 from recipes.estimate.state import (
     StateBytes,
     fp8_weight_bytes,
@@ -13,6 +12,7 @@ from recipes.estimate.state import (
     gradient_bytes,
     queued_gradients,
     state_bytes,
+    update_bytes,
     weight_bytes,
 )
 from recipes.spec.devices import GB
@@ -53,21 +53,16 @@ def stage_bytes(plan: Plan, stage: int) -> Bytes:
         activations=round(activation_bytes(plan, stage) + batch_bytes(plan)),
         logits=round(logits),
         backward=round(backward),
-        encoders=plan.architecture.encoder_bytes(plan.data, width),
+        encoders=held_encoder_bytes(plan),
         reserve=0,
     )
     passes = tensors.activations + tensors.logits + tensors.backward
-    tensors = replace(tensors, sampling=max(sampling_bytes(plan) - passes, 0))
-    tensors = replace(tensors, encoders=tensors.encoders or max(_encoding_bytes(plan) - tensors.total, 0))
+    updating = round(max(update_bytes(plan, stage) - passes, 0))
+    tensors = replace(
+        tensors, optimizer=tensors.optimizer + updating, sampling=max(sampling_bytes(plan) - passes - updating, 0)
+    )
+    tensors = replace(tensors, encoders=tensors.encoders or max(encoding_bytes(plan) - tensors.total, 0))
     return replace(tensors, reserve=reserve(plan, tensors.total).total)
-
-
-def _encoding_bytes(plan: Plan[Any, Any]) -> int:
-    """What --encode-once holds before the model is built. The VAE encodes in less than it takes to decode."""
-    if not getattr(plan.data, "encode_once", False):
-        return 0
-    model, held = plan.architecture, replace(plan.data, encode_once=False)
-    return (encoders := model.encoder_bytes(held, weight_bytes(plan))) and encoders + model.decoding_bytes(held)
 
 
 def peak(plan: Plan) -> Bytes:

@@ -9,7 +9,8 @@ from recipes.spec.devices import GB
 from recipes.spec.plan import Plan
 from recipes.spec.work import FP32
 
-ADAM_MOMENTS = 2 * FP32
+MOMENT_BYTES = {"adamw": 2 * FP32, "adamw8bit": 2 + 2 * FP32 / 256, "muon": FP32}  # for each trained value
+UPDATE_BATCH = 2**27  # the values that an offloaded optimizer fetches at a time
 # Megatron's limits, in parameters, on what FSDP has under way without double buffering.
 QUEUED_GRADIENTS, PREFETCHED_WEIGHTS = 1_000_000_000, 500_000_000
 
@@ -32,6 +33,23 @@ def weight_bytes(plan: Plan) -> int:
 
 def gradient_bytes(plan: Plan) -> int:
     return FP32 if plan.training.grad_precision == "fp32" else 2
+
+
+def packed_bytes(format: str, width: int) -> float:
+    """The bytes of a quantized value, with its share of a scale."""
+    return 0.5 + width / 64 if format == "nf4" else 1
+
+
+def stored_bytes(plan: Plan, group: Weights) -> float:
+    """The bytes of each of a group's own weights. --quantize leaves alone the blocks that have no linear layers."""
+    format = plan.tuning.quantize
+    return packed_bytes(format, weight_bytes(plan)) if format and group.adapted else weight_bytes(plan)
+
+
+def swapped_share(plan: Plan, group: Weights) -> float:
+    """The share of a group's blocks that live on the host."""
+    blocks = sum(other.blocks for other in plan.architecture.groups if other.tower == group.tower)
+    return min(plan.memory.swap_blocks / blocks, 1) if group.blocks else 0
 
 
 def is_trained(plan: Plan, group: Weights) -> bool:
@@ -83,9 +101,9 @@ def pooled_fraction(plan: Plan) -> float:
 
 
 def _bucket_sizes(plan: Plan, group: Weights) -> tuple[float, float]:
-    """How many weights and how many gradients one gathered block has on a rank."""
+    """How many weights and how many gradients one gathered block has on a rank. Packed weights count as fewer."""
     dense, experts, adapters = local_weights(plan, group)
-    weights = dense + experts + adapters
+    weights = (dense + experts) * stored_bytes(plan, group) / weight_bytes(plan) + adapters
     return weights, weights if is_trained(plan, group) else adapters
 
 
@@ -146,23 +164,55 @@ def fp8_weight_bytes(plan: Plan, stage: int) -> float:
     return copies * sum(sum(local_weights(plan, group)) * count for group, count in blocks if group.tower == last_tower)
 
 
-def state_bytes(plan: Plan, stage: int) -> StateBytes:
-    layout, sharding, width = plan.parallelism, plan.sharding, weight_bytes(plan)
-    dense_copies = plan.data_parallel_size * layout.cp
-    expert_copies = max(plan.hardware.num_gpus // layout.expert_replica_size, 1)
-    per_trained = ADAM_MOMENTS + (FP32 if width < FP32 else 0)  # bf16 weights have an fp32 master copy
-    per_trained += FP32 if plan.optimizer.ema else 0
-    weights = gradients = optimizer = 0.0
+def _held(plan: Plan, stage: int) -> Iterator[tuple[Weights, float, int, bool]]:
+    """A stage's unsharded parameters: their group, their number, the ranks with copies, and if they are LoRA's."""
+    dense_copies = plan.data_parallel_size * plan.parallelism.cp
+    expert_copies = max(plan.hardware.num_gpus // plan.parallelism.expert_replica_size, 1)
     for group, count in on_stage(plan, stage):
         dense, experts, adapters = local_weights(plan, group)
-        trained = is_trained(plan, group)
-        kinds = (dense, dense_copies, trained), (experts, expert_copies, trained), (adapters, dense_copies, True)
-        for each, copies, has_gradient in kinds:
-            held = each * count / (copies if sharding.fsdp else 1)
-            weights += held * width
-            if has_gradient:
-                gradients += held * gradient_bytes(plan)
-                optimizer += each * count * per_trained / (copies if sharding.distributed_optimizer else 1)
+        yield group, dense * count, dense_copies, False
+        yield group, experts * count, expert_copies, False
+        yield group, adapters * count, dense_copies, True
+
+
+def optimizer_bytes(plan: Plan, stage: int) -> float:
+    """A rank's master weights, moments and moving averages, whether they are on the device or on the host."""
+    has_masters = weight_bytes(plan) < FP32 or plan.memory.offload_optimizer
+    total, kind = 0.0, plan.optimizer.kind
+    for group, values, copies, are_adapters in _held(plan, stage):
+        if are_adapters or is_trained(plan, group):
+            each = MOMENT_BYTES["adamw" if kind == "muon" and not group.blocks else kind]
+            each += FP32 * (has_masters + bool(plan.optimizer.ema))
+            total += values * each / (copies if plan.sharding.distributed_optimizer else 1)
+    return total
+
+
+def update_bytes(plan: Plan, stage: int) -> float:
+    """What the optimizer's step holds on the device for a while, when the activations are gone."""
+    fetched = min(optimizer_bytes(plan, stage), 4 * FP32 * UPDATE_BATCH)
+    return fetched if plan.memory.offload_optimizer else 0
+
+
+def swapped_bytes(plan: Plan, stage: int) -> float:
+    """The weights that a rank keeps on the host. A micro batch copies them in twice: for forward and for backward."""
+    return sum(
+        values * stored_bytes(plan, group) * swapped_share(plan, group) / (copies if plan.sharding.fsdp else 1)
+        for group, values, copies, are_adapters in _held(plan, stage)
+        if not are_adapters
+    )
+
+
+def state_bytes(plan: Plan, stage: int) -> StateBytes:
+    sharding, weights, gradients = plan.sharding, -swapped_bytes(plan, stage), 0.0
+    for group, values, copies, are_adapters in _held(plan, stage):
+        held = values / (copies if sharding.fsdp else 1)
+        weights += held * (weight_bytes(plan) if are_adapters else stored_bytes(plan, group))
+        gradients += held * gradient_bytes(plan) if are_adapters or is_trained(plan, group) else 0
+    optimizer = 0 if plan.memory.offload_optimizer else optimizer_bytes(plan, stage)
+    for tower in plan.architecture.towers if plan.memory.swap_blocks and not sharding.fsdp else ():
+        blocks = [group for group in plan.architecture.groups if group.blocks and group.tower == tower]
+        sizes = (sum(local_weights(plan, group)[:2]) * stored_bytes(plan, group) for group in blocks)
+        weights += min(plan.memory.swap_blocks, 2) * max(sizes, default=0)  # the slots
     pool = 0.0
     if sharding.fsdp_double_buffer and _is_sharded(plan):
         pool = _slot_bytes(plan, pooled_blocks(plan), 2, 1 if sharding.double_buffer_pool == "all" else 2)

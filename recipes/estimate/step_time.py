@@ -3,14 +3,23 @@
 from dataclasses import dataclass, replace
 
 from recipes.estimate.passes import managed, microbatches, work_of
-from recipes.estimate.state import gradient_bytes, is_trained, local_weights, weight_bytes
+from recipes.estimate.state import (
+    fullest_stage,
+    gradient_bytes,
+    is_trained,
+    local_weights,
+    optimizer_bytes,
+    swapped_bytes,
+    weight_bytes,
+)
 from recipes.spec.devices import GB, Device, devices
 from recipes.spec.faults import plural
 from recipes.spec.plan import Plan
 
-# Both are assumed, not fitted.
+# These are assumed, not fitted.
 EFFICIENCY = 0.6  # of the device's peak, in matrix products
 BLOCK_SECONDS = 0.002  # the least that launching a block's forward and backward kernels takes
+HOST_GB_S = 25  # between host and GPU, on PCIe 4
 UNITS = (("minute", 60, 5400), ("hour", 3600, 2 * 86400), ("day", 86400, float("inf")))
 
 
@@ -34,6 +43,10 @@ def step_time(plan: Plan, device: Device) -> StepTime:
         waits = count * max(2 * slowest.gather + slowest.reduce - compute, 0)
     else:  # once a step, behind the last microbatch
         waits = max(slowest.gather + slowest.reduce - compute, 0)
+    # Swapped blocks come in twice for each microbatch, behind its compute. An offloaded state comes and goes once.
+    stage, speed = fullest_stage(plan), HOST_GB_S * GB
+    waits += count * max(2 * swapped_bytes(plan, stage) / speed - compute, 0)
+    waits += 2 * optimizer_bytes(plan, stage) / speed if plan.memory.offload_optimizer else 0
     return StepTime(count * compute, count * exchanges + waits, (layout.pp - 1) / layout.vp * (compute + exchanges))
 
 

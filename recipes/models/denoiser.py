@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from recipes.models.buckets import Size, buckets
 from recipes.spec.architecture import Architecture
@@ -14,7 +14,18 @@ from recipes.spec.work import FP32, Work
 
 TOWER = "denoiser"
 TIME_FEATURES = 256
+T5_XXL = {"blocks": 24, "block": 192_950_000}
+DECODED_TILE = 384  # pixels on a side
 PLAIN_TORCH = dict.fromkeys(("tp", "pp", "cp", "sequence_parallel"), "diffusers builds it from plain torch layers")
+
+
+class EncoderSizes(NamedTuple):
+    """The parameters of the published encoders."""
+
+    text: int = 0
+    vae: int = 0
+    blocks: int = 0  # of the largest text encoder
+    block: int = 0  # each of those
 
 
 @dataclass(frozen=True)
@@ -23,7 +34,7 @@ class Denoiser(Architecture):
 
     adaptable: ClassVar = {"attention": ("to_q", "to_k", "to_v", "to_out.0"), "mlp": ("net.0.proj", "net.2")}
     pixel_multiple: ClassVar[int] = 16  # the VAE's stride times the model's own
-    encoder_parameters: ClassVar[tuple[int, int]] = (0, 0)  # of the text encoders, and of the VAE
+    encoders: ClassVar = EncoderSizes()
     frame_rate: ClassVar[int | None] = None  # a second, of the clips that it makes
     caption_tokenizer: ClassVar[str] = "tokenizer"  # the subfolder of the one that --text-length limits
     pipeline: ClassVar[str] = ""  # a pattern of diffusers' pipelines that make what it is trained to make
@@ -42,18 +53,15 @@ class Denoiser(Architecture):
     def shapes_at(self, data: Captioned, size: Sequence[int]) -> dict[str, tuple[int, ...]]:
         return self.feature_shapes(replace(data, height=size[0], width=size[1]))
 
-    def encoder_bytes(self, data: Captioned, width: int) -> int:
-        """The bytes of the published encoders, if training holds them. The VAE stays in fp32."""
-        text, vae = self.encoder_parameters
-        return (
-            text * width + vae * FP32 if data.path and data.encoders and not (data.encoded or data.encode_once) else 0
-        )
-
     def sample_bytes(self, data: Captioned) -> int:
         return FP32 * sum(map(prod, self.feature_shapes(data).values()))
 
+    def encoding_bytes(self, data: Captioned) -> int:
+        """The peak of the published VAE's tensors as it encodes one sample in fp32, on the emulated GPU."""
+        return 2_600 * data.height * data.width
+
     def decoding_bytes(self, data: Captioned) -> int:
-        """The peak of the published VAE's tensors as it decodes one sample in fp32, as traced on fake tensors."""
+        """And as it decodes one."""
         return 3_080 * data.height * data.width
 
     @abstractmethod
@@ -90,3 +98,8 @@ def count_diffusers_attention(
 DenoiserPlan = Plan[Denoiser, Captioned]
 
 TINY_SIZES = {"height": 64, "width": 64, "text_length": 32}
+
+
+def decodes_in_tiles(plan: Plan) -> bool:
+    """Where memory is short, the samples that are made during training are decoded in overlapping tiles."""
+    return bool(plan.tuning.quantize or plan.memory.swap_blocks)

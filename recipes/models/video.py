@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from math import gcd, prod
 from typing import ClassVar
 
-from recipes.models.denoiser import Denoiser
+from recipes.models.denoiser import T5_XXL, Denoiser, EncoderSizes
 from recipes.spec.data import Captioned, CaptionedClips
 from recipes.spec.faults import Findings
 from recipes.spec.fixes import one_of
@@ -27,7 +27,7 @@ class VideoTransformer(Denoiser):
 
     size_fields: ClassVar = {"num_layers": "layers"}
     frame_rate = 16
-    encoder_parameters = (5_681_000_000, 127_000_000)  # UMT5-XXL's encoder
+    encoders = EncoderSizes(5_681_000_000, 127_000_000, **T5_XXL)  # UMT5-XXL's encoder
 
     @property
     def hidden(self) -> int:
@@ -47,6 +47,9 @@ class VideoTransformer(Denoiser):
             "latents": (VIDEO_CHANNELS, frames, 2 * rows, 2 * columns),
             "prompt_embeds": (data.text_length, self.text_size),
         }
+
+    def encoding_bytes(self, data: Captioned) -> int:
+        return (10_000 + 24 * data.frame_count if data.frame_count > 1 else 4_000) * data.height * data.width
 
     def decoding_bytes(self, data: Captioned) -> int:
         """Wan's VAE decodes the first frame, and then four at a time."""

@@ -8,10 +8,12 @@ from typing import Any
 from recipes.estimate.peak import fits
 from recipes.resolving.course import BY_SIZE, Course
 from recipes.resolving.data import measured
-from recipes.spec.data import Lengths
+from recipes.spec.data import Captioned, Lengths
 from recipes.spec.features.tuning import trains_only_the_projector
 from recipes.spec.plan import P, Plan
 from recipes.spec.settings import Implied
+
+MOST_FEATURES = 50 * 10**9  # bytes on disk, up to which samples are encoded once without being asked to
 
 
 def with_length(plan: P, implied: Implied, again: Callable[[], P], course: Course | None) -> P:
@@ -38,6 +40,17 @@ def with_length(plan: P, implied: Implied, again: Callable[[], P], course: Cours
         implied.setdefault("warmup_steps", (warmup, course.name))
         if optimizer.lr_schedule != "constant":
             implied.setdefault("min_lr", (float(f"{course.floor * optimizer.lr:.6g}"), course.name))
+        plan = again()
+    # Encoding all samples first is less work as soon as the run makes one pass over them.
+    is_raw = isinstance(plan.data, Captioned) and not (plan.data.encoded or plan.custom.customize)
+    if (
+        course
+        and is_raw
+        and sequences
+        and sequences <= plan.training.max_steps * plan.batch.global_batch_size
+        and sequences * plan.architecture.sample_bytes(plan.data) <= MOST_FEATURES
+    ):
+        implied.setdefault("encode_once", (True, BY_SIZE))
         plan = again()
     longest, tokens = found.get("longest") if plan.data.varies_in_size else None, found.get("tokens")
     mean = ceil(tokens / sequences) if longest and tokens and sequences else None

@@ -10,7 +10,7 @@ from recipes.spec.features.hardware import CPU
 from recipes.spec.features.optimizer import Optimizer
 from recipes.spec.features.parallelism import Parallelism
 from recipes.spec.features.recording import SAMPLE_OPTIONS
-from recipes.spec.options import TE, as_typed, assignments, options_of
+from recipes.spec.options import TE, as_typed, assignments, flag, options_of
 from recipes.spec.plan import IMPLIED, P, Plan
 
 
@@ -39,6 +39,7 @@ def rehearsal_of(plan: P) -> P:
         *(option.name for option in options_of(Parallelism)),
         "recompute_layers",
         "offload_layers",
+        "swap_blocks",
         "save_every",
         "sample_every",
     ):
@@ -67,8 +68,8 @@ def not_exercised(plan: Plan) -> list[str]:
         found.append("compiling the blocks; give --compile to rehearse that too")
     if plan.sharding.nccl_ub:
         found.append("NCCL user buffer registration (--nccl-ub)")
-    if plan.memory.offload_layers:
-        found.append("transfers between GPU and host memory (--offload-layers)")
+    for name in filter(plan.settings.get, ("offload_layers", "swap_blocks", "offload_optimizer")):
+        found.append(f"transfers between GPU and host memory ({flag(name)})")
     if not plan.data.suits_any_size and not (
         find_family(plan.family).preset(plan.model).is_twin and plan.hardware.is_cpu
     ):

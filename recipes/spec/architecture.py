@@ -163,10 +163,6 @@ class Architecture(ABC):
         """Why its blocks cannot be compiled in any layout."""
         return None
 
-    def encoder_bytes(self, data: Any, width: int) -> int:
-        """The bytes of the frozen models that turn this data into the network's input."""
-        return 0
-
     def sample_bytes(self, data: Any) -> int:
         """The bytes of one sample as it is loaded, where those are worth counting."""
         return 0

@@ -169,9 +169,10 @@ class Captioned(Data):
     encoded: bool = option(False, "train on the latents and embeddings in --data; follows what it holds when unset")
     encode_once: bool = option(
         False,
-        "encode all samples before training, and free the encoders; on where the plan would not fit otherwise",
+        "encode all samples before training, and free the encoders; on where that saves work or memory",
         affects="method",
     )
+    quantize_encoders: bool = option(False, "store the text encoders in the format of --quantize too")
     buckets: bool = option(
         False, "crop each sample to the nearest of several shapes, of the area of --height x --width"
     )

@@ -43,10 +43,13 @@ def test_a_flag_of_transformer_engines_takes_effect(runs, family, options):
     run.assert_steady(may_wait=family == "llama4")  # Transformer Engine's experts read their counts of tokens
 
 
+SMALL = {"finetune": "lora", "swap_blocks": 3, "offload_layers": 3, "offload_optimizer": True}
 COMPILED = [
     ("llm", PAIR | {"cp": 2, "data": CHATS, "pack": True, "finetune": "lora", "recompute": "full"}),
     ("diffusion", {"model": "tiny-wan", "finetune": "lora", "recompute": "full"}),
-    ("diffusion", {"model": "tiny-dit", "offload_layers": 2}),
+    ("diffusion", {"model": "tiny-dit", "offload_layers": 2, "optimizer": "muon"}),
+    ("llm", SMALL | {"model": "tiny-qwen3-moe", "quantize": "nf4", "optimizer": "adamw8bit", "recompute": "full"}),
+    ("llm", SMALL | PAIR | {"quantize": "fp8", "fsdp_double_buffer": True}),
 ]
 
 

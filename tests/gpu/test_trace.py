@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -98,7 +99,6 @@ def test_a_model_whose_encoders_do_not_fit_beside_it_is_traced_without_them(phot
 def encoder_parameters(family, model):
     from unittest import mock
 
-    import torch
     from torch import nn
 
     from recipes.backend.data.encoders import Pipeline, _in_use
@@ -107,14 +107,16 @@ def encoder_parameters(family, model):
 
     recipe = recipe_of(family, model, kernels="torch")
     with without_weights, mock.patch.object(nn.Module, "to_empty", lambda module, device: module):
-        encode = make_model(recipe).encoders(Pipeline("no/such-pipeline", torch.bfloat16))
+        encode = make_model(recipe).encoders(
+            Pipeline(replace(recipe, data=replace(recipe.data, encoders="no/such-pipeline")))
+        )
     counts = {key[1]: sum(weight.numel() for weight in each.parameters()) for key, each in _in_use.items()}
     return encode and (sum(counts.values()) - counts["vae"], counts["vae"])
 
 
 @pytest.mark.parametrize(("family", "model"), [("flux", "flux-dev"), ("diffusion", "sdxl"), ("diffusion", "wan-14b")])
 def test_encoders_that_are_not_at_hand_have_the_published_sizes(family, model):
-    published = recipe_of(family, model).architecture.encoder_parameters
+    published = recipe_of(family, model).architecture.encoders[:2]
     assert on_ranks(1, encoder_parameters, family, model)[0] == pytest.approx(published, rel=0.005)
 
 

@@ -8,6 +8,7 @@ import pytest
 from tests.gpu.runs import PROBE
 from tests.gpu.test_flags import FP8, OTHER_SHAPES
 from tests.gpu.test_losses import BF16, PAIR
+from tests.ranks import on_ranks
 
 
 @pytest.fixture
@@ -65,3 +66,15 @@ def test_mend_transformer_engine_layers(runs, after, family, options, error):
     without = "import recipes.backend.models.language as m; m.mend_transformer_engine_layers = id"
     with pytest.raises(AssertionError, match=error):
         runs.train(family, **BF16 | options, customize=after(without))
+
+
+def test_shards_on_host():
+    """FSDP has no setting for it."""
+    (names,) = on_ranks(1, fsdp_settings)
+    assert "fsdp_double_buffer" in names and not [name for name in names if "offload" in name or "cpu" in name]
+
+
+def fsdp_settings():
+    from megatron.core.distributed import DistributedDataParallelConfig
+
+    return list(vars(DistributedDataParallelConfig()))

@@ -3,7 +3,8 @@
 import random
 from collections import Counter
 
-from recipes.spec.rules import RULES, faults_of
+from recipes.checks import faults_of
+from recipes.spec.rules import RULES
 from tests.helpers import FULL_PRESETS, ROOT, recipe_of
 from tests.ranks import claim_transformer_engine_version, on_ranks
 

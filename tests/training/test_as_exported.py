@@ -112,7 +112,7 @@ def compare_with_the_pipeline(recipe, run):
     from recipes.backend.models.base import make_model
 
     model, published = make_model(recipe), published_model(recipe)
-    pipeline = published.pipeline(published.network.from_pretrained(exported(run)), Pipeline(None, torch.float32))
+    pipeline = published.pipeline(published.network.from_pretrained(exported(run)), Pipeline(published.plan))
     limit = {name: value for name, value in published.sampling().items() if name == "max_sequence_length"}
     vae_inputs, encode = [], type(pipeline.vae).encode
     type(pipeline.vae).encode = lambda vae, pixels: vae_inputs.append(pixels) or encode(vae, pixels)

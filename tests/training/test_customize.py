@@ -49,6 +49,13 @@ def test_the_example_trains_as_plain_torch_does_across_layouts_and_a_resume(tmp_
     assert first.losses + rest.losses == pytest.approx(expected, rel=2e-4)
 
 
+SHARING = """class Counting(torch.optim.SGD):
+        def step(self):
+            self.param_groups[0]["lr"] /= len(self.param_groups[0]["params"])
+            super().step()
+    build.optimizer.use(Counting)"""
+
+
 def customized(tmp_path, body):
     (tmp_path / "own.py").write_text(f"import torch\ndef tune(build):\n    {body}")
     return f"{tmp_path}/own.py:tune"
@@ -92,8 +99,7 @@ def test_a_loss_of_ones_own_gets_the_prediction_and_its_target(tmp_path, family,
 @pytest.mark.parametrize(
     ("body", "said"),
     [
-        ("build.optimizer.use(torch.optim.NAdam)", "cannot hold the state of NAdam"),
-        ("build.optimizer.use(torch.optim.Adagrad, initial_accumulator_value=1)", "cannot hold the state of Adagrad"),
+        (SHARING, "shares a state between its parameters"),
         ("build.optimizer.use(torch.optim.SGD, lr=1)", "give --lr"),
         ("return build._replace(data=None)", "would not be used"),
     ],

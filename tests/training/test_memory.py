@@ -14,6 +14,7 @@ SAVINGS = [
     (TWINS, {"recompute": "full"}),
     (TWINS, {"recompute": "selective"}),
     (TWINS, {"offload_layers": 2}),
+    ([FLUX], {"offload_layers": 6, "recompute": "selective"}),
     ([LANGUAGE[1], FLUX], {"recompute_layers": 1}),
     ([LANGUAGE[1], WAN], {"recompute_modules": "mlp"}),
 ]

@@ -23,3 +23,30 @@ def test_decode_in_fp32(tmp_path):
     assert [frame.size for frame in model.sample(tmp_path, request)] == [(64, 64)]
     with mock.patch("recipes.backend.hf.denoiser.decode_in_fp32"), pytest.raises(RuntimeError, match="type"):
         model.sample(tmp_path, request)
+
+
+@in_ranks()
+def test_run_on():
+    from recipes.backend.data.encoders import Pipeline
+    from recipes.backend.hf.base import published_model
+
+    model = published_model(recipe_of("flux"))
+    assert model.pipeline(model.skeleton, Pipeline(model.plan, with_text=False))._execution_device.type == "meta"
+
+
+@in_ranks()
+def test_decoding_in_tiles():
+    import torch
+
+    from recipes.backend.data.encoders import Pipeline
+    from recipes.backend.patches.diffusers import decoding_in_tiles
+
+    for vae, shape in (
+        (Pipeline(recipe_of("flux")).image_vae(16), ()),
+        (Pipeline(recipe_of("flux")).video_vae(16), (1,)),
+    ):
+        sides = []
+        vae.decoder.register_forward_pre_hook(lambda _, inputs, sides=sides: sides.append(inputs[0].shape[-1]))
+        with decoding_in_tiles(vae, 64):
+            assert vae.decode(torch.zeros(1, 16, *shape, 16, 16)).sample.shape[-2:] == (128, 128)
+        assert max(sides) == 8 and not vae.use_tiling

@@ -99,9 +99,10 @@ def test_shards_unchecked():
 def test_plain_linears():
     import torch
 
+    from recipes.backend.kernels import quantized
     from recipes.backend.patches.megatron import plain_linears
 
-    plain_linears.undo()
+    plain_linears(quantized.linear).undo()
     layer = built("llm").module.decoder.layers[0].mlp.linear_fc2
     with pytest.raises(torch._dynamo.exc.Unsupported):
         torch.compile(layer, fullgraph=True, backend="eager")(torch.randn(8, 1, 192))
@@ -336,3 +337,13 @@ def test_pool_for_all_blocks():
 
     settings = [*signature(DistributedDataParallelConfig).parameters, *signature(FullyShardedDataParallel).parameters]
     assert not [name for name in settings if "pool" in name or "alloc" in name]
+
+
+@in_ranks()
+def test_no_master_weights():
+    import torch
+
+    model, data, trainer, optimizer = recipe_of("llm", num_gpus=1, max_steps=1, precision="bf16").build()
+    trainer.fit(model, data)
+    masters = [each for group in optimizer.groups for each in group["params"]]
+    assert {each.dtype for each in masters} == {torch.float32}

@@ -72,3 +72,10 @@ def test_grouped_mm():
 def test_allow_graphs():
     assert "recompile_limit" not in in_the_oldest_torch("compiler/config.py")
     assert "recompile_limit = 8" in in_the_oldest_torch("_dynamo/config.py")
+
+
+@in_ranks()
+def test_tensors_in():
+    from importlib.util import find_spec
+
+    assert find_spec("torch.utils._pytree") and not find_spec("torch.utils.pytree")

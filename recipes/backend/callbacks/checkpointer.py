@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import time
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,9 @@ from torch import distributed
 
 from recipes.backend.callbacks.start import Start
 from recipes.backend.weights.files import key_of
-from recipes.backend.weights.live import held_state
+from recipes.backend.weights.live import held_weights, optimizer_of
 from recipes.backend.weights.random_state import random_shards
-from recipes.backend.weights.shards import RANDOM, SPARE, Shard
+from recipes.backend.weights.shards import RANDOM, SPARE, WEIGHT, Shard
 from recipes.backend.weights.writer import CheckpointWriter
 from recipes.files.text import DataError
 from recipes.spec.features.saving import MOST_PAUSE
@@ -120,14 +121,23 @@ class Checkpointer(pl.Callback):
                 callback.flush()  # a step whose loss is not finite must not be saved
         began, start, step = time.monotonic(), self.start, trainer.global_step
         self.writer.wait()  # so that the host holds one copy at a time
-        held = (each for each in held_state(trainer) if each.saved and (each.is_trained or not start.base))
-        shards = [(each.kind, each.shard) for each in held]
-        shards += [(RANDOM, shard) for shard in random_shards(trainer.global_rank)]
-        shards += [(SPARE, Shard.whole(name, tensor)) for name, tensor in start.spare.items() if trainer.is_global_zero]
-        copies = {key_of(kind, shard): shard.values.to("cpu", copy=True) for kind, shard in shards}
+        shards = chain(
+            optimizer_of(trainer).saved(),
+            (
+                (WEIGHT, each.shard)
+                for each in held_weights(trainer)
+                if each.is_unique and not (each.is_trained or start.base)
+            ),
+            ((RANDOM, shard) for shard in random_shards(trainer.global_rank)),
+            ((SPARE, Shard.whole(name, tensor)) for name, tensor in start.spare.items() if trainer.is_global_zero),
+        )
+        # Offloaded state is written from where it is, while training waits. A copy would double the host's memory.
+        in_place = self.plan.memory.offload_optimizer
+        copies = {key_of(kind, shard): shard.values.to("cpu", copy=not in_place) for kind, shard in shards}
         details = {"published": start.published, "base": start.base, "data": start.data, "wandb": start.wandb_id}
         if best := self.earlier_best:
             details["earlier_best"] = os.path.relpath(best.path, Checkpoint.at(self.folder, step).path)
         self.writer.start(step, copies, position=trainer.datamodule.position, val_loss=self.val_loss, **details)
+        self.writer.wait(None if in_place else 0)
         self.saved_step, self.saved_at = step, time.monotonic()
         self.pause = self.saved_at - began

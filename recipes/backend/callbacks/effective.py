@@ -14,9 +14,10 @@ from megatron.core.optimizer import DistributedOptimizer
 
 from recipes.backend.callbacks.steps import StepRecorder
 from recipes.backend.callbacks.writer import resident_peak
+from recipes.backend.kernels.quantized import PACKED
+from recipes.backend.optim.shares import unchained
 from recipes.backend.patches.megatron import has_captured_graphs
 from recipes.backend.patches.nccl import registered_groups
-from recipes.backend.weights.live import unchained
 
 NAMES = {torch.bfloat16: "bf16", torch.float32: "fp32"}
 
@@ -56,6 +57,8 @@ class EffectiveReader(pl.Callback):
             **(pool or {"pool_bytes": 0, "pooled_blocks": [], "pooled_fraction": 0.0}),
             "nccl_ub": bool(registered_groups),
             "distributed_optimizer": all(isinstance(each, DistributedOptimizer) for each in unchained(optimizer)),
+            "optimizer": optimizer.owner.rule.name,
+            "offload_optimizer": optimizer.owner.offloads,
             "dp": parallel_state.get_data_parallel_world_size(),
             "tp": parallel_state.get_tensor_model_parallel_world_size(),
             "pp": parallel_state.get_pipeline_model_parallel_world_size(),
@@ -104,6 +107,10 @@ def _towers(chunks: list[Any]) -> dict[str, dict[str, int]]:
     for tower in (tower for chunk in chunks for tower in chunk.towers):
         trained = sum(weight.numel() for weight in tower.root.parameters() if weight.requires_grad)
         managed = {"recomputed_blocks": len(tower.recomputed), "offloaded_blocks": len(tower.offloaded)}
+        managed |= {
+            "swapped_blocks": len(tower.swapped),
+            "quantized_matrices": sum(name.endswith(PACKED) for name, _ in tower.root.named_parameters()),
+        }
         counts = {"blocks": len(tower.blocks), **managed, "trained_parameters": trained}
         totals.setdefault(tower.name, Counter()).update(counts)
     return {name: dict(counts) for name, counts in totals.items()}

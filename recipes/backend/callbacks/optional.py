@@ -5,7 +5,6 @@ from pathlib import Path
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
-from recipes.backend.callbacks.average import MovingAverage
 from recipes.backend.callbacks.profiles import MemorySnapshot, NsysProfile, TorchProfile
 from recipes.backend.patches.nemo import tensor_parallel_buffers
 from recipes.backend.transforms.compiling import CompileCache
@@ -17,8 +16,6 @@ def make_callbacks(plan: Plan, folder: Path) -> list[Callback]:
     records = plan.records
     profiles = {NsysProfile: records.nsys, TorchProfile: records.torch_profile, MemorySnapshot: records.memory_profile}
     callbacks = [profile(plan, folder / "profiles") for profile, is_on in profiles.items() if is_on]
-    if plan.optimizer.ema:
-        callbacks.append(MovingAverage(plan.optimizer.ema))
     if plan.kernels.compile:
         callbacks.append(CompileCache(plan, folder))
     if plan.communication.tp_comm_overlap:

@@ -30,6 +30,17 @@ class Sampler(pl.Callback):
     def __init__(self, start: Start, loggers: Sequence[Logger], checkpointer: Checkpointer | None) -> None:
         self.plan, self.folder, self.start = start.plan, start.folder, start
         self.loggers, self.checkpointer = loggers, checkpointer
+        records = self.plan.records
+        self.requests = [Request(each, 0, records.sample_steps, records.sample_image) for each in records.sample_prompt]
+        self.embedded: dict[Request, Any] = {}
+
+    def setup(self, *args: Any, **kwargs: Any) -> None:
+        """Encode the prompts before the model is built, so that the GPU never holds it beside the text encoders."""
+        if isinstance(self.plan.data, Captioned) and not self.embedded:
+            published: Any = published_model(self.plan)
+            self.embedded = {request: published.embed(request) for request in self.requests}
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def on_train_start(self, trainer: pl.Trainer, *args: Any) -> None:
         if trainer.global_step == 0:
@@ -42,9 +53,8 @@ class Sampler(pl.Callback):
             self._sample(trainer)
 
     def _sample(self, trainer: pl.Trainer) -> None:
-        records, chunks = self.plan.records, list(trainer.strategy.megatron_parallel)
-        for number, prompt in enumerate(records.sample_prompt, start=1):
-            request = Request(prompt, 0, records.sample_steps, records.sample_image)
+        chunks = list(trainer.strategy.megatron_parallel)
+        for number, request in enumerate(self.requests, start=1):
             # Its shapes are not those of training, and each would take a graph of its own.
             with evaluating(chunks), torch.compiler.set_stance("force_eager"):
                 made = self._make(chunks, request)
@@ -54,8 +64,9 @@ class Sampler(pl.Callback):
     def _make(self, chunks: list[Any], request: Request) -> str | list[Image]:
         if not isinstance(self.plan.data, Captioned):
             return reply(chunks, request)
-        frames = published_model(self.plan, self.start.published).sample_live(chunks[0], request)
-        gc.collect()  # the encoders, if they were loaded for this alone
+        published: Any = published_model(self.plan, self.start.published)
+        frames = published.sample_live(chunks[0], request, self.embedded[request])
+        gc.collect()  # the VAE, if it was loaded for this alone
         return frames
 
     def _write(self, made: str | list[Image], step: int, number: int) -> None:

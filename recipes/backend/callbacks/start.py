@@ -13,7 +13,7 @@ from recipes.backend.hf.base import published_model
 from recipes.backend.hf.importing import PublishedShards
 from recipes.backend.patches.lightning import continue_after
 from recipes.backend.weights.files import StoredShards
-from recipes.backend.weights.live import averages, held_state, start_adam_at
+from recipes.backend.weights.live import held_weights, optimizer_of
 from recipes.backend.weights.random_state import restore_random_states
 from recipes.backend.weights.shards import SPARE, WEIGHT
 from recipes.reading.fingerprint import fingerprint
@@ -79,7 +79,7 @@ class Start(pl.Callback):
     def _import(self, trainer: pl.Trainer) -> None:
         weights, shards = (
             PublishedShards(self.plan),
-            [held.shard for held in held_state(trainer) if held.kind == WEIGHT],
+            [held.shard for held in held_weights(trainer)],
         )
         weights.fill(shards)
         if self.plan.saving.init_adapter:
@@ -90,15 +90,13 @@ class Start(pl.Callback):
 
     def _restore(self, trainer: pl.Trainer, checkpoint: Checkpoint) -> None:
         stored, step = StoredShards(checkpoint), checkpoint.step
-        start_adam_at(trainer, step)
-        if self.plan.optimizer.ema:
-            averages(trainer)  # which makes them
-        state, self.base = list(held_state(trainer)), checkpoint.manifest.get("base")
+        optimizer_of(trainer).restore(stored)
+        state, self.base = list(held_weights(trainer)), checkpoint.manifest.get("base")
         if self.base:
             PublishedShards(self.plan, self.base).fill([held.shard for held in state if not held.is_trained])
         for held in state:
             if held.is_trained or not self.base:
-                stored.fill(held.kind, held.shard)
+                stored.fill(WEIGHT, held.shard)
         self.published = checkpoint.manifest["published"]
         self.spare = {name: stored.whole(SPARE, name) for name in stored.names(SPARE)}
         # Noise and order follow from the position. A generator's own state suits only the layout that it had.

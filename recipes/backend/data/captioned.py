@@ -6,8 +6,8 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from recipes.backend.data.module import SYNTHETIC_SAMPLES, Sample
 from recipes.backend.data.usable import usable
+from recipes.backend.device import dtype_of
 from recipes.backend.seeds import generator_for
-from recipes.backend.strategy import dtype_of
 from recipes.datasets.features import SIZE, packed_shape
 from recipes.datasets.images import cropped, open_rgb
 from recipes.datasets.media import Media, Raw

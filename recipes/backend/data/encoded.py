@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import shutil
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,7 @@ class EncodedSamples:
 class EncodeOnce(pl.Callback):
     def __init__(self, model: Any, run: Path) -> None:
         self.model, self.plan, self.home = model, model.plan, run / FOLDER
+        self.meanwhile: Callable[[], None] = lambda: None  # other work for the encoders, while they are loaded
         model.encoded = self
 
     def samples(self, originals: Any, held_out: bool) -> Any:
@@ -81,6 +83,7 @@ class EncodeOnce(pl.Callback):
                 features = _features(self.model, parts[0].originals[0] | {"caption": ""})
                 text = {name: value for name, value in features.items() if "prompt" in name}
                 write_bytes(self.folder / NO_CAPTION, safetensors.torch.save(text))
+        self.meanwhile()
         vars(self.model).pop("encode", None)  # which holds the encoders
         gc.collect()
         torch.cuda.empty_cache()

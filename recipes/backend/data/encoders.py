@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from transformers import CLIPTextConfig
 
 from recipes.backend.data.tokenizers import byte_tokenizer, published_tokenizer
-from recipes.backend.device import sent
+from recipes.backend.device import dtype_of, sent
+from recipes.backend.kernels.quantized import pack
 from recipes.backend.seeds import seeded
+from recipes.backend.transforms.quantize import quantizable, use_packed
+from recipes.backend.transforms.swap import Swapper
 from recipes.files.text import DataError
-from recipes.models.denoiser import encoder_stem
+from recipes.models.denoiser import DenoiserPlan, encoder_stem
 from recipes.spec.seeds import seed_for
 from recipes.stored.hub import Repository
 from recipes.stored.weights import WeightsError
@@ -24,13 +27,17 @@ _in_use = WeakValueDictionary[tuple, nn.Module]()  # so that sampling shares the
 
 
 class Pipeline:
-    """Loads the parts of a diffusers pipeline, or makes them from a seed if `source` is None."""
+    """Loads the parts of a diffusers pipeline, or makes them from a seed if the plan has no --encoders."""
 
-    def __init__(self, source: str | None, dtype: torch.dtype) -> None:
-        self.source, self.dtype = source, dtype
+    def __init__(self, plan: DenoiserPlan, with_text: bool = True) -> None:
+        """Without text, the text encoders are None."""
+        self.source, self.dtype, self.with_text = plan.data.encoders, dtype_of(plan), with_text
+        self.format, self.swaps = plan.tuning.quantize if plan.data.quantize_encoders else None, plan.memory.swap_blocks
 
     def model(self, subfolder: str, cls: Any, small: Callable[[], nn.Module], dtype: torch.dtype | None = None) -> Any:
-        key = self.source, subfolder, cls, dtype or self.dtype
+        key, is_text = (self.source, subfolder, cls, dtype or self.dtype, self.format), subfolder != "vae"
+        if is_text and not self.with_text:
+            return None
         if self.source and (model := _in_use.get(key)):
             return model
         if self.source is None:
@@ -40,8 +47,20 @@ class Pipeline:
         else:
             with self._loading(subfolder):
                 model = self.published(subfolder, cls, small, dtype or self.dtype)
-        _in_use[key] = model
-        return model.requires_grad_(False).eval().cuda()
+        _in_use[key] = model.requires_grad_(False).eval()
+        if is_text and (self.format or self.swaps):
+            self._shrink(list(next(each for each in model.modules() if isinstance(each, nn.ModuleList))))
+        return model.cuda()
+
+    def _shrink(self, blocks: list[nn.Module]) -> None:
+        """Quantize and swap a text encoder's blocks, before the GPU has held them all."""
+        for block in blocks if self.format else ():
+            columns = {weight: weight.shape[-1] for weight in quantizable(block)}
+            for weight in columns:
+                weight.data = pack(weight.data.cuda(), str(self.format)).to("cpu" if self.swaps else "cuda")
+            use_packed(block, str(self.format), columns)
+        if self.swaps:
+            Swapper(blocks)
 
     def published(self, subfolder: str, cls: Any, small: Callable[[], nn.Module], dtype: torch.dtype) -> nn.Module:
         folder, variant = Repository(str(self.source)).model(subfolder, encoder_stem(subfolder))

@@ -95,10 +95,6 @@ class PublishedModel:
         """Sample from an export. Returns text, or the frames of an image or a clip."""
         raise NotImplementedError
 
-    def sample_live(self, model: nn.Module, request: Request) -> Any:
-        """Sample frames from the denoiser that is training."""
-        raise NotImplementedError
-
     @cached_property
     def skeleton(self) -> Any:
         with torch.device("meta"):

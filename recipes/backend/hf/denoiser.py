@@ -1,6 +1,8 @@
 """What diffusers' models share."""
 
+import gc
 import re
+from contextlib import nullcontext
 from inspect import signature
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,14 +14,19 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from recipes.backend.data.encoders import Pipeline
+from recipes.backend.device import own_device
 from recipes.backend.hf.base import PublishedModel, Request
 from recipes.backend.hf.links import Link, Links
-from recipes.backend.patches.diffusers import decode_in_fp32
+from recipes.backend.patches.diffusers import decode_in_fp32, decoding_in_tiles, run_on
 from recipes.backend.weights.files import write_tensors
-from recipes.models.denoiser import DenoiserPlan
+from recipes.models.denoiser import DECODED_TILE, DenoiserPlan, decodes_in_tiles
 from recipes.stored.hub import Repository
 from recipes.stored.published import DENOISER
 from recipes.stored.weights import WeightsError
+
+
+class _Embedded(Exception):
+    """Ends a pipeline's call once it has encoded the prompt."""
 
 
 class PublishedDenoiser(PublishedModel):
@@ -82,9 +89,30 @@ class PublishedDenoiser(PublishedModel):
         return default.from_pretrained(config.parent) if config else default
 
     def sample(self, export: Path, request: Request) -> list[Image]:
-        return self._generate(self.network.from_pretrained(export, torch_dtype=self.dtype).cuda(), request)
+        network = self.network.from_pretrained(export, torch_dtype=self.dtype)
+        embedded = self.embed(request)
+        gc.collect()  # the text encoders
+        if self.plan.memory.swap_blocks or self.plan.tuning.quantize:  # the GPU that trained it cannot hold it
+            network.enable_group_offload(own_device(), num_blocks_per_group=1)
+        else:
+            network.cuda()
+        return self._generate(network, request, embedded)
 
-    def sample_live(self, model: nn.Module, request: Request) -> list[Image]:
+    def embed(self, request: Request) -> Any:
+        """What the pipeline makes of a prompt. With that, sampling needs no text encoder."""
+        pipeline = self.pipeline(self.skeleton, Pipeline(self.plan))
+        encode = pipeline.encode_prompt
+
+        def stop(*args: Any, **kwargs: Any) -> None:
+            raise _Embedded(encode(*args, **kwargs))
+
+        pipeline.encode_prompt = stop
+        try:
+            return self._run(pipeline, request)
+        except _Embedded as found:
+            return found.args[0]
+
+    def sample_live(self, model: nn.Module, request: Request, embedded: Any) -> list[Image]:
         """Sample from the model that is training. The pipeline gets a network without weights, which calls that one."""
         parameters = signature(self.network.forward)
 
@@ -93,15 +121,21 @@ class PublishedDenoiser(PublishedModel):
             return (self.predict(model, **dict(inputs)).to(self.dtype),)
 
         self.skeleton.forward = forward
-        return self._generate(self.skeleton.to(self.dtype), request)
+        return self._generate(self.skeleton.to(self.dtype), request, embedded, decodes_in_tiles(self.plan))
 
     def predict(self, model: nn.Module, **inputs: Any) -> Tensor:
         """What our model predicts, from the arguments that diffusers' takes."""
         return model(**inputs)
 
-    def _generate(self, network: nn.Module, request: Request) -> list[Image]:
+    def _generate(self, network: nn.Module, request: Request, embedded: Any, in_tiles: bool = False) -> list[Image]:
+        pipeline = self.pipeline(network, Pipeline(self.plan, with_text=False))
+        pipeline.encode_prompt = lambda *args, **kwargs: embedded
+        with decoding_in_tiles(pipeline.vae, DECODED_TILE) if in_tiles else nullcontext():
+            return self._run(pipeline, request)
+
+    def _run(self, pipeline: DiffusionPipeline, request: Request) -> list[Image]:
         data = self.plan.data
-        pipeline = self.pipeline(network, Pipeline(data.encoders, self.dtype))
+        run_on(pipeline, own_device())
         pipeline.set_progress_bar_config(disable=True)
         arguments = self.sampling() | ({"num_inference_steps": request.steps} if request.steps else {})
         generator = torch.Generator().manual_seed(request.seed)

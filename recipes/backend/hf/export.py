@@ -13,8 +13,9 @@ from recipes.backend.hf.adapters import Factors, in_kohyas_keys, of_one_rank, su
 from recipes.backend.hf.base import published_model
 from recipes.backend.hf.importing import PublishedShards
 from recipes.backend.hf.links import Link
+from recipes.backend.kernels.quantized import unpack
 from recipes.backend.weights.files import StoredShards, write_tensors
-from recipes.backend.weights.shards import AVERAGE, MOMENTS, SPARE, WEIGHT
+from recipes.backend.weights.shards import AVERAGE, MOMENTS, OWN_STATE, SPARE, WEIGHT
 from recipes.files.atomic import drafted, write_json
 from recipes.stored.adapters import TOKENS
 from recipes.stored.checkpoints import Checkpoint
@@ -84,7 +85,7 @@ class Exporter:
             return write_tensors(folder / "kohya.safetensors", in_kohyas_keys(self.model, layers, self.dtype))
         for layer, (down, up) in of_one_rank(layers).items():
             adapters |= {f"{layer}.lora_A.weight": down.to(self.dtype), f"{layer}.lora_B.weight": up.to(self.dtype)}
-        trained = set(self.stored.names(MOMENTS[0]))
+        trained = {*self.stored.names(MOMENTS[0]), *self.stored.names(OWN_STATE)}
         whole = {link.theirs: self._tensor(link.theirs) for link in self.model.linked if link.ours in trained}
         for link in self.model.linked:
             if token_rows_of(link) in self.names:  # peft keeps the rows themselves, and not what was added
@@ -117,7 +118,9 @@ class Exporter:
             tensor.copy_(self.base.tensor(name))
         for link in self.links.get(name, ()):
             if link.ours in self.names or not self.base:
-                link.view(tensor).copy_(link.part(self._held(link.ours)))
+                held, target, format = link.part(self._held(link.ours)), link.view(tensor), self.plan.tuning.quantize
+                is_packed = format and held.numel() < target.numel()  # the run started from random weights
+                target.copy_(unpack(held, format, target.shape[-1]) if is_packed else held)
             if factors := self._factors(link):
                 link.view(tensor).add_(factors.up @ factors.down)
             if (rows := token_rows_of(link)) in self.names:

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from math import prod
 
 import torch
 from torch import Tensor
 
 from recipes.backend.hf.base import published_model
 from recipes.backend.hf.links import Link
+from recipes.backend.kernels.quantized import pack
 from recipes.backend.weights.shards import Shard
 from recipes.spec.faults import some
 from recipes.spec.plan import Plan
@@ -76,12 +78,15 @@ class PublishedShards:
         return {name: self.tensor(name) for name in names if name not in used}
 
     def _joined(self, links: list[Link], shape: tuple[int, ...]) -> Tensor:
-        if links[0].rows is None:
-            return links[0].view(self.tensor(links[0].theirs)).reshape(shape)
-        joined = torch.empty(shape)
-        for link in links:
-            joined[link.rows] = link.view(self.tensor(link.theirs)).float()
-        return joined
+        """One of our tensors. It is packed if it has fewer values than the published ones."""
+        whole = links[0].view(self.tensor(links[0].theirs))
+        if links[0].rows is not None:
+            whole = torch.empty(shape[0], *whole.shape[1:], dtype=whole.dtype)
+            for link in links:
+                whole[link.rows] = link.view(self.tensor(link.theirs)).to(whole.dtype)
+        if (format := self.model.plan.tuning.quantize) and whole.numel() > prod(shape):
+            return pack(whole.cuda().to(self.model.dtype), format)
+        return whole.reshape(shape)
 
     def tensor(self, name: str) -> Tensor:
         tensor = self.stored[name := self.model.stored_name(name)].load()

@@ -60,8 +60,14 @@ class Attention(nn.Module):
         super().__init__()
         self.config = config
         self.causal = attn_mask_type == AttnMaskType.causal
+        self.past: dict[Any, Any] | None = None  # during a reply, the keys and values so far, by layer
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Tensor:
+        if self.past is not None:  # the prompt, and then one token at a time
+            if seen := self.past.get(self):
+                key, value = torch.cat([seen[0], key]), torch.cat([seen[1], value])
+            self.past[self] = key, value
+            return attend(query, key, value, self.config.softmax_scale, is_causal=not seen)
         if isinstance(attention_mask, Segments):
             return self._attend_within(attention_mask, query, key, value)
         packed, scale = attention_mask if isinstance(attention_mask, Packed) else None, self.config.softmax_scale

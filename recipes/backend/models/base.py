@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from importlib import import_module
+from itertools import chain
 from typing import Any
 
 import lightning.pytorch as pl
@@ -14,15 +15,16 @@ from torch import Tensor, nn
 
 from recipes.backend.data.module import Sample, Samples
 from recipes.backend.data.prefetch import to_device
-from recipes.backend.device import own_device
+from recipes.backend.device import dtype_of, own_device
 from recipes.backend.patches.nemo import MeanOverTokens
 from recipes.backend.seeds import seeded
-from recipes.backend.strategy import dtype_of, fp8_of, layout_of
+from recipes.backend.strategy import fp8_of, layout_of
 from recipes.backend.towers import Tower
 from recipes.backend.transforms import lora
 from recipes.backend.transforms.compiling import compile_blocks
-from recipes.backend.transforms.offload import offload
+from recipes.backend.transforms.offload import Offloader
 from recipes.backend.transforms.recompute import recompute
+from recipes.backend.transforms.swap import ON_HOST, Swapper, frozen_matrices, spread
 from recipes.backend.weights.shard_metadata import metadata_of
 from recipes.backend.weights.sharded_init import ShardedInit
 from recipes.spec.plan import Plan
@@ -126,7 +128,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         plan, device = self.plan, own_device()
         # NeMo always seeds it with 1234.
         model_parallel_cuda_manual_seed(plan.training.seed, te_rng_tracker=plan.kernels.cuda_graphs)
-        sharded_init = ShardedInit(dtype_of(plan), shards=plan.sharding.fsdp, keeps=not self.is_loaded)
+        sharded_init = ShardedInit(plan, dtype_of(plan), keeps=not self.is_loaded)
         with seeded(seed_for(plan.training.seed, "weights"), device), nullcontext() if device.type == "cpu" else device:
             with sharded_init.of_blocks(self.block_types):
                 network = self.network(vp_stage)
@@ -137,16 +139,32 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         self.initialize(network, sharded_init)
         self.tune(network)
         for tower in towers:
-            recompute(tower, plan.memory)  # within the graph, which then skips what backward does not need
-            if self.is_compiled(tower.name):
-                compile_blocks(tower, dynamic=self.varies_in_size(tower.name))
-            offload(tower, plan.memory)
+            self._transform(tower, sharded_init)
         network.config.block_types = list(self.block_types)
         # Such a block waits for all its weights at once. transformers' blocks may read one past its layer's hook.
         network.config.compiled_types = self.block_types if plan.kernels.compile or self.reads_any_weight else ()
         network.config.pool_all_blocks = plan.sharding.double_buffer_pool == "all"
         self.module, self.towers = network, towers
-        self.places = {parameter: place for tower in towers for parameter, place in metadata_of(tower)}
+        self.in_blocks = {each for tower in towers for block in tower.blocks for each in block.parameters()}
+        self.metadata = {parameter: place for tower in towers for parameter, place in metadata_of(tower)}
+
+    def _transform(self, tower: Tower, sharded_init: ShardedInit) -> None:
+        """Apply the transforms that save memory or time, from the innermost."""
+        memory = self.plan.memory
+        swapped = spread(tower.blocks, memory.swap_blocks)
+        tower.swapped, tower.offloaded = set(swapped), set(tower.blocks[: memory.offload_layers])
+        for block in tower.blocks:
+            sharded_init.finish(block, block in tower.swapped)
+        recompute(tower, memory)  # within the graph, which then skips what backward does not need
+        if self.is_compiled(tower.name):
+            compile_blocks(tower, dynamic=self.varies_in_size(tower.name))
+        if tower.offloaded:
+            Offloader(tower.blocks[: memory.offload_layers])
+        if self.plan.sharding.fsdp:
+            for weight in chain(*map(frozen_matrices, swapped)):
+                setattr(weight, ON_HOST, None)  # FSDP will hold its shards there
+        elif swapped:
+            Swapper(swapped)
 
     def data_step(self, batches: Iterator[Any]) -> Sample:
         batch, *_ = next(batches)

@@ -14,7 +14,6 @@ from recipes.backend.data.encoders import Pipeline
 from recipes.backend.data.module import Sample, Samples
 from recipes.backend.models.base import RecipeModel
 from recipes.backend.seeds import generator_for
-from recipes.backend.strategy import dtype_of
 from recipes.datasets.held_out import validation_plan
 from recipes.datasets.mixture import mixed
 from recipes.models.denoiser import DenoiserPlan
@@ -33,7 +32,7 @@ class DenoiserModel(RecipeModel):
     @cached_property
     def encode(self) -> Encode:
         # A closure keeps the encoders out of the module tree, where FSDP and the optimizer would find them.
-        return torch.no_grad()(self.encoders(Pipeline(self.plan.data.encoders, dtype_of(self.plan))))
+        return torch.no_grad()(self.encoders(Pipeline(self.plan)))
 
     def samples(self, held_out: bool = False) -> Samples:
         plan = validation_plan(self.plan) if held_out else self.plan

@@ -1,9 +1,11 @@
 """What language and vision-language models share: their configs, their data and their first weights."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from math import isqrt
 from typing import Any
+from unittest import mock
 
 import numpy
 import torch
@@ -23,9 +25,10 @@ from recipes.backend.data.prefetch import to_device
 from recipes.backend.data.sources import text_samples
 from recipes.backend.data.text import BLANK, Picture, Sequences, SyntheticText
 from recipes.backend.data.tokenizers import LoadedVocabulary
-from recipes.backend.device import sent
+from recipes.backend.device import dtype_of, sent
 from recipes.backend.kernels.attention import Attention
 from recipes.backend.kernels.experts import route_locally
+from recipes.backend.kernels.layers import has_transformer_engine
 from recipes.backend.kernels.loss import fuse_loss
 from recipes.backend.kernels.packed import Packed
 from recipes.backend.models.base import RecipeModel, shared_config
@@ -33,7 +36,6 @@ from recipes.backend.patches.megatron import mend_transformer_engine_layers
 from recipes.backend.patches.nemo import finish_vision_config
 from recipes.backend.patches.torch import weight_behind
 from recipes.backend.seeds import generator_for
-from recipes.backend.strategy import dtype_of
 from recipes.backend.transforms.tokens import train_tokens
 from recipes.backend.weights.sharded_init import ShardedInit
 from recipes.datasets.held_out import validation_plan
@@ -115,6 +117,7 @@ class LanguageModel(RecipeModel):
     """A model of text alone. One with a vision tower overrides `network`, `pixels` and `image_inputs`."""
 
     plan: LanguagePlan
+    past: dict[Any, Any] | None = None
 
     def network(self, vp_stage: int | None) -> nn.Module:
         return self.config.configure_model(tokenizer=None, vp_stage=vp_stage)
@@ -170,8 +173,29 @@ class LanguageModel(RecipeModel):
     def _rotary_angles(self, rotary: nn.Module, inputs: Any, angles: Tensor) -> Tensor:
         """The angles of `self.positions`, in place of those of one long sample."""
         own = get_batch_on_this_cp_rank({"positions": self.positions})["positions"]
-        half = own.T[:, :, None, None] * rotary.inv_freq
-        return half.repeat_interleave(2, dim=-1) if rotary.rotary_interleaved else torch.cat([half, half], dim=-1)
+        return own.T[:, :, None, None] * _turns(rotary)
+
+    @contextmanager
+    def caching_keys(self) -> Iterator[None]:
+        """In here, a pass goes on from the tokens of the passes before it, if `past` has anything.
+
+        A layout that splits the sequence or the layers, or Transformer Engine, leaves `past` None.
+        """
+        layout, decoder = self.plan.parallelism, self.towers[-1].root
+        if layout.pp * layout.cp > 1 or layout.sequence_parallel or has_transformer_engine():
+            yield
+            return
+        past: dict[Any, Any] = {}
+
+        def next_angles(rotary: nn.Module, inputs: Any, angles: Tensor) -> Tensor:
+            past[rotary] = past[rotary][-1:] + _turns(rotary) if rotary in past else angles
+            return past[rotary]
+
+        with ExitStack() as undo:
+            undo.enter_context(decoder.rotary_pos_emb.register_forward_hook(next_angles))
+            for holder in (self, *(layer.self_attention.core_attention for layer in decoder.decoder.layers)):
+                undo.enter_context(mock.patch.object(holder, "past", past))
+            yield
 
     def tune(self, network: nn.Module) -> None:
         loss, decoder = self.own_loss, getattr(network, "language_model", network)
@@ -264,3 +288,9 @@ def _shards(module: nn.Module) -> Iterator[ShardedTensor]:
     state = module.sharded_state_dict()
     apply_factories(state)
     return (shard for shard in nested_values(state) if isinstance(shard, ShardedTensor))
+
+
+def _turns(rotary: nn.Module) -> Tensor:
+    """The angle by which each channel turns from one position to the next."""
+    half = rotary.inv_freq
+    return half.repeat_interleave(2) if rotary.rotary_interleaved else torch.cat([half, half])

@@ -1,5 +1,11 @@
 """diffusers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
 from diffusers import DiffusionPipeline
 from torch import nn
 
@@ -15,3 +21,21 @@ def decode_in_fp32(pipeline: DiffusionPipeline) -> None:
     """The VAE stays in fp32, as in training. FLUX's pipeline would hand it latents in the denoiser's type."""
     vae = pipeline.vae
     vae.decode = lambda latents, **options: type(vae).decode(vae, latents.float(), **options)
+
+
+def run_on(pipeline: DiffusionPipeline, device: torch.device) -> None:
+    """A pipeline takes the device of its first model, which may be a network without weights."""
+    kind: Any = type(pipeline)
+    pipeline.__class__ = type(kind.__name__, (kind,), {"_execution_device": device})
+
+
+@contextmanager
+def decoding_in_tiles(vae: Any, side: int) -> Iterator[None]:
+    """Each kind of VAE has its own names for the size of its tiles, and tiles its encoding too once they are on."""
+    if hasattr(vae, "tile_sample_min_size"):
+        sizes: dict[str, Any] = {"tile_sample_min_size": side, "tile_latent_min_size": side // 8}
+    else:
+        sizes = {f"tile_sample_min_{axis}": side for axis in ("height", "width")}
+        sizes |= {f"tile_sample_stride_{axis}": side * 3 // 4 for axis in ("height", "width")}
+    with mock.patch.multiple(vae, use_tiling=True, **sizes):
+        yield

@@ -1,4 +1,4 @@
-"""Packages whose `__init__` imports far more than training uses."""
+"""Packages whose `__init__` imports or does far more than training needs."""
 
 import ast
 import logging
@@ -42,6 +42,31 @@ OWN_NAMES = {"torchmetrics": {"_logger": logging.getLogger("torchmetrics"), "__v
 def import_on_demand() -> Changes:
     """NeMo imports every model that it has, and Lightning every metric. With this, each waits for its first use."""
     yield sys, "meta_path", [_Finder(), *sys.meta_path]
+
+
+@Patch
+def no_kernel_downloads() -> Changes:
+    """On some processors, importing bitsandbytes asks the Hub for a compiled kernel, to run it. NeMo imports it."""
+    yield sys, "meta_path", [_Offline(), *sys.meta_path]
+
+
+class _Offline(MetaPathFinder):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name == "bitsandbytes.backends.cpu.ops" and (spec := PathFinder.find_spec(name, path)) and spec.origin:
+            spec.loader = _WithoutKernels(name, spec.origin)
+            return spec
+        return None
+
+
+class _WithoutKernels(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        logging.getLogger(self.name).setLevel(logging.ERROR)  # it would warn that it has none
+        kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
+        try:
+            super().exec_module(module)
+        finally:
+            del sys.modules["kernels"]
+            sys.modules.update({"kernels": kernels} if kernels else {})
 
 
 class _Finder(MetaPathFinder):

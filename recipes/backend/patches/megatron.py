@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from unittest import mock
 
@@ -78,8 +78,8 @@ def traceable_balance_loss() -> Changes:
     yield router.TopKRouter, "attach_and_log_load_balancing_loss", attach_plainly
 
 
-@Patch
-def plain_linears() -> Changes:
+@cache
+def plain_linears(multiply: Callable[[nn.Module, Tensor, Tensor | None], Tensor]) -> Patch:
     """Megatron's linear layers run their backward in Python, and torch cannot trace them.
 
     Without TP a plain one does the same, unless it is to add its gradient in place. Blocks compile only without TP.
@@ -90,17 +90,20 @@ def plain_linears() -> Changes:
             if not torch.compiler.is_compiling() and (args or kwargs or _needs_megatrons(self)):
                 return forward(self, input_, *args, **kwargs)
             added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
-            return nn.functional.linear(input_, self.weight, added), returned
+            return multiply(self, input_, added), returned
 
         return plain
 
-    yield from ((layer, "forward", plainly(layer.forward)) for layer in (ColumnParallelLinear, RowParallelLinear))
     gating = router.Router.gating
 
     def plain_gating(self: Any, tokens: Tensor) -> Tensor:
         return nn.functional.linear(tokens, self.weight) if torch.compiler.is_compiling() else gating(self, tokens)
 
-    yield router.Router, "gating", plain_gating
+    def changes() -> Changes:
+        yield from ((layer, "forward", plainly(layer.forward)) for layer in (ColumnParallelLinear, RowParallelLinear))
+        yield router.Router, "gating", plain_gating
+
+    return Patch(changes)
 
 
 def _needs_megatrons(layer: Any) -> bool:
@@ -175,6 +178,12 @@ def loss_from_head(decoder: nn.Module) -> None:
 def torch_adam() -> Changes:
     """Megatron takes the Adam of Transformer Engine or Apex wherever it finds one, and has no setting for that."""
     yield optimizers, "USING_PYTORCH_OPTIMIZER", True
+
+
+@Patch
+def no_master_weights() -> Changes:
+    """Megatron's optimizers make their fp32 master weights on the GPU. In here, they get views of the weights."""
+    yield from ((Tensor, name, lambda self: self) for name in ("clone", "float"))
 
 
 def start_of_share(optimizer: DistributedOptimizer, parameter: nn.Parameter) -> int:

@@ -4,10 +4,12 @@ import os
 import warnings
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental import _config as shapes
+from torch.utils._pytree import tree_leaves
 
 from recipes.checks.environment import ALLOCATOR_VARIABLES
 
@@ -87,3 +89,8 @@ class AllocationHistory:
     def save_and_stop(self, path: Path) -> None:
         torch.cuda.memory._dump_snapshot(str(path))
         torch.cuda.memory._record_memory_history(enabled=None)
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """The tensors in nested tuples, lists and dicts. torch's function for that is private."""
+    return [each for each in tree_leaves(values) if isinstance(each, Tensor)]

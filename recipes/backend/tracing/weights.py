@@ -81,4 +81,4 @@ def _empty_encoder(pipeline: Pipeline, subfolder: str, cls: Any, small: Callable
         if file := Repository(str(pipeline.source)).file(subfolder, CONFIG):
             config = json_object(file)
         model = cls.from_config(config) if is_diffusers else cls(cls.config_class.from_dict(config))
-    return nn.Module.to(model, dtype).to_empty(device="cuda")
+    return nn.Module.to(model, dtype).to_empty(device="cpu")

@@ -12,6 +12,7 @@ from nemo.collections.llm.peft.utils import ParallelLinearAdapter
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from recipes.backend.kernels import quantized
 from recipes.backend.towers import Tower
 from recipes.backend.transforms.tokens import TokenRows
 from recipes.spec.features.tuning import Tuning
@@ -75,8 +76,8 @@ class PlainAdapter(LinearAdapter):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.strength:
-            return linear(x, self.weight, self.bias)
-        return self.lora_b(self.lora_a(self.dropout(x)) * self.scale, onto=linear(x, self.weight, self.bias))
+            return quantized.linear(self, x, self.bias)
+        return self.lora_b(self.lora_a(self.dropout(x)) * self.scale, onto=quantized.linear(self, x, self.bias))
 
 
 class _AddingLinear(nn.Linear):

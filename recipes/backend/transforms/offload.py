@@ -1,55 +1,100 @@
-"""Activation offload."""
+"""--offload-layers: what a block keeps for the backward pass waits in host memory.
+
+The copies run on a stream of their own: out while the next block runs, and back while the one before it does.
+"""
 
 from collections.abc import Callable
 from functools import partial
 from operator import call
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from recipes.backend.device import own_device
 from recipes.backend.patches.megatron_fsdp.views import FollowWeights
 from recipes.backend.patches.torch import version_of
-from recipes.backend.towers import Tower
-from recipes.spec.features.memory import Memory
 
 
-def offload(tower: Tower, memory: Memory) -> None:
-    for block in tower.blocks[: memory.offload_layers]:
-        block.forward = partial(_offloaded, block, block.forward)
-        tower.offloaded.add(block)
+class Offloader:
+    def __init__(self, blocks: list[nn.Module]) -> None:
+        self.stream, self.device = torch.cuda.Stream(), own_device()
+        self.last: Visit | None = None
+        for block in blocks:
+            block.forward = partial(self._forward, block, block.forward, block is blocks[0])
+
+    def _forward(self, block: nn.Module, forward: Callable, is_first: bool, *args: Any, **kwargs: Any) -> Any:
+        before = self.last
+        self.last = visit = Visit(self.stream, None if is_first else before)
+        weights, copies = FollowWeights(), WeakKeyDictionary[UntypedStorage, dict[int, HostCopy]]()
+        weights.enter(block)
+
+        def save(tensor: Tensor) -> Callable[[], Tensor]:
+            if weights.is_weight(tensor) or tensor.device != self.device:  # such as the seeds of attention
+                return weights.save(tensor)
+            versions = copies.setdefault(tensor.untyped_storage(), {})
+            if version_of(tensor) not in versions:
+                versions[version_of(tensor)] = HostCopy(tensor, visit)
+            view = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+            return partial(versions[version_of(tensor)].view, *view)
+
+        try:
+            with saved_tensors_hooks(save, call):
+                return forward(*args, **kwargs)
+        finally:
+            copies.clear()  # autograd holds on to `save`, and would keep each copy until the block's whole backward
+            visit.send()
+            if before:
+                before.release()
 
 
-def _offloaded(block: nn.Module, forward: Callable, *args: Any, **kwargs: Any) -> Any:
-    weights, copies = FollowWeights(), WeakKeyDictionary[UntypedStorage, dict[int, HostCopy]]()
-    weights.enter(block)
+class Visit:
+    """The copies of one forward pass through one block. Autograd owns them, so each goes when it has been used."""
 
-    def save(tensor: Tensor) -> Callable[[], Tensor]:
-        if weights.is_weight(tensor):
-            return weights.save(tensor)
-        versions = copies.setdefault(tensor.untyped_storage(), {})
-        if version_of(tensor) not in versions:
-            versions[version_of(tensor)] = HostCopy(tensor)
-        view = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
-        return partial(versions[version_of(tensor)].view, *view)
+    def __init__(self, stream: torch.cuda.Stream, before: "Visit | None") -> None:
+        self.stream, self.before, self.copies = stream, before, WeakSet[HostCopy]()
+        self.leaving: list[Tensor] = []  # held until they are copied, or their memory would be used again too early
+        self.done, self.is_back = torch.cuda.Event(), False
 
-    try:
-        with saved_tensors_hooks(save, call):
-            return forward(*args, **kwargs)
-    finally:
-        copies.clear()  # autograd holds on to `save`, and would keep each copy until the block's whole backward pass
+    def send(self) -> None:
+        self.leaving = [each.bytes for each in self.copies]
+        self._move(lambda source: torch.empty(len(source), dtype=torch.uint8, device="cpu", pin_memory=True))
+
+    def release(self) -> None:
+        torch.cuda.current_stream().wait_event(self.done)
+        self.leaving = []
+
+    def fetch(self) -> None:
+        self.release()
+        self._move(lambda source: torch.empty(len(source), dtype=torch.uint8, device="cuda"))
+
+    def _move(self, allocate: Callable[[Tensor], Tensor]) -> None:
+        moves = [(each, allocate(each.bytes)) for each in self.copies]
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            for each, target in moves:
+                each.bytes = target.copy_(each.bytes, non_blocking=True)
+            self.done.record()
+
+    def arrive(self) -> None:
+        """Wait for this block's tensors, and start on those of the block before it."""
+        for visit in filter(None, (self, self.before)):
+            if not visit.is_back:
+                visit.is_back = True
+                visit.fetch()
+        torch.cuda.current_stream().wait_event(self.done)
 
 
 class HostCopy:
     """All the memory that a tensor lies in. Kernels expect their views back as they were, such as interleaved QKV."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-        self.device = tensor.device
-        self.bytes = torch.empty_like(whole, device="cpu", pin_memory=tensor.is_cuda).copy_(whole, non_blocking=True)
+    def __init__(self, tensor: Tensor, visit: Visit) -> None:
+        self.bytes = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+        self.visit = visit
+        visit.copies.add(self)
 
     def view(self, dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...], offset: int) -> Tensor:
-        self.bytes = self.bytes.to(self.device, non_blocking=True)
+        self.visit.arrive()
         return self.bytes.new_empty(0, dtype=dtype).set_(self.bytes.untyped_storage(), offset, shape, stride)

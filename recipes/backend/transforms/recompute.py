@@ -1,7 +1,7 @@
-"""Recompute and offload, for the blocks of any tower.
+"""Recomputing activations in the backward pass, for the blocks of any tower.
 
-Megatron's own settings reach only its `TransformerBlock`, and only through configs that NeMo does not pass on. These
-wrap `forward`, inside the hooks that FSDP puts on a block, so the weights are gathered by the time it runs again.
+Megatron's own settings reach only its `TransformerBlock`, and only through configs that NeMo does not pass on. This
+wraps `forward`, inside the hooks that FSDP puts on a block, so the weights are gathered by the time it runs again.
 """
 
 from functools import cache
@@ -26,12 +26,12 @@ def recompute(tower: Tower, memory: Memory) -> None:
         chosen = [module for path, module in block.named_modules() if path.rpartition(".")[2] in names]
         for module in [block] if memory.recompute == "full" else chosen:
             kind: Any = type(module)
-            module.__class__ = _recomputing(kind)
+            module.__class__ = recomputing(kind)
             tower.recomputed.add(block)
 
 
 @cache
-def _recomputing(kind: Any) -> type:
+def recomputing(kind: Any) -> type:
     """A subclass that recomputes. A wrapper on each module would make torch compile each block anew."""
     usual = kind.forward  # torch's compiler cannot look a method up on diffusers' classes
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -66,6 +66,10 @@ class StoredShards:
                 verified.result()
         if filled != shard.values.numel():
             raise WeightsError(f"{self.checkpoint.path} does not hold each value of {kind}/{shard.name} once")
+
+    def fill_all(self, kind: str, shards: Iterable[Shard]) -> None:
+        for shard in shards:
+            self.fill(kind, shard)
 
     def whole(self, kind: str, name: str) -> Tensor:
         first = self._shards(kind, name)[0]

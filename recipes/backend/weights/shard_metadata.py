@@ -12,6 +12,7 @@ from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import nn
 
+from recipes.backend.kernels.quantized import PACKED
 from recipes.backend.towers import Tower
 from recipes.backend.weights.shards import ShardMetadata, StackedMetadata
 
@@ -22,6 +23,7 @@ FIRST_OF_MLP = re.compile(r"(.*?)\.linear_fc1\.(?:to_wrap\.|adapter\.linear_out\
 
 def metadata_of(tower: Tower) -> Iterator[tuple[nn.Parameter, ShardMetadata | StackedMetadata]]:
     for path, parameter in tower.root.named_parameters():
+        path = path.removesuffix(PACKED)
         expert, (height, *others) = EXPERT.fullmatch(path), parameter.shape
         if expert and not expert[3]:
             count = tower.root.get_submodule(expert[1]).num_local_experts

@@ -8,6 +8,7 @@ from torch import Tensor
 
 # The kinds of tensor. A spare one belongs to a published model, and takes no part in training.
 WEIGHT, MOMENTS, AVERAGE, SPARE, RANDOM = "weight", ("exp_avg", "exp_avg_sq"), "average", "spare", "random"
+OWN_STATE = "own_state"  # all that an optimizer of whole matrices keeps for one, as the bytes of `torch.save`
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,10 @@ class StackedMetadata:
     """The places of equal tensors that lie one after another in a single parameter."""
 
     places: tuple[ShardMetadata, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.places[0].shape
 
     @property
     def is_duplicate(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from recipes.models.denoiser import TIME_FEATURES, Denoiser
+from recipes.models.denoiser import T5_XXL, TIME_FEATURES, Denoiser, EncoderSizes
 from recipes.spec.architecture import Adapted, Part, Published, Weights, linear
 from recipes.spec.data import Captioned
 from recipes.spec.features.parallelism import Parallelism
@@ -42,7 +42,7 @@ class Flux(Denoiser):
     pipeline = "Flux(Img2Img|Inpaint)?Pipeline"
     relatives: ClassVar = {"kontext": "FLUX Kontext, which edits a reference image"}
     offers = frozenset({"fp8", "flow_shift", "timesteps", "guidance"})
-    encoder_parameters = (4_885_000_000, 84_000_000)  # T5-XXL's encoder and CLIP-L
+    encoders = EncoderSizes(4_885_000_000, 84_000_000, **T5_XXL)  # T5-XXL's encoder and CLIP-L
     unsupported: ClassVar = {
         "pp": "NeMo's FLUX has no pipeline stages",
         "cp": "NeMo's FLUX does not split its sequence",

@@ -65,6 +65,7 @@ class Blocks:
         for each in self.products:
             work.linear(tokens * each.uses, each.inputs, each.outputs, keeps=0, adapters=bool(each.target))
         work.attention(tokens, tokens, self.attention, causal)
+        work.stacked = self.parameters - sum(each.inputs * each.outputs for each in self.products if each.target)
         # Only the gradient of a weight or of an adapter needs a product's input.
         spared = 0 if work.trained else sum(each.uses * each.inputs for each in self.products if not each.target)
         for kept in self.kept:

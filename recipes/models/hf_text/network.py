@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from recipes.backend.data.module import Sample
+from recipes.backend.device import dtype_of
 from recipes.backend.kernels.loss import ChunkedLoss, Passes
 from recipes.backend.models.diffusers import DiffusersNetwork, placeholder_config
 from recipes.backend.models.language import LanguageModel
 from recipes.backend.patches.torch import allow_side_effects
 from recipes.backend.patches.transformers import known_packing
 from recipes.backend.seeds import seeded
-from recipes.backend.strategy import dtype_of
 from recipes.backend.transforms.tokens import add_output_rows, add_rows
 from recipes.backend.weights.sharded_init import ShardedInit
 from recipes.models.hf_text import HuggingFace, is_within
@@ -47,11 +48,14 @@ class Head(ChunkedLoss, nn.Linear):
 
 
 class Network(DiffusersNetwork):
-    def forward(self, tokens: Tensor, labels: Tensor, **inputs: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, tokens: Tensor, labels: Tensor, past: Any = None, **inputs: Any) -> Tensor:  # type: ignore[override]
         head = self.model.get_output_embeddings()
         head.labels = labels if head.scale and not head.own_loss else None
         with known_packing("position_ids" in inputs):
-            logits = self.model(input_ids=tokens, use_cache=False, **inputs).logits
+            output = self.model(input_ids=tokens, use_cache=past is not None, **inputs, **past or {})
+        logits = output.logits
+        if past is not None and output.get("past_key_values") is not None:
+            past["past_key_values"] = output.past_key_values
         return (
             (head.own_loss or _cross_entropy)(logits.float(), labels)
             if head.labels is None
@@ -131,11 +135,15 @@ class HuggingFaceModel(LanguageModel):
         if plan.data.pack is not None:  # cuDNN compiles its attention for each new shape, and chats have too many
             torch.backends.cuda.enable_cudnn_sdp(False)
 
+    def caching_keys(self) -> Any:
+        """The library's own cache. With images, the positions after them differ from model to model."""
+        return mock.patch.object(self, "past", None if self.plan.architecture.vision else {})
+
     def forward_step(self, batch: Sample) -> Any:
         plan, inputs = self.plan, {}
-        if plan.data.pack:
+        if plan.data.pack and self.past is None:
             on_host = self._packed(batch).positions
             inputs = {"position_ids": self.positions} | ({"packed": on_host} if self.is_maskless else {})
         if plan.data.pack is not None:
             self._mark_trained(batch.get("trained"))
-        return self(batch["tokens"], batch["labels"], **inputs)
+        return self(batch["tokens"], batch["labels"], self.past, **inputs)

@@ -9,7 +9,7 @@ from torch import nn
 
 from recipes.backend.data.module import Sample
 from recipes.backend.data.text import Picture
-from recipes.backend.strategy import dtype_of
+from recipes.backend.device import dtype_of
 from recipes.models.hf_text.network import HuggingFaceModel
 from recipes.models.hf_vision.chats import ProcessedChats, Processor
 

@@ -15,11 +15,10 @@ from transformers import Qwen2_5_VLConfig
 
 from recipes.backend.data.module import Sample
 from recipes.backend.data.processors import qwen_processor
-from recipes.backend.device import sent
+from recipes.backend.device import dtype_of, sent
 from recipes.backend.models.base import shared_config
 from recipes.backend.models.images import WithImages, placed
 from recipes.backend.models.language import LanguageModel, decoder_config, projector_config, stage_of, vision_config
-from recipes.backend.strategy import dtype_of
 from recipes.models.qwen25vl import FRAMES, MERGED, TOKEN_SIDE, Qwen25VL
 from recipes.models.qwen25vl.vision import Grids, Vision
 from recipes.models.transformer import PATCH, Grid

@@ -94,7 +94,7 @@ class Qwen3Moe(Qwen3):
         with work.inside("mlp", inputs=held * h):
             work.linear(held, h, self.experts, adapters=0)
             work.linear(routed, h, 2 * ffn, adapters=0)
-            work.keep(routed * ffn * (2 if work.compiled else 3))
+            work.keep(routed * ffn * (2 if work.compiled else 4))
             work.linear(routed, ffn, h, adapters=0)
         work.widest = max(work.widest, (3 * routed * h, work.widest[1]))
 

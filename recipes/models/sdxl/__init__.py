@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
-from recipes.models.denoiser import PLAIN_TORCH, TOWER, Denoiser, count_diffusers_attention
+from recipes.models.denoiser import PLAIN_TORCH, TOWER, Denoiser, EncoderSizes, count_diffusers_attention
 from recipes.spec.architecture import Adapted, Published, Weights, indivisible, linear
 from recipes.spec.data import CaptionedClips
 from recipes.spec.work import Work
@@ -41,7 +41,7 @@ class Sdxl(Denoiser):
     pipeline = "StableDiffusionXL(Img2Img|Inpaint)?Pipeline"
     unsupported: ClassVar = PLAIN_TORCH
     pixel_multiple = 32
-    encoder_parameters = (818_000_000, 84_000_000)  # CLIP-L and OpenCLIP bigG
+    encoders = EncoderSizes(818_000_000, 84_000_000, blocks=32, block=19_680_000)  # CLIP-L and OpenCLIP bigG
 
     def published(self) -> Published:
         config = {

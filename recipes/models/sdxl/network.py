@@ -9,9 +9,9 @@ from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
 from recipes.backend.data.encoders import Pipeline, image_latents, tokenize
 from recipes.backend.data.module import Sample
+from recipes.backend.device import dtype_of
 from recipes.backend.models.denoiser import DenoiserModel, Encode
 from recipes.backend.models.diffusers import DiffusersNetwork, placeholder_config
-from recipes.backend.strategy import dtype_of
 from recipes.models.sdxl import IMAGE_CHANNELS, Sdxl
 from recipes.spec.data import CaptionedClips
 from recipes.spec.plan import Plan

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from recipes.backend.data.module import Sample
+from recipes.backend.device import dtype_of
 from recipes.backend.kernels.attention import gathered
 from recipes.backend.models.diffusers import DiffusersNetwork, placeholder_config
 from recipes.backend.models.video import VideoModel, own_part
 from recipes.backend.patches.diffusers import keep_rotary_tables_exact
-from recipes.backend.strategy import dtype_of
 from recipes.models.wan import Wan
 from recipes.spec.data import CaptionedClips
 from recipes.spec.plan import Plan

@@ -217,7 +217,9 @@ def _saving(plan: "Plan") -> dict[str, Fix]:
     """The settings that change what is saved for backward, each with the fix that turns it off."""
     memory = plan.memory
     recompute = {as_typed("recompute", memory.recompute): use(recompute="none")} if memory.recompute != "none" else {}
-    return recompute | ({"--offload-layers": use(offload_layers=0)} if memory.offload_layers else {})
+    return recompute | {
+        flag(name): use(**{name: 0}) for name in ("offload_layers", "swap_blocks") if getattr(memory, name)
+    }
 
 
 @rule

@@ -39,6 +39,13 @@ class Memory:
         least=0,
         aliases=("-ol", "--activation_offload_layers"),
     )
+    swap_blocks: int = option(
+        0,
+        "keep the frozen weights of N blocks of each tower in host memory, under LoRA",
+        least=0,
+        aliases=("--blocks_to_swap",),
+    )
+    offload_optimizer: bool = option(False, "keep the master weights and the optimizer's state in host memory")
     memory_check: bool = option(True, "choose unset options to fit the GPU, and refuse a plan whose peak exceeds it")
 
 
@@ -47,8 +54,6 @@ def imply_recompute(settings: "Settings") -> None:
         settings.imply("recompute", "selective", "--recompute-modules")
     elif "recompute_layers" in settings.given:
         settings.imply("recompute", "full" if settings["recompute_layers"] else "none", "--recompute-layers")
-    elif settings["offload_layers"]:
-        settings.imply("recompute", "none", "--offload-layers")
     elif settings["precision"] == "fp8":
         settings.imply("recompute", "none", "FP8")
     if settings["recompute"] == "selective":
@@ -69,16 +74,21 @@ def recompute(plan: "Plan") -> Findings:
         yield "--recompute selective has no modules to recompute", use(recompute_modules=("core_attn", "mlp"))
 
 
-@rule
-def layer_count(plan: "Plan") -> Findings:
-    """At least one tower has as many blocks on a pipeline stage as are to be recomputed or offloaded."""
+def deepest_tower(plan: "Plan") -> int:
+    """The most blocks that one tower has in a chunk of the pipeline."""
     blocks: dict[str, float] = defaultdict(float)
     for group in plan.architecture.groups:
         blocks[group.tower] += group.blocks / (
             plan.parallelism.pp * plan.parallelism.vp if group.stage == "spread" else 1
         )
-    most = max(round(max(blocks.values())), 1)
-    for name in ("recompute_layers", "offload_layers"):
+    return max(round(max(blocks.values())), 1)
+
+
+@rule
+def layer_count(plan: "Plan") -> Findings:
+    """At least one tower has as many blocks on a pipeline stage as are to be recomputed, offloaded or swapped."""
+    most = deepest_tower(plan)
+    for name in ("recompute_layers", "offload_layers", "swap_blocks"):
         if (asked := getattr(plan.memory, name) or 0) > most:
             yield (
                 f"{flag(name)} {asked} exceeds the {most} blocks of the deepest tower",
@@ -90,8 +100,26 @@ def layer_count(plan: "Plan") -> Findings:
 
 @rule
 def offload(plan: "Plan") -> Findings:
-    """Activation offload excludes recompute and pipeline parallelism, as it does in Megatron."""
-    if plan.memory.offload_layers and plan.memory.recompute != "none":
-        yield f"--offload-layers cannot run with --recompute {plan.memory.recompute}", use(offload_layers=0)
-    if plan.memory.offload_layers and plan.parallelism.pp > 1:
-        yield f"--offload-layers cannot run with --pp {plan.parallelism.pp}", use(offload_layers=0), "pp"
+    """Offloaded activations and swapped blocks are copied one block ahead, in an order that a pipeline would mix up."""
+    for name in filter(plan.settings.get, ("offload_layers", "swap_blocks")):
+        if plan.parallelism.pp > 1:
+            yield f"{flag(name)} cannot run with --pp {plan.parallelism.pp}", use(**{name: 0}), "pp"
+
+
+@rule
+def swap_blocks(plan: "Plan") -> Findings:
+    """Swapped weights are frozen, so they need LoRA. Under FSDP it is their shards that are swapped."""
+    if plan.memory.swap_blocks and plan.tuning.finetune != "lora":
+        yield "--swap-blocks needs LoRA, since it swaps frozen weights", use(finetune="lora") | drop("swap_blocks")
+    elif plan.memory.swap_blocks and plan.sharding.fsdp and plan.data_parallel_size * plan.parallelism.cp == 1:
+        yield (
+            "FSDP has no shards to swap on one replica",
+            drop("fsdp_double_buffer" if plan.implied_by("fsdp") else "fsdp"),
+        )
+
+
+@rule
+def offload_optimizer(plan: "Plan") -> Findings:
+    """Under FSDP with TP, Megatron sums some gradients through master weights on the GPU."""
+    if plan.memory.offload_optimizer and plan.sharding.fsdp and plan.parallelism.tp > 1:
+        yield f"--offload-optimizer cannot run with FSDP and --tp {plan.parallelism.tp}", use(tp=1), "tp", "fsdp"

@@ -23,9 +23,15 @@ LORA_LR = 1e-4  # adapters start at zero, and need about ten times the rate of a
 
 @dataclass(frozen=True)
 class Optimizer:
-    lr: float = option(
-        1e-4, "AdamW's peak learning rate", least=0, most=1000, affects="course", inherited="unless given"
+    kind: str = option(
+        "adamw",
+        "AdamW; AdamW with 8-bit moments; or Muon for the matrices of the blocks and AdamW for the rest",
+        name="optimizer",
+        choices=("adamw", "adamw8bit", "muon"),
+        synonyms={"adamw_8bit": "adamw8bit", "adamw_bnb_8bit": "adamw8bit", "adamw_torch": "adamw"},
+        affects="model",
     )
+    lr: float = option(1e-4, "the peak learning rate", least=0, most=1000, affects="course", inherited="unless given")
     lr_schedule: str = option(
         "constant",
         "how the rate falls after warm-up; wsd holds it, and falls in the last tenth; cosine with --min-lr",
@@ -41,7 +47,7 @@ class Optimizer:
     warmup_ratio: float | None = option(
         None, "the warm-up's share of the run; sets --warmup-steps", least=0, most=0.9, affects="nothing"
     )
-    weight_decay: float = option(0.0, "AdamW's weight decay", least=0, most=1000, inherited="unless given")
+    weight_decay: float = option(0.0, "decoupled weight decay", least=0, most=1000, inherited="unless given")
     adam_beta1: float = option(
         0.9, "decay of AdamW's mean of gradients", least=0, most=0.999999, affects="course", inherited="unless given"
     )

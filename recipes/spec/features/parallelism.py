@@ -67,8 +67,9 @@ def imply_layout(settings: "Settings") -> None:
     if settings["fsdp"]:
         settings.imply("pp", 1, "FSDP")
         settings.imply("ep", 1, "FSDP")
-    if settings["offload_layers"]:
-        settings.imply("pp", 1, "--offload-layers")
+    for name, axis in (("offload_layers", "pp"), ("swap_blocks", "pp"), ("quantize", "tp")):
+        if settings[name]:
+            settings.imply(axis, 1, flag(name))
     # Presets are laid out for one GPU's memory. Each doubling of it halves one axis of a replica.
     memory = settings["gpu_memory_gb"] or getattr(devices().get(settings["gpu"]), "memory_gb", 0)
     for _ in range(int(memory // BUILT_IN[PRESET_GPU].memory_gb).bit_length() - 1):

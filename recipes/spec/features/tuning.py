@@ -1,4 +1,4 @@
-"""Fine-tuning: frozen towers and LoRA."""
+"""Fine-tuning: frozen towers, LoRA, and quantized frozen weights."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -57,6 +57,14 @@ class Tuning:
         separator=",",
         affects="model",
         inherited="always",
+    )
+
+    quantize: str | None = option(
+        None,
+        "store the frozen weights of the blocks in 4 or 8 bits, under LoRA",
+        choices=("nf4", "fp8", "int8"),
+        synonyms={"4bit": "nf4", "8bit": "int8", "float8": "fp8"},
+        affects="model",
     )
 
     @property
@@ -130,3 +138,21 @@ def lora(plan: "Plan") -> Findings:
             yield f"--lora-tokens takes different token ids from 0 to {words - 1:,}", drop("lora_tokens")
     if plan.saving.init_adapter and not plan.saving.init_from:
         yield "--init-adapter needs the model that it was trained on", "--init-from FOLDER_OR_ID", "init_from"
+
+
+@rule
+def quantize(plan: "Plan") -> Findings:
+    """Quantized weights are frozen, so they need LoRA. They run in torch's layers, and without TP."""
+    if not plan.tuning.quantize:
+        if plan.settings.get("quantize_encoders"):
+            yield (
+                "--quantize-encoders takes its format from --quantize",
+                use(quantize="nf4") | drop("quantize_encoders"),
+            )
+    elif plan.tuning.finetune != "lora":
+        yield "--quantize needs LoRA, since quantized weights cannot be trained", use(finetune="lora"), "finetune"
+    elif max(plan.parallelism.tp, plan.parallelism.etp) > 1:
+        name = "tp" if plan.parallelism.tp > 1 else "etp"
+        yield f"--quantize cannot run with {as_typed(name, plan.settings[name])}", use(**{name: 1}), name
+    elif plan.kernels.library == "te":
+        yield "--quantize cannot run in Transformer Engine's layers", drop("quantize"), "kernels", "precision"
