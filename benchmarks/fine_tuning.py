@@ -1,6 +1,7 @@
 """LoRA against peft, from the same adapter and on the same batches: SmolLM2 135M on packed chats, and FLUX's twin.
 
 Both sides take each step in turn, in one process, with one thread.
+An argument runs only the cases that have it in their name.
 """
 
 import random
@@ -23,6 +24,7 @@ from tests.training.published import seeded_model
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, RANK, LR, MOST_APART = 30, 16, 1e-4, 0.01
 SHARED = {"finetune": "lora", "gpu": "cpu", "num_gpus": 1, "precision": "fp32", "global_batch_size": 1, "lr": LR}
+SHARED |= {"lr_schedule": "constant", "warmup_steps": 0, "weight_decay": 0}
 ADAPTED = {
     "llm": r".*_proj",
     "flux": r".*blocks\..*(to_[qkv]|to_out\.0|_proj|to_add_out|net\.0\.proj|net\.2|proj_\w+|linear)",
@@ -37,9 +39,9 @@ def with_adapter(network: Any, family: str, folder: Path) -> Any:
     return adapted.train()
 
 
-def language(folder: Path) -> tuple[Any, Any, Callable]:
+def language(folder: Path, quantize: str | None = None) -> tuple[Any, Any, Callable]:
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     draw = random.Random(0)
     pairs = [(draw.randrange(100), draw.randrange(100)) for _ in range(400)]
@@ -47,14 +49,16 @@ def language(folder: Path) -> tuple[Any, Any, Callable]:
         chat(f"Which ferry leaves pier {a} at {b}?", f"The keeper says that it is ferry {a + b}.") for a, b in pairs
     ]
     data = {"data": write_lines(folder / "chats.jsonl", chats), "pack": True, "seq_length": 256}
-    peer = with_adapter(AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32), "llm", folder)
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    stored = {"quantization_config": nf4, "device_map": "cpu"} if quantize else {}
+    peer = with_adapter(AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32, **stored), "llm", folder)
 
     def loss(batch: dict, model: Any) -> Any:
         logits = peer(batch["tokens"], position_ids=model.positions, use_cache=False).logits
         losses = torch.nn.functional.cross_entropy(logits[0], batch["labels"][0], reduction="none")
         return (losses * batch["loss_mask"][0]).sum() / batch["loss_mask"].sum()
 
-    return llm.finetune_recipe(init_from=BASE, init_adapter=folder, **data, **SHARED), peer, loss
+    return llm.finetune_recipe(init_from=BASE, init_adapter=folder, quantize=quantize, **data, **SHARED), peer, loss
 
 
 def denoiser(pixels: int, folder: Path) -> tuple[Any, Any, Callable]:
@@ -107,7 +111,7 @@ def both_sides(make: Callable, folder: Path) -> list[dict[str, float]]:
     return [step | {"loss": own["loss"]} for step, own in zip(steps, ours, strict=True)]
 
 
-def main() -> int:
+def main(wanted: str = "") -> int:
     columns = (
         "model",
         "first loss",
@@ -122,7 +126,8 @@ def main() -> int:
     print(f"| {' | '.join(columns)} |\n" + "| --- " * len(columns) + "|")
     missed = False
     twins = {f"FLUX's twin at {pixels} px": partial(denoiser, pixels) for pixels in (256, 512)}
-    for name, make in ({"SmolLM2 135M": language} | twins).items():
+    cases = {"SmolLM2 135M": language, "SmolLM2 135M in NF4": partial(language, quantize="nf4")} | twins
+    for name, make in ((name, make) for name, make in cases.items() if wanted in name):
         with tempfile.TemporaryDirectory() as folder:
             (steps,) = on_ranks(1, both_sides, make, Path(folder), seconds=3600)
         apart = max(abs(step["loss"] / step["theirs"] - 1) for step in steps)
@@ -135,4 +140,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*sys.argv[1:]))

@@ -1,7 +1,7 @@
 """Large models on small cards: the allocator's peak on the emulated GPU, with data, a validation and a sample.
 
 Each case gives only the card's memory and the flags that are shown. The planner chooses the rest.
-`python benchmarks/small_cards.py [NUMBER ...]` also updates docs/small-cards.json, which the tests hold the estimate to.
+`python benchmarks/small_cards.py [NUMBER ...]` also updates docs/small-cards.json, which the tests read.
 """
 
 import json

@@ -1,5 +1,6 @@
 """This rank's device: its GPU, or the CPU. And the host memory that it copies from."""
 
+import mmap
 import weakref
 
 import torch
@@ -19,11 +20,12 @@ def sent(tensor: Tensor) -> Tensor:
 
 def pinned(count: int, dtype: torch.dtype) -> Tensor:
     """Host memory that the device copies from and to without waiting. torch's own rounds up to a power of two."""
-    tensor = torch.empty(count, dtype=dtype, device="cpu")
-    if count and torch.cuda.is_available():
-        runtime = torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
-        weakref.finalize(tensor.untyped_storage(), runtime.cudaHostUnregister, tensor.data_ptr()).atexit = False
+    if not count or not torch.cuda.is_available():
+        return torch.empty(count, dtype=dtype, device="cpu")
+    # A shared mapping, since forking a loader process would copy private pages that are pinned.
+    tensor, runtime = torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize), dtype=dtype), torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
+    weakref.finalize(tensor.untyped_storage(), runtime.cudaHostUnregister, tensor.data_ptr()).atexit = False
     return tensor
 
 

@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import combinations
-from typing import Any
+from itertools import accumulate, combinations
+from operator import or_
 
 from recipes.checks.search import search
 from recipes.estimate.host import moved_bytes, usual_bytes
@@ -15,6 +15,7 @@ from recipes.resolving.defaults import FSDP_NEEDS, revised, with_choices
 from recipes.spec.data import Captioned, Text
 from recipes.spec.faults import Change, Fix
 from recipes.spec.features.memory import deepest_tower
+from recipes.spec.features.parallelism import Parallelism
 from recipes.spec.features.recording import SAMPLE_OPTIONS
 from recipes.spec.fixes import advice, any_of
 from recipes.spec.plan import P, Plan
@@ -42,35 +43,35 @@ def fitted(plan: P) -> P:
                     return variant
                 if found := next(search(variant, share), None):
                     return plan.like(found.plan)
-        return next(filter(None, (_with_host_memory(plan, share) for share in (USABLE, 1))), plan)
+        return _with_host_memory(plan) or plan
 
 
-def _with_host_memory(plan: P, share: float) -> P | None:
+def _with_host_memory(plan: P) -> P | None:
     """The plan with the least on the host that makes it fit. That costs copies, so it comes after all else."""
     *_, base = _variants(plan)
-    blocks, is_lora = (
-        deepest_tower(with_choices(base, {} if base.was_given("pp") else {"pp": 1})),
-        plan.tuning.finetune == "lora",
-    )
-    ladder: list[Change] = [{"offload_optimizer": True}, {"offload_layers": blocks}]
-    if is_lora:  # whose optimizer is small
-        ladder = [{"swap_blocks": blocks}, *reversed(ladder)]
-    frugal = {
-        name: value for name, value in {"recompute": "full", "micro_batch_size": 1}.items() if not plan.was_given(name)
-    }
-    chosen: dict[str, Any] = {}
-    for step in (step for step in ladder if not any(map(plan.was_given, step))):
-        chosen |= step
-        if found := next(search(with_choices(base, chosen), share, plan), None):
-            variant = plan.like(found.plan)
-            if "swap_blocks" in chosen:  # only as many as it takes
-                variant = with_choices(variant, frugal)
-                fewest = bisect_left(
-                    range(blocks), True, 1, key=lambda count: fits(with_choices(variant, {"swap_blocks": count}), share)
-                )
-                variant = with_choices(variant, {"swap_blocks": fewest})
-            return variant if moved_bytes(variant) <= usual_bytes(variant) else None
-    return None
+    blocks = deepest_tower(replace(base, parallelism=Parallelism()))
+    steps: list[Change] = [{"offload_optimizer": True}, {"offload_layers": blocks}]
+    if plan.tuning.finetune == "lora":  # whose optimizer is small
+        steps = [{"swap_blocks": blocks}, *reversed(steps)]
+    ladder = list(accumulate((step for step in steps if not any(map(plan.was_given, step))), or_))
+
+    def tried(choices: Change, share: float) -> P | None:
+        found = next(search(with_choices(base, choices), share, plan), None)
+        variant = found and plan.like(found.plan)
+        variant = _with_fewest_swapped(variant, share) if variant and "swap_blocks" in choices else variant
+        return variant if variant and moved_bytes(variant) <= usual_bytes(variant) else None
+
+    if not ladder or not next(search(with_choices(base, ladder[-1]), 1, plan), None):
+        return None
+    return next(filter(None, (tried(choices, share) for share in (USABLE, 1) for choices in ladder)), None)
+
+
+def _with_fewest_swapped(plan: P, share: float) -> P:
+    frugal = {"recompute": "full", "micro_batch_size": 1}
+    plan = with_choices(plan, {name: value for name, value in frugal.items() if not plan.was_given(name)})
+    counts = range(plan.memory.swap_blocks)
+    fewest = bisect_left(counts, True, 1, key=lambda count: fits(with_choices(plan, {"swap_blocks": count}), share))
+    return with_choices(plan, {"swap_blocks": fewest})
 
 
 def _variants(plan: P) -> Iterator[P]:

@@ -151,10 +151,10 @@ def backward_bytes(plan: Plan, stage: int) -> float:
         each = work[group.name]
         values, weights = each.widest
         # An adapter's product is added in place, but under TP it is made apart and then summed.
-        values = values * (1 if not each.lora_rank else 2 if plan.parallelism.tp == 1 else 3) + each.stream
-        # A quantized layer unpacks its matrix, and a layer of experts all of theirs.
-        unpacked = max(weights, each.stacked, local_weights(plan, group)[1]) if plan.tuning.quantize else 0
-        most = max(most, (values * _rows(plan) + (weights if each.trained else unpacked)) * each.width)
+        extra = values * _rows(plan) * (0 if not each.lora_rank else 1 if plan.parallelism.tp == 1 else 2)
+        if plan.tuning.quantize:  # at another moment, a layer unpacks its matrix, or a layer of experts all of theirs
+            extra = max(extra, weights, each.stacked, local_weights(plan, group)[1])
+        most = max(most, ((values + each.stream) * _rows(plan) + extra + (weights if each.trained else 0)) * each.width)
     return most
 
 

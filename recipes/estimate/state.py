@@ -188,9 +188,15 @@ def optimizer_bytes(plan: Plan, stage: int) -> float:
 
 
 def update_bytes(plan: Plan, stage: int) -> float:
-    """What the optimizer's step holds on the device for a while, when the activations are gone."""
-    fetched = min(optimizer_bytes(plan, stage), 4 * FP32 * UPDATE_BATCH)
-    return fetched if plan.memory.offload_optimizer else 0
+    """What an offloaded optimizer holds on the device for a while, when there are no activations.
+
+    Its step fetches a batch. And as it is set up without FSDP, Megatron copies the trained weights into one buffer.
+    """
+    if not plan.memory.offload_optimizer:
+        return 0
+    is_copied = plan.sharding.distributed_optimizer and not plan.sharding.fsdp
+    copied = state_bytes(plan, stage).gradients / gradient_bytes(plan) * weight_bytes(plan) if is_copied else 0
+    return max(min(optimizer_bytes(plan, stage), 4 * FP32 * UPDATE_BATCH), copied)
 
 
 def swapped_bytes(plan: Plan, stage: int) -> float:

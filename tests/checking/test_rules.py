@@ -53,7 +53,7 @@ def test_a_variable_that_defeats_a_flag_is_refused(monkeypatch, rule, line, name
     "line",
     [
         "flux --model flux-dev --no-fsdp --tp 1",
-        "llm --model llama3-70b --num-gpus 8 --tp 8",
+        "llm --model llama3-70b --num-gpus 4 --tp 4",
         "llama4 --model llama4-maverick --num-gpus 8",
     ],
 )

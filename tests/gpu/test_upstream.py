@@ -35,7 +35,7 @@ def test_state_stays_on_the_device(runs, after):
 fit = build.trainer.fit
 def fit_and_look(*args):
     fit(*args)
-    moments = build.trainer.optimizers[0].mcore_optimizer.optimizer.state.values()
+    moments = [share.state for share in build.optimizer.shares[0]]
     tensors = [*build.model.parameters(), *(each for state in moments for each in state.values())]
     assert all(each.is_cuda for each in tensors), "moved to the host"
 build.trainer.fit = fit_and_look"""

@@ -139,7 +139,12 @@ def live_state(model, trainer):
     def finish():
         wrapper, optimizer = trainer.strategy.megatron_parallel[0].module, trainer.optimizers[0].mcore_optimizer
         adams = [each.optimizer for each in getattr(optimizer, "chained_optimizers", [optimizer])]
-        moments = [state[name] for adam in adams for state in adam.state.values() for name in ("exp_avg", "exp_avg_sq")]
+        moments = [
+            share.state[name]
+            for shares in trainer.optimizers[0].mcore_optimizer.owner.shares
+            for share in shares
+            for name in ("exp_avg", "exp_avg_sq")
+        ]
         if not model.plan.sharding.fsdp:
             buffers = wrapper.buffers + wrapper.expert_parallel_buffers
             weights, gradients = [each.param_data for each in buffers], [each.grad_data for each in buffers]

@@ -95,7 +95,7 @@ def trained_state(model, trainer):
 
     def finish():
         weights = dict(model.module.named_parameters())
-        state = trainer.optimizers[0].mcore_optimizer.optimizer.state.values()
+        state = [share.state for share in trainer.optimizers[0].mcore_optimizer.owner.shares[0]]
         return {
             "changed": [name for name, weight in weights.items() if not weight.equal(before[name])],
             "parameters": sum(weight.numel() for weight in weights.values()),

@@ -83,6 +83,7 @@ def other_value(option, current):
 def built(recipe):
     """Everything that a worker makes from a recipe, as text. The network is built on one rank."""
     from pathlib import Path
+    from unittest import mock
 
     import torch
 
@@ -96,14 +97,20 @@ def built(recipe):
     extras = [*make_callbacks(recipe, Path()), *make_loggers(recipe, Path(), "id")]
     objects = [make_strategy(recipe), make_precision(recipe), optimizer.config, optimizer.lr_scheduler, *extras]
     data = RecipeData(recipe, model.samples, model.noise, model.sequence_length)
-    found = [vars(each) for each in (*objects, data.data_sampler, model.config)]
+    # A callback that holds the options themselves shows nothing by that.
+    found = [
+        {name: value for name, value in vars(each).items() if name not in ("plan", "records")}
+        for each in (*objects, data.data_sampler, model.config)
+    ]
+    found += [[each.records.profiles(rank) for rank in range(2)] for each in extras if hasattr(each, "session")]
+    found += [optimizer.rule.name, optimizer.offloads, optimizer.ema]
     found += [data.processes, sbatch_script(recipe, Cluster(), Launch()), collate([model.samples()[0]])]
     layout = recipe.parallelism
     if layout.replica_size * layout.expert_replica_size == 1 and not recipe.needing("transformer_engine"):
-        with torch.device("meta"):
-            model.initialize = lambda *args: None
+        with torch.device("meta"), mock.patch("recipes.backend.models.base.Swapper"):
+            model.initialize, model.is_loaded = lambda *args: None, True
             model.configure_model()
-        found.append(model.module.config.pool_all_blocks)
+        found += [model.module.config.pool_all_blocks, [len(tower.swapped) for tower in model.towers]]
         for name, module in model.module.named_modules():
             weights = [(weight.shape, weight.requires_grad) for weight in module.parameters(recurse=False)]
             found.append(
@@ -146,7 +153,8 @@ def test_every_option_of_a_recipe_has_an_effect_or_is_refused(tmp_path, real_dat
         before = recipe_of(family, model, **base)
         after = recipe_of(family, model, **base | {name: files.get(name) or other_value(option, before.settings[name])})
         assert before.settings[name] != after.settings[name]
-        if name not in ELSEWHERE and not faults_of(after):
+        is_all = name == "lora_targets" and not any(group.adapted.mlp for group in before.architecture.groups)
+        if name not in ELSEWHERE and not faults_of(after) and not is_all:
             pairs.append((name, before, after))
     assert len(pairs) > len(options.keys() - ELSEWHERE) / 2
     assert on_ranks(1, without_effect, pairs, tmp_path) == [[]]

@@ -26,6 +26,7 @@ LAYOUTS = [
     ([NEVA], {"pp": 2, "vp": 2}),
     ([LLAMA4], {"ep": 2}),
     ([QWEN], {"tp": 2}),
+    ([LLM, QWEN], {"fsdp_double_buffer": True}),  # these cache their keys, as Llama 4 does above
     ([LLM], {"cp": 2, "fsdp": True, "pack": True}),
 ]
 
@@ -35,7 +36,7 @@ def save_model(twin, folder):
 
 
 def sample_export(run, *flags):
-    return call("sample", run, "--prompt", PROMPT, "--steps", STEPS, "--json", *flags).json
+    return call("sample", run, "--prompt", PROMPT, "--json", *flags).json
 
 
 def pixels(file):
@@ -49,12 +50,13 @@ def test_a_layout_samples_as_the_library_does_from_the_export(tmp_path, real_dat
     shared = {"data": real_data(family, model), "init_from": tmp_path / "model", "global_batch_size": 2}
     shared |= {"max_steps": 2, "lr": 0.01, **layout}
     shared |= {"data": photos, "frames": 1} if (family, model) == WAN else {}  # a clip's file is lossy
-    sampling = {"sample_prompt": PROMPT, "sample_steps": STEPS, "sample_image": image}
+    steps = 12 if (family, model) in LANGUAGE and "fsdp_double_buffer" in layout else STEPS
+    sampling = {"sample_prompt": PROMPT, "sample_steps": steps, "sample_image": image}
     sampling |= {"sample_every": 1} if family == "llm" else {}
     run = trained_in(tmp_path, recipe_of(family, model, **shared, **sampling))
     plain = trained_in(tmp_path / "plain", recipe_of(family, model, **shared, save=False))
     assert (run.losses, run.grad_norms) == (plain.losses, plain.grad_norms)
-    (expected,) = on_ranks(1, sample_export, tmp_path, *(["--image", image] if image else []))
+    (expected,) = on_ranks(1, sample_export, tmp_path, "--steps", steps, *(["--image", image] if image else []))
     assert list(samples_in(tmp_path)) == ([0, 1, 2] if family == "llm" else [0, 2])
     first, *_, last = (files[1] for files in samples_in(tmp_path).values())
     if "text" in expected:
@@ -124,10 +126,10 @@ def decoding_peak(recipe):
 
 @pytest.mark.parametrize(
     ("family", "model", "options", "encoders"),
-    [("flux", "flux-dev", {}, 10.1e9), ("diffusion", "wan-1.3b", {"frames": 13}, 11.87e9)],
+    [("flux", "flux-dev", {}, 4 * 84e6), ("diffusion", "wan-1.3b", {"frames": 13}, 4 * 127e6)],
 )
-def test_the_estimate_has_room_for_the_encoders_and_for_decoding(family, model, options, encoders):
-    """The text encoders have 4.885 and 5.681 billion parameters in bf16, and the VAEs 84 and 127 million in fp32."""
+def test_the_estimate_has_room_for_the_vae_and_for_decoding(family, model, options, encoders):
+    """The VAEs have 84 and 127 million parameters in fp32. The text encoders are gone by then."""
     options = options | {"data": "features", "encoded": True, "height": 320, "width": 576, "recompute": "full"}
     recipe = recipe_of(family, model, **options, sample_prompt="a")
     found, (decoding,) = recipe.estimate().bytes, on_ranks(1, decoding_peak, recipe)

@@ -40,6 +40,7 @@ class Qwen3(Language):
         block = work["language blocks"]
         self.text.attend(block, tokens, keys, decoder=True)
         self.text.normalize_heads(block, tokens)
+        block.keep(tokens * self.text.queries / block.layout.tp)  # the queries are copied out for their norm
         self.count_mlp_work(block, tokens)
 
     def count_mlp_work(self, work: Work, tokens: float) -> None:
