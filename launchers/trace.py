@@ -35,7 +35,7 @@ MOST_SECONDS = 1800
 WORK = "recipes.backend.tracing.step:traced"
 BATCHES = ("micro_batch_size", "global_batch_size")
 SYNTHETIC: dict[str, Any] = {"path": None, "val_data": None, "val_fraction": None, "buckets": False, "pack": None}
-SYNTHETIC |= {"tokenizer": None, "hf_tokenizer": False, "encoders": None, "encode_once": False}
+SYNTHETIC |= {"tokenizer": None, "hf_tokenizer": False, "encoders": None, "encode_once": False, "control_data": ()}
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,22 @@
-"""The presets and factories of FLUX.1 text-to-image."""
+"""The presets and factories of FLUX.1 and FLUX.2, which make and edit images."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 from recipes.api.factories import finetuning, pretraining
 from recipes.api.keywords import CaptionedKeywords
 from recipes.api.recipe import Recipe
 from recipes.models.flux import Flux
 from recipes.models.flux import presets as flux
+from recipes.models.flux2 import presets as flux2
 from recipes.spec.data import Captioned
 from recipes.spec.family import Family
 
-FAMILY = Family[Flux, Captioned](
+FAMILY = Family[Any, Captioned](
     name="flux",
-    summary="FLUX.1 text-to-image",
+    summary="FLUX.1 and FLUX.2, which make and edit images",
     data=Captioned,
     finetune_defaults={"lr": 1e-5},
-    presets=flux.PRESETS,
+    presets=(*flux.PRESETS, *flux2.PRESETS),
 )
 
 

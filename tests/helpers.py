@@ -21,11 +21,15 @@ OVERLAY = ROOT / "tests" / "fixtures" / "overlay"  # the record of one with toda
 H100_BYTES = 81_559 * 2**20  # as nvidia-smi reports it
 FAMILIES = [find_family(name) for name in family_names()]
 PRESETS = [(family.name, preset.name) for family in FAMILIES for preset in family.presets]
-ALL_TWINS = [(family.name, preset.name) for family in FAMILIES for preset in family.presets if preset.is_twin]
+# These share one mechanism, and test_pipelines.py holds each against its pipeline.
+PIPELINES = [("flux", f"tiny-{name}") for name in ("flux-kontext", "flux2-dev", "flux2-klein")]
+PIPELINES += [("diffusion", f"tiny-{name}") for name in ("qwen-image", "qwen-image-edit", "z-image")]
+PIPELINES += [("diffusion", f"tiny-wan2.2-{name}") for name in ("5b", "14b", "i2v-14b")]
+ALL_TWINS = [twin for twin in PRESETS if twin[1].startswith("tiny") and twin not in PIPELINES]
 # These two differ from another in one respect each, so only the tests of weights and of golden losses take them.
 VARIANTS = [("llm", "tiny-tied"), ("llm", "tiny-qwen3")]
 TWINS = [twin for twin in ALL_TWINS if twin not in VARIANTS]
-FULL_PRESETS = [preset for preset in PRESETS if preset not in ALL_TWINS]
+FULL_PRESETS = [preset for preset in PRESETS if not preset[1].startswith("tiny")]
 
 
 def recipe_of(family, model="tiny", **options):

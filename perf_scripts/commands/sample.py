@@ -25,7 +25,7 @@ from recipes.stored.samples import sample_suffix
 def run(arguments: list[str], report: dict[str, Any]) -> None:
     parser = Parser.for_run("sample", __doc__)
     parser.add_argument("--prompt", required=True, metavar="TEXT", help="a caption, a question or the start of a text")
-    parser.add_argument("--image", metavar="FILE", help="what the question is about, for a model with a vision tower")
+    parser.add_argument("--image", metavar="FILE", help="what the question is about, or the image to edit")
     parser.add_argument("--steps", type=int, metavar="N", help="denoising steps; or the most tokens of an answer (64)")
     parser.add_argument("--seed", type=int, metavar="N", help="of an image's or a clip's noise (default: 0)")
     parser.add_argument("--output", metavar="FILE", help="the .png or .mp4 to write (default: beside the export)")
@@ -84,7 +84,9 @@ def _faults(plan: Plan, parsed: Any, suffix: str | None) -> list[Fault]:
         found.append((f"--steps takes 1 to {most:,}, not {parsed.steps}", "--steps 20"))
     if parsed.seed is not None and not 0 <= parsed.seed < 2**63:
         found.append(("--seed takes a whole number from 0 to 2^63 - 1", "--seed 0"))
-    if parsed.image and "vision" not in plan.architecture.towers:
+    if plan.settings.get("references") and not parsed.image:
+        found.append((f"this run of {plan.model} was trained to start from an image", "give --image FILE"))
+    elif parsed.image and "vision" not in plan.architecture.towers and not plan.settings.get("references"):
         found.append((f"{plan.model} has no vision tower to look at --image", "drop --image"))
     elif parsed.image and not is_readable(Path(parsed.image)):
         found.append((f"--image {parsed.image} cannot be read as an image", "name a PNG or a JPEG"))

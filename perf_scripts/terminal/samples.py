@@ -23,7 +23,7 @@ def first_samples(plan: Plan, count: object) -> list[Shown]:
     except DataError as error:  # under --no-data-check
         raise refusal("data", str(error), "correct or remove it") from None
     if not found:
-        message = "--show-samples has nothing to show: text needs a tokenizer.json, and --data-version 2"
+        message = "--show-samples has nothing to show: text needs a tokenizer.json"
         raise refusal("usage", message, "drop --show-samples")
     return found
 

@@ -122,6 +122,8 @@ class CaptionedKeywords(DataKeywords, total=False):
     encode_once: bool | None
     quantize_encoders: bool | None
     buckets: bool | None
+    control_data: str | list[str] | tuple[str, ...] | PathLike[str] | None
+    references: int | None
     trigger: str | None
     caption_dropout: float | None
     objective: str | None

@@ -11,7 +11,13 @@ from megatron.core.transformer.module import Float16Module
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from recipes.backend.patches.megatron_fsdp.hooks import Root, count_parameters_once, end_last_backward, reduce_in_order
+from recipes.backend.patches.megatron_fsdp.hooks import (
+    Root,
+    count_parameters_once,
+    end_last_backward,
+    reduce_in_order,
+    with_input_gradient,
+)
 from recipes.backend.patches.megatron_fsdp.host import shards_on_host
 from recipes.backend.patches.megatron_fsdp.pool import pool_for_all_blocks
 from recipes.backend.patches.megatron_fsdp.prefetch import TracedPrefetch
@@ -41,6 +47,8 @@ class BlockwiseFSDP(FullyShardedDataParallel):
         self.views = FollowWeights()
         for block in self.blocks if self.prefetch else ():
             block.register_forward_pre_hook(self.views.enter)  # after FSDP's own, which gathers it
+            if any(weight.requires_grad for weight in block.parameters()):
+                block.register_forward_pre_hook(with_input_gradient, prepend=True, with_kwargs=True)
         reduce_in_order(self.module)
         self._fill_hollow_weights()
 

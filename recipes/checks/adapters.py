@@ -22,9 +22,9 @@ def init_adapter(plan: Plan) -> Findings:
     from recipes.stored.adapters import Adapter
 
     try:
-        adapter = Adapter(plan.saving.init_adapter)
+        adapter = Adapter(plan.saving.init_adapter, plan.architecture)
     except WeightsError as error:
-        yield str(error), "name an adapter that peft, diffusers or `megarecipes export` wrote"
+        yield str(error), "name an adapter of this model, in a safetensors file"
         return
     model, tuning = plan.architecture, plan.tuning
     placeless = [name for name in adapter.layers if not model.parts_of(name)]

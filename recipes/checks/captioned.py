@@ -1,22 +1,21 @@
 """Rules for the data of diffusion models. The readers are imported only when there is data."""
 
-import contextlib
 import json
 import os
-import re
+from math import gcd
 from pathlib import Path
-from typing import Any
 
 from recipes.checks.samples import findings_in_data
 from recipes.files.paths import is_hub_id
-from recipes.models.denoiser import DenoiserPlan
+from recipes.models.denoiser import Denoiser, DenoiserPlan
 from recipes.resolving.scheduler import scheduler_of
 from recipes.spec.data import Captioned
+from recipes.spec.family import find_family
 from recipes.spec.faults import Findings, either, shown
-from recipes.spec.fixes import drop, one_of
+from recipes.spec.fixes import drop, one_of, use
 from recipes.spec.options import flag
-from recipes.spec.rules import multiples_beside, rule_for
-from recipes.stored.hub import Repository, json_object
+from recipes.spec.rules import divisors, multiples_beside, rule_for
+from recipes.stored.pipelines import other_pipeline
 from recipes.stored.weights import WeightsError
 
 
@@ -44,21 +43,67 @@ def other_model(plan: DenoiserPlan) -> Findings:
     """--init-from is not a model that has the preset's shapes and is trained in another way."""
     if not (name := plan.saving.init_from) or plan.saving.resume:
         return
-    path, model, index = Path(name), plan.architecture, dict[str, Any]()
-    is_part = re.fullmatch(r"transformer(_\d)?|unet", path.name) is not None  # of a pipeline
-    with contextlib.suppress(WeightsError):  # the rule of --init-from says so
-        file = Repository(str(path.parent) if is_part else name, fetches=False).file("", "model_index.json")
-        index = json_object(file) if file else {}
-    kind, parts = (
-        str(index.get("_class_name", "")),
-        [key for key, value in index.items() if value and value != [None] * 2],
-    )
-    clues = " ".join([*path.parts[-1 - is_part :], kind, *parts])
-    known = [what for pattern, what in model.relatives.items() if re.search(pattern, clues, re.IGNORECASE)]
-    if known or (kind and model.pipeline and not re.fullmatch(model.pipeline, kind)):
+    if other := other_pipeline(plan.architecture, name):
+        presets = [each for family in ("flux", "diffusion") for each in find_family(family).presets if each.published]
         yield (
-            f"--init-from {name} is {[*known, f'a {kind}'][0]}, and it would be trained as {plan.model} is",
-            "name another model, since this one cannot be trained yet" + ("" if index else "; or correct its name"),
+            f"--init-from {name} is {other}, and it would be trained as {plan.model} is",
+            f"drop --model, or correct a file's name; these can be trained: {', '.join(each.name for each in presets)}",
+        )
+
+
+@rule_for(Captioned, reads_files=True)
+def references(plan: DenoiserPlan) -> Findings:
+    """Folders of reference images exist apart from --data. An editing model gets as many images as it takes."""
+    data, model = plan.data, plan.architecture
+    if "references" not in model.offers:
+        return
+    for folder in data.control_data:
+        if not data.path or not os.path.isdir(folder):
+            yield (
+                f"--control-data {folder} is no folder, or there is no --data",
+                "name the images to edit, and their results",
+                "data",
+            )
+        elif any(Path(folder).is_relative_to(source.path) for source in data.sources):
+            yield (
+                f"--control-data {folder} is within --data, where it would be trained on",
+                "move it beside that folder",
+            )
+    if data.control_data and data.references != len(data.control_data):
+        yield f"--references {data.references} is not the number of --control-data folders", drop("references")
+    elif data.references < model.least_references:
+        fix = (
+            "give --control-data, or a column called control" if "control_data" in model.offers else drop("references")
+        )
+        yield f"{plan.model} starts from an image, and has none", fix, "data"
+    elif data.references > model.most_references:
+        yield (
+            f"{plan.model} takes {model.most_references} reference image, not {data.references}",
+            "use flux2-klein or qwen-image-edit",
+        )
+    if model.frame_rate and data.references and data.frame_count == 1:
+        yield "a clip of one frame has nothing to follow its first", use(frames=5), "frames"
+    if "processor" in model.processors and data.caption_dropout:
+        yield f"{plan.model} encodes a caption together with its images, and cannot drop it", drop("caption_dropout")
+    if data.text_length <= (markup := model.markup_tokens(data)):
+        yield (
+            f"--text-length {data.text_length} leaves no room beside {markup} tokens of markup and images",
+            use(text_length=markup + 256),
+        )
+
+
+@rule_for(Denoiser)
+def sequence_split(plan: DenoiserPlan) -> Findings:
+    """Under CP, the tokens of an image and those of its caption each split evenly, in every bucket."""
+    data, cp = plan.data, plan.parallelism.cp
+    counts = [data.text_length, *(h * w // 16**2 * (1 + data.references) for h, w in plan.architecture.sizes(data))]
+    if plan.architecture.splits_text and (uneven := [count for count in counts if count % cp]):
+        yield (
+            f"--cp {cp} does not divide {uneven[0]} tokens",
+            one_of("cp", divisors(gcd(*counts))),
+            "cp",
+            "height",
+            "width",
         )
 
 

@@ -83,3 +83,5 @@ def _encoders(plan: DenoiserPlan, repository: Repository) -> None:
         repository.model(part, encoder_stem(part))
         if part.startswith("text_encoder"):
             repository.tokenizer(part.replace("text_encoder", "tokenizer"))
+    for part in plan.architecture.processors:
+        repository.processor(part)

@@ -94,7 +94,16 @@ def unused_parts(plan: Plan) -> Findings:
 
 def _unused_in_pipeline(plan: Plan[Any, Any], source: Source) -> list[str]:
     index = source.repository.file("", "model_index.json")
-    used = {source.published.subfolder, "scheduler", *(part for part, _ in plan.architecture.encoder_sizes())}
+    used = {
+        source.published.subfolder,
+        *source.published.parts,
+        *plan.architecture.processors,
+        *plan.architecture.pipeline_settings(),
+        "is_distilled",
+        "expand_timesteps",
+        "scheduler",
+        *(part for part, _ in plan.architecture.encoder_sizes()),
+    }
     if not plan.data.caption_dropout:  # a dropped caption is encoded as an empty one
         used.add("force_zeros_for_empty_prompt")
     parts = (name for name, value in (json_object(index) if index else {}).items() if value and value != [None, None])

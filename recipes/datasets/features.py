@@ -6,6 +6,7 @@ from typing import Any
 
 from recipes.datasets.files import Flaw
 from recipes.datasets.records import WIDTHS, Record, Tensor
+from recipes.models.denoiser import REFERENCES
 
 Shapes = Mapping[str, tuple[int, ...]]
 LATENT_KEYS = ("latents", "pixel_values")
@@ -24,13 +25,15 @@ def features_of(record: Record, shapes: Shapes) -> dict[str, Tensor] | None:
     for name, shape in shapes.items():
         if name == "latents":
             candidates = _tensors(record.fields, LATENT_KEYS)
+        elif name == REFERENCES:
+            candidates = _tensors(record.fields, (name,))
         else:
             texts = _tensors(record.fields, TEXT_KEYS)
             candidates = [each for each in texts if len(_squeezed(each.shape)) == len(shape)]
         if not candidates:
             return None
         found[name] = tensor = candidates[0]
-        fits = _squeezed(tensor.shape) in (_squeezed(shape), packed_shape(shape))
+        fits = _squeezed(tensor.shape) in (_squeezed(shape), shape, packed_shape(shape))
         if not fits or len(tensor.data) != prod(shape) * WIDTHS[tensor.dtype]:
             problem = f"with {name} of shape {list(tensor.shape)}, where this recipe takes {list(shape)}"
             fix = "give the --model, --height, --width and --text-length that they were encoded for; or --no-encoded"

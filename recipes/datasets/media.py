@@ -1,7 +1,7 @@
 """The samples of a denoiser: stored features where a record has them, and else an image or a clip with its caption."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,14 +14,16 @@ from recipes.datasets.files import Flaw
 from recipes.datasets.folder import MASK_FILE, Folder, is_loose
 from recipes.datasets.formats import format_of, is_marked, open_shards
 from recipes.datasets.held_out import validation_plan
+from recipes.datasets.index.stamps import digest_of
 from recipes.datasets.index.store import stamp_of
 from recipes.datasets.parts import WithParts
 from recipes.datasets.reader import Facts, Note, Reader, refuse
 from recipes.datasets.records import Blob, Record, RecordSource, Tensor, media_of, start_of
+from recipes.datasets.references import References, columns_of
 from recipes.datasets.views import Runs
 from recipes.files.text import DataError
 from recipes.models.buckets import Size, lost_share, nearest
-from recipes.models.denoiser import DenoiserPlan
+from recipes.models.denoiser import REFERENCES, DenoiserPlan
 from recipes.spec.data import Captioned
 from recipes.spec.faults import RecipeError, refusal, some
 
@@ -35,6 +37,7 @@ CROPPED = "cropped"
 LOOKED_AT, MOST_ENLARGED = 20, 2
 SMALL = Note("under half the size that is trained at, and so blurred", "remove them, or lower --height and --width")
 HDR = Note("in HDR, whose colours are converted and whose highlights are clipped", "none, or tone-map them first")
+OTHER_SHAPE = Note("with a reference image of another shape, which is cropped to its own", "none, or pad the reference")
 NOTABLE_CROP = 0.2  # of an image's area
 
 
@@ -44,6 +47,7 @@ class Raw:
     caption: str
     place: str
     mask: Path | None = None  # where it is white, the loss counts in full
+    references: tuple[Path | Blob, ...] = ()
 
 
 def _packed(path: Path, first_only: bool = False, encoding: str | None = None) -> RecordSource | None:
@@ -61,6 +65,21 @@ def holds_features(path: Path, encoding: str | None) -> bool:
         return is_cache(path) or bool((records := _packed(path, True, encoding)) and has_features(records[0]))
     except (DataError, RecipeError):
         return False
+
+
+def references_in(data: Captioned) -> int | None:
+    """How many reference images the first record has. None for data that cannot be read."""
+    path = Path(data.sources[0].path)
+    try:
+        if is_cache(path):
+            return Cache(path).manifest.features.get(REFERENCES, [0])[0]
+        records = _packed(path, True, data.data_encoding) or Folder(
+            replace(data, path=str(path)), set(files.IMAGE_SUFFIXES), stamp_of(path)
+        )
+        fields = records[0].fields
+        return sum(len(media_of(fields[name], "")) for name in columns_of(fields))
+    except (DataError, RecipeError, OSError, IndexError):
+        return None
 
 
 def _lists_captions(records: RecordSource) -> bool:
@@ -83,7 +102,8 @@ class Media(Reader):
         usual = files.VIDEO_SUFFIXES if self.frames > 1 else files.IMAGE_SUFFIXES
         self.suffixes = {*usual, *(() if self.frames > 1 else images.readable_suffixes())}
         self.layout = f"x{usual[0]} beside x.txt, or a metadata.jsonl or metadata.csv with file_name and text"
-        self.settings = self.shapes, self.sizes, self.rate, self.takes_features
+        self.references = References(data)
+        self.settings = self.shapes, self.sizes, self.rate, self.takes_features, digest_of(self.references.files())
         stamp = stamp_of(path) if os.path.isdir(path) and not (is_cache(path) or is_marked(path)) else None
         has_shards = not stamp or any(format_of(Path(each)) for each in stamp.watched)
         records = _packed(path, encoding=data.data_encoding) if has_shards else None
@@ -131,6 +151,10 @@ class Media(Reader):
         facts.size = nearest(self.sizes, size)
         if sample.mask and not ((found := images.upright_size(sample.mask)) and lost_share(found, size) < 0.02):
             raise Flaw("mask", "cannot be read, or lacks its image's shape", sample.mask, "replace or remove each")
+        for reference in sample.references:
+            if not (own_size := images.upright_size(reference)):
+                raise Flaw("reference image", "cannot be read", sample.place, "replace or remove each")
+            facts.notes += [OTHER_SHAPE] if lost_share(own_size, size) > 0.02 else []
         if max(wanted / own for wanted, own in zip(self.sizes[facts.size], size, strict=True)) > MOST_ENLARGED:
             facts.notes.append(SMALL)
         if (lost := lost_share(size, self.sizes[facts.size])) > 0.01:
@@ -163,9 +187,10 @@ class Media(Reader):
             fix = f"add the captions ({how}), give --trigger to stand for them, or remove the {self.noun}s"
             raise Flaw(self.noun, "without a caption", record.place, fix)
         mask = fields.take(MASK_FILE)
+        references = self.references.of(record, fields, file) if "control_data" in self.model.offers else ()
         facts.unused = list(fields.left)
-        facts.files += [each for each in (file, mask) if isinstance(each, Path)]
-        return Raw(file, caption, record.place, mask), facts
+        facts.files += [each for each in (file, mask, *references) if isinstance(each, Path)]
+        return Raw(file, caption, record.place, mask, references), facts
 
     def _image_size(self, sample: Raw) -> Size:
         file = sample.file

@@ -14,7 +14,9 @@ from recipes.spec.work import FP32, Work
 
 TOWER = "denoiser"
 TIME_FEATURES = 256
+REFERENCES = "reference_latents"  # the feature that holds those of the images to edit, one after another
 T5_XXL = {"blocks": 24, "block": 192_950_000}
+QWEN3_4B = {"text": 4_022_000_000, "blocks": 36, "block": 100_930_000}
 DECODED_TILE = 384  # pixels on a side
 PLAIN_TORCH = dict.fromkeys(("tp", "pp", "cp", "sequence_parallel"), "diffusers builds it from plain torch layers")
 
@@ -45,6 +47,20 @@ class Denoiser(Architecture):
         "prediction_type": ("flow_prediction",),
     }
 
+    adapter_loader: ClassVar[str | None] = None  # the class of diffusers that reads other trainers' adapters
+    processors: ClassVar[tuple[str, ...]] = ()  # the subfolders of its pipeline that hold one
+    least_references: ClassVar[int] = 0
+    most_references: ClassVar[int] = 10
+    splits_text: ClassVar[bool] = False  # whether context parallel ranks share the caption's tokens too
+
+    def pipeline_settings(self) -> dict[str, Any]:
+        """What its pipeline's model_index.json must say, if that has the key."""
+        return {}
+
+    def markup_tokens(self, data: Captioned) -> int:
+        """About how many tokens of --text-length the pipeline's prompt template takes."""
+        return 0
+
     def sizes(self, data: Captioned) -> Sequence[Size]:
         """The heights and widths that samples are cropped to."""
         size = data.height, data.width
@@ -68,9 +84,14 @@ class Denoiser(Architecture):
     def feature_shapes(self, data: Any) -> dict[str, tuple[int, ...]]:
         """The shapes of one sample's latents and text embeddings."""
 
-    def encoder_sizes(self) -> dict[tuple[str, str], int]:
+    def encoder_sizes(self) -> dict[tuple[str, str], Any]:
         """What the encoders' configs must say, by subfolder and key, for their output to fit this model."""
         return {}
+
+
+def image_features(data: Captioned, latents: tuple[int, ...], text_size: int) -> dict[str, tuple[int, ...]]:
+    references = {REFERENCES: (data.references, *latents)} if data.references else {}
+    return {"latents": latents, "prompt_embeds": (data.text_length, text_size), **references}
 
 
 def encoder_stem(subfolder: str) -> str:

@@ -27,6 +27,7 @@ class VideoTransformer(Denoiser):
 
     size_fields: ClassVar = {"num_layers": "layers"}
     frame_rate = 16
+    channels: ClassVar[int] = VIDEO_CHANNELS  # of its latents
     encoders = EncoderSizes(5_681_000_000, 127_000_000, **T5_XXL)  # UMT5-XXL's encoder
 
     @property
@@ -35,7 +36,11 @@ class VideoTransformer(Denoiser):
 
     def grid(self, data: CaptionedClips) -> tuple[int, int, int]:
         """Patches in time, height and width."""
-        return (data.frames - 1) // FRAME_STRIDE + 1, data.height // 16, data.width // 16
+        return (
+            (data.frames - 1) // FRAME_STRIDE + 1,
+            data.height // self.pixel_multiple,
+            data.width // self.pixel_multiple,
+        )
 
     def grids(self, data: CaptionedClips) -> list[tuple[int, int, int]]:
         """The grid of each size that samples are cropped to."""
@@ -44,7 +49,7 @@ class VideoTransformer(Denoiser):
     def feature_shapes(self, data: CaptionedClips) -> dict[str, tuple[int, ...]]:
         frames, rows, columns = self.grid(data)
         return {
-            "latents": (VIDEO_CHANNELS, frames, 2 * rows, 2 * columns),
+            "latents": (self.channels, frames, 2 * rows, 2 * columns),
             "prompt_embeds": (data.text_length, self.text_size),
         }
 
@@ -56,7 +61,7 @@ class VideoTransformer(Denoiser):
         return (19_470 + 12 * data.frame_count if data.frame_count > 1 else 6_920) * data.height * data.width
 
     def encoder_sizes(self) -> dict[tuple[str, str], int]:
-        return {("vae", "z_dim"): VIDEO_CHANNELS, ("text_encoder", "d_model"): self.text_size}
+        return {("vae", "z_dim"): self.channels, ("text_encoder", "d_model"): self.text_size}
 
 
 ON_WAN_LATENTS = {"overlap_param_gather": True, "encoders": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "text_length": 512}

@@ -8,7 +8,7 @@ from math import prod
 
 from recipes.datasets.cache import Cache
 from recipes.datasets.folder import Folder
-from recipes.datasets.images import cropped
+from recipes.datasets.images import cropped, open_rgb
 from recipes.datasets.media import CROPPED, STORED, UNENCODED, Media, Raw
 from recipes.datasets.reader import Facts, Note, refuse
 from recipes.datasets.selection import Selection, checked
@@ -76,7 +76,11 @@ def _unsuited(plan: DenoiserPlan, media: Media, found: Survey) -> Findings:
     ):
         yield f"--encoders {data.encoders} does not exist, and some records lack features", "correct it"
     if found.kinds[STORED]:
-        too_late = ["caption_dropout"] if isinstance(media.source, Cache) else ["caption_dropout", "trigger", "buckets"]
+        too_late = [
+            "caption_dropout",
+            "control_data",
+            *([] if isinstance(media.source, Cache) else ["trigger", "buckets"]),
+        ]
         for name in filter(plan.settings.get, too_late):
             yield (
                 f"{flag(name)} has no effect on samples that are encoded already",
@@ -103,18 +107,24 @@ def _shapes(media: Media, found: Survey, kept: Selection) -> Iterator[str]:
 
 
 def _shown(media: Counted, index: int) -> ShownImage:
+    from PIL import Image
+
     sample, facts = media.examined(index)
     size = media.sizes[facts.size]
     if not isinstance(sample, Raw):
         return ShownImage(None, *size, facts.place)
-    picture = cropped(media.frames_of(sample)[0], size)
+    # An edit is shown as its reference images, and then its result.
+    pictures = [cropped(each, size) for each in (*map(open_rgb, sample.references), media.frames_of(sample)[0])]
+    picture = Image.new("RGB", (size[1] * len(pictures), size[0]))
+    for place, each in enumerate(pictures):
+        picture.paste(each, (place * size[1], 0))
     picture.thumbnail(THUMBNAIL)
     return ShownImage(media.cut(sample.caption) if media.cut else sample.caption, *size, str(sample.file), picture)
 
 
 def _caption_cutter(plan: DenoiserPlan) -> tuple[Callable[[str], str] | None, str | None]:
     """A function that gives as much of a caption as the model takes, and what tells it from others."""
-    room = plan.data.text_length
+    room = plan.data.text_length - plan.architecture.markup_tokens(plan.data)
     if plan.data.encoders is None:  # a tiny model has a token for each byte, and an end
         return lambda caption: caption.encode()[: room - 1].decode(errors="ignore"), "bytes"
     if plan.data.encoded or not (find_spec("tokenizers") and find_spec("jinja2")):

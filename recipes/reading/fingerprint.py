@@ -90,11 +90,12 @@ def _of_file(path: str | Path, share: int) -> bytes:
 
 def _files(plan: Plan[Any, Any]) -> tuple[Files, object]:
     """The files, and what changes whenever they are others."""
+    others: list[Path] = []
     if isinstance(plan.data, Captioned):
-        records = Media(plan).source
+        records, others = (media := Media(plan)).source, list(media.references.files())
     elif prefix := token_prefix(plan.data.location):
         return lambda: iter([f"{prefix}.bin"]), digest_of([f"{prefix}.bin"])
     else:
         records = Documents(plan.data).records
     named = records.named_files if isinstance(records, Folder) else tuple
-    return lambda: chain(records.all_files(), named()), records.state
+    return lambda: chain(records.all_files(), named(), others), (records.state, plan.settings.get("control_data"))

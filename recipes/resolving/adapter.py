@@ -10,7 +10,7 @@ from recipes.stored.weights import WeightsError
 
 def implied_by_adapter(plan: Plan) -> Implied:
     try:
-        adapter, architecture = Adapter(str(plan.saving.init_adapter)), plan.architecture
+        adapter, architecture = Adapter(str(plan.saving.init_adapter), plan.architecture), plan.architecture
     except WeightsError:
         return {}  # a rule says so
     tp, present = plan.parallelism.tp, {part.target for name in adapter.layers for part in architecture.parts_of(name)}

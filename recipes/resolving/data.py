@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from recipes.datasets.cache import is_cache, read_manifest
 from recipes.datasets.hub import fetched
 from recipes.datasets.indexed import token_prefix
-from recipes.datasets.media import holds_features
+from recipes.datasets.media import holds_features, references_in
 from recipes.datasets.summary import Summary
 from recipes.datasets.text.documents import holds_pairs, holds_plain_text
 from recipes.files.memo import remembered
@@ -50,7 +50,7 @@ def with_hub_data(given: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def implied_by_data(kind: type[Data], settings: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:
+def implied_by_data(kind: type[Data], settings: Mapping[str, Any], edits: bool) -> Iterator[tuple[str, Any, str]]:
     """Each option's name, its value and the reason. The caller puts each in `settings` before it asks for the next."""
     paths = [Path(source.path) for source in make_part(kind, settings).sources]
     if issubclass(kind, Text) and all(map(token_prefix, paths)):
@@ -60,6 +60,8 @@ def implied_by_data(kind: type[Data], settings: Mapping[str, Any]) -> Iterator[t
     if isinstance(data, Captioned):
         yield "encoded", all(holds_features(path, data.data_encoding) for path in paths), "--data"
         yield "buckets", any(map(_has_buckets, paths)), "--data"
+        if edits and not data.control_data and (count := references_in(data)) is not None:
+            yield "references", count, "--data"
     elif isinstance(data, Text):
         is_plain = holds_plain_text(data)
         if isinstance(data, TextOrConversations):

@@ -183,8 +183,11 @@ def _resolve(
         settings.imply(name, value, reason)
     if "max_steps" in implied and "max_steps" not in given:
         settings.origins["max_steps"] = IMPLIED + implied["max_steps"][1]  # even where that is its default
+    edits = "control_data" in preset.architecture.offers
+    if edits and settings["control_data"]:
+        settings.imply("references", len(settings["control_data"]), "--control-data")
     if settings["data"]:
-        _imply_from_data(settings, family, implied)
+        _imply_from_data(settings, family, implied, edits)
     if "arch" in detected and "arch" in given:
         settings["arch"] = (*detected["arch"], *given["arch"])
     whole = resized(preset.architecture, settings)
@@ -200,7 +203,7 @@ def _resolve(
     return Plan(family.name, preset.name, architecture, **parts, origins=tuple(settings.origins.items()))
 
 
-def _imply_from_data(settings: Settings, family: Family, implied: Implied) -> None:
+def _imply_from_data(settings: Settings, family: Family, implied: Implied, edits: bool) -> None:
     from recipes.resolving.data import implied_by_data  # only when there is data, to keep a dry run quick
 
     def take(name: str, value: object, reason: str) -> tuple[str, object, str]:
@@ -208,8 +211,8 @@ def _imply_from_data(settings: Settings, family: Family, implied: Implied) -> No
             settings.imply(name, value, reason)
         return name, value, reason
 
-    key = family.name, *map(settings.get, ("data", "data_encoding", *FIXED_LENGTH))
-    for found in remembered(key, lambda: [take(*each) for each in implied_by_data(family.data, settings)]):
+    key = family.name, edits, *map(settings.get, ("data", "control_data", "data_encoding", *FIXED_LENGTH))
+    for found in remembered(key, lambda: [take(*each) for each in implied_by_data(family.data, settings, edits)]):
         take(*found)
 
 

@@ -6,10 +6,12 @@ from math import log
 from typing import Any
 
 from recipes.files.memo import remembered
+from recipes.models.denoiser import Denoiser
 from recipes.resolving.dimensions import changes
 from recipes.spec.family import Family, Preset
 from recipes.spec.features.parallelism import REPLICA_AXES
 from recipes.stored.configs import completed, differences, kind_of
+from recipes.stored.pipelines import index_of, other_pipeline
 from recipes.stored.published import source_for
 from recipes.stored.weights import WeightsError
 
@@ -57,7 +59,8 @@ def _candidates(
             kinds = {kind_of(published.config), kind_of(published.config.get("text_config", {}))} - {None}
             if kind_of(config) not in kinds:
                 continue
-            before, after = preset.architecture, preset.architecture.following(config)
+            before = preset.architecture
+            after = before.following(index_of(name, fetches=True) | config if isinstance(before, Denoiser) else config)
             if family.open_presets and (
                 any(after.flaws()) or differences(after.published() or published, source.config)
             ):
@@ -66,4 +69,9 @@ def _candidates(
             if not preset.is_twin or ratio <= MOST_TWINS:
                 # One vocabulary is most likely one tokenizer, whose chat markup the preset has.
                 other_words = any(each.startswith("vocabulary=") for each in arch)
-                yield (bool(arch), other_words, abs(log(ratio)), len(arch)), preset, arch
+                # Some models have the same shapes, and only their pipelines or names tell them apart.
+                is_other = isinstance(after, Denoiser) and bool(
+                    other_pipeline(after, name) or differences(after.published() or published, source.config)
+                )
+                is_plain = "references" not in preset.defaults and not any(published.parts)
+                yield (is_other, not is_plain, bool(arch), other_words, abs(log(ratio)), len(arch)), preset, arch

@@ -55,7 +55,7 @@ def implied_by_scheduler(plan: Plan[Any, Any]) -> Implied:
     }
     if config.get("use_dynamic_shifting"):
         low, high, least, most = (config.get(name, value) for name, value in DYNAMIC.items())
-        patches = plan.data.height * plan.data.width / plan.architecture.pixel_multiple**2
+        patches = plan.data.height * plan.data.width / 16**2
         found["flow_shift"] = round(exp(min(least + (most - least) * (patches - low) / ((high - low) or 1), 4.6)), 2)
     return {
         name: (value, "the scheduler of --init-from")

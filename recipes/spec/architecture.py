@@ -85,6 +85,7 @@ class Published:
     # Any other key of the library's config must have its default, but for these two kinds, in any section.
     free: frozenset[str] = frozenset()  # they are followed, or do not bear on training
     derived: Mapping[str, Any] = field(default_factory=dict)  # they may hold what the library derives for None
+    parts: tuple[str, ...] = ("",)  # the subfolders of a model that is several networks with one config
     is_own_class: bool = False  # training runs in the library's class, which follows all of the config
 
     @property

@@ -176,6 +176,22 @@ class Captioned(Data):
     buckets: bool = option(
         False, "crop each sample to the nearest of several shapes, of the area of --height x --width"
     )
+    control_data: tuple[str, ...] = option(
+        (),
+        "a folder of images to edit, each named as its result in --data; give it again for more",
+        path=True,
+        placeholder="FOLDER",
+        offered=True,
+        affects="course",
+    )
+    references: int = option(
+        0,
+        "the images that each sample starts from; follows the data for edits, and is the first frame for clips",
+        least=0,
+        most=10,
+        offered=True,
+        inherited="always",
+    )
     trigger: str | None = option(None, "words that replace [trigger] in a caption, or else start it")
     caption_dropout: float = option(0.0, "the share of samples that are trained on with no caption", least=0, most=1)
     objective: str = option(

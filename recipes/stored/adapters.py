@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from recipes.files.safetensors import read_metadata
 from recipes.spec.architecture import Architecture
 from recipes.spec.faults import some
+from recipes.stored.foreign_adapters import PREFIXES, converted
 from recipes.stored.hub import json_object
 from recipes.stored.weights import FLOATS, WeightsError, tensors_in
 
@@ -35,15 +36,16 @@ class Layer(NamedTuple):
 class Adapter:
     """Raises WeightsError for one that cannot be read, or that is not plain LoRA."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, model: Architecture) -> None:
         files = [Path(path, name) for name in FILES] + [Path(path)]
         if not (file := next(filter(Path.is_file, files), None)):
             raise WeightsError(f"{path} is no file, and has neither {' nor '.join(FILES)}")
         self.file, self.entries = file, tensors_in(file)
-        if any(key.startswith(("lora_unet_", "lora_te")) for key in self.entries):
-            raise WeightsError(f"{file} has kohya's keys; load it in diffusers, and call save_lora_adapter")
-        if any(key.startswith("diffusion_model.") for key in self.entries):
-            raise WeightsError(f"{file} has ComfyUI's keys; load it in diffusers, and call save_lora_adapter")
+        if any(key.startswith(PREFIXES) for key in self.entries):
+            if not (loader := getattr(model, "adapter_loader", None)):
+                raise WeightsError(f"{file} has the keys of an image model's adapter")
+            self.file = converted(file, loader)
+            self.entries = tensors_in(self.file)
         variants = [name for name in VARIANTS if self.config.get(name)]
         variants += [name for name in CHANGE_THE_BASE if str(self.config.get("init_lora_weights")).startswith(name)]
         if variants:

@@ -100,11 +100,11 @@ class Repository:
             raise self.lacks(vocabularies[0])
         return found.parent
 
-    def processor(self) -> Path:
+    def processor(self, folder: str = "") -> Path:
         """The folder on this machine that has the processor of a model that takes images."""
-        if not [name for name in (VIDEO_PROCESSOR, *PROCESSORS) if self.file("", name) and name in PROCESSORS]:
+        if not [name for name in (VIDEO_PROCESSOR, *PROCESSORS) if self.file(folder, name) and name in PROCESSORS]:
             raise self.lacks(PROCESSORS[0])
-        return self.tokenizer()
+        return self.tokenizer(folder)
 
     def lacks(self, name: str, advice: str = "") -> WeightsError:
         if self.is_local or self._may_ask:

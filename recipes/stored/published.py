@@ -67,10 +67,20 @@ class Source:
 
     def files(self) -> list[Path]:
         """Its safetensors files, which are downloaded if they are on the hub."""
-        return self.repository.weights(self.folder, self.published.stem)
+        return [file for part in self.published.parts for file in self._files_of(part)]
+
+    def _files_of(self, part: str) -> list[Path]:
+        return self.repository.weights(part or self.folder, self.published.stem)
 
     def tensors(self) -> dict[str, Stored]:
-        found = {key: Stored(file, key, entry) for file in self.files() for key, entry in tensors_in(file).items()}
+        files = [
+            (part, file) for part in self.published.parts for file in (self._files_of(part) if part else self.files())
+        ]
+        found = {
+            f"{part}.{key}".removeprefix("."): Stored(file, key, entry)
+            for part, file in files
+            for key, entry in tensors_in(file).items()
+        }
         return {name: each for name, each in found.items() if not name.endswith(DERIVED)}
 
     def fingerprint(self) -> str:
@@ -103,6 +113,8 @@ class SingleFile(Source):
     @cached_property
     def config(self) -> dict[str, Any]:
         name = self.repository.name
+        if any(self.published.parts):
+            raise WeightsError(f"{name} is one file, and this model has {' and '.join(self.published.parts)}")
         if not self.published.subfolder:
             raise WeightsError(f"{name} is a file, and only a denoiser is read from one")
         if (count := sum(prod(each.entry.shape) for each in self.tensors().values())) != self.parameters:

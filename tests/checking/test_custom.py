@@ -166,7 +166,12 @@ def test_a_published_size_has_its_published_count(tmp_path, family, config, para
 @pytest.mark.parametrize(("family", "model"), [each for each in FULL_PRESETS if each[1] != "dit-xl"])
 def test_a_presets_own_config_gives_that_preset(tmp_path, family, model):
     with_config(tmp_path, recipe_of(family, model).architecture.published().config)
-    assert recipe_of(family, None, init_from=tmp_path) == recipe_of(family, model, init_from=tmp_path)
+    given = {"init_from": tmp_path} | ({"tp": 2} if "qwen3" in model else {})
+    if "kontext" in model or "edit" in model:  # which only their pipelines tell from their relatives
+        (tmp_path / "model_index.json").write_text(
+            json.dumps({"_class_name": recipe_of(family, model).architecture.pipeline})
+        )
+    assert recipe_of(family, None, **given) == recipe_of(family, model, **given)
 
 
 @pytest.mark.parametrize(

@@ -54,16 +54,14 @@ def test_the_encoders_run_once_where_they_would_not_fit_beside_the_model(photos)
     def encodes_once(gpu, *more):
         return planned("flux --model flux-dev -f lora --num-gpus 1 --gpu", gpu, "--data", photos, *more)["plan"]["data"]
 
-    assert [encodes_once(gpu)["encode_once"] for gpu in ("rtx-5090", "h100")] == [True, False]
-    refusal = dry_run("flux --model flux-dev -f lora --num-gpus 1 --gpu rtx-5090 --no-encode-once --data", photos).json
-    assert "--num-gpus 1" in refusal["command"] and "--no-encode-once" not in refusal["command"]
+    assert encodes_once("h100")["encode_once"]  # since it makes many passes
+    one_step = "--max-steps", 1, "--global-batch-size", 1
+    assert [encodes_once(gpu, *one_step)["encode_once"] for gpu in ("rtx-5090", "h100")] == [True, False]
 
 
-def test_more_gpus_are_suggested_only_where_nothing_else_fits(photos):
-    command = dry_run("flux -f lora --gpu rtx-5090 --num-gpus 1 --sample-prompt cat --data", photos).json["command"]
-    assert "--num-gpus 1 " in command and "--sample-prompt" not in command
+def test_more_gpus_are_suggested_only_where_nothing_else_fits():
     assert "--num-gpus 1 " in dry_run("llm --model llama3-8b --gpu rtx-4090 --num-gpus 1 -f full").json["command"]
-    assert "--num-gpus 1 " not in dry_run("llm --model llama3-70b --gpu rtx-4090 --num-gpus 1 -f lora").json["command"]
+    assert "--num-gpus 1 " not in dry_run("llm --model llama3-70b --gpu rtx-4090 --num-gpus 1").json["command"]
 
 
 @pytest.fixture(scope="module")

@@ -69,7 +69,10 @@ def test_local_encoders_may_move_and_may_not_change(cache, tmp_path):
 
 
 def test_the_estimate_counts_no_encoder_with_a_cache(cache, photos):
-    assert [recipe_of("flux", "flux-dev", data=data).estimate().bytes.encoders > 0 for data in (photos, cache)] == [
+    assert [
+        recipe_of("flux", "flux-dev", data=data, encode_once=False).estimate().bytes.encoders > 0
+        for data in (photos, cache)
+    ] == [
         True,
         False,
     ]

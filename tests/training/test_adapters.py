@@ -125,8 +125,8 @@ def with_keys(old, new):
         (with_keys("model.layers.0.mlp.up_proj", "lm_head"), "", "no place for the adapter's lm_head"),
         (with_keys("layers.3", "layers.4"), "", "no place for the adapter's model.layers.4"),
         (with_keys("0.mlp.up_proj.lora_B", "0.mlp.up_proj.other"), "", "no pair of matrices"),
-        (with_keys("base_model.model.", "lora_unet_"), "", "kohya's keys"),
-        (with_keys("base_model.model.", "diffusion_model."), "", "ComfyUI's keys"),
+        (with_keys("base_model.model.", "lora_unet_"), "", "an image model's adapter"),
+        (with_keys("base_model.model.", "diffusion_model."), "", "an image model's adapter"),
     ],
 )
 def test_an_adapter_that_would_not_load_whole_is_refused_before_launch(tmp_path, theirs, change, flags, said):
@@ -227,7 +227,7 @@ def through_kohyas_keys(recipe):
     names = (name.removesuffix(".weight") for name in model.shapes if name.endswith(".weight"))
     sizes = {name: model.shapes[f"{name}.weight"] for name in names if recipe.architecture.parts_of(name)}
     layers = {name: Factors(torch.randn(2, width), torch.randn(height, 2)) for name, (height, width) in sizes.items()}
-    tensors = in_kohyas_keys(model, layers, torch.float32)
+    tensors = in_kohyas_keys(model, "", layers, torch.float32)
     if recipe.model == "sdxl":
         read, alphas = diffusers.StableDiffusionXLPipeline.lora_state_dict(tensors, unet_config=model.skeleton.config)
         assert set(alphas.values()) == {2}

@@ -30,6 +30,11 @@ def tables():
         hf.Qwen2_5_VLConfig: (hf.Qwen2_5_VLTextConfig, Qwen2_5_VLVisionConfig),
     }
     denoisers = (diffusers.FluxTransformer2DModel, diffusers.UNet2DConditionModel, diffusers.WanTransformer3DModel)
+    denoisers += (
+        diffusers.Flux2Transformer2DModel,
+        diffusers.QwenImageTransformer2DModel,
+        diffusers.ZImageTransformer2DModel,
+    )
     found = {"common": sorted({*hf.PretrainedConfig().to_dict(), *COMMON, "tie_word_embeddings"})}
     found |= {
         cls.model_type: defaults_of(cls)

@@ -8,14 +8,14 @@ import os
 
 import pytest
 
-from tests.helpers import ALL_TWINS, ROOT, recipe_of
+from tests.helpers import ALL_TWINS, PIPELINES, ROOT, recipe_of
 from tests.ranks import trained
 
 GOLDEN = ROOT / "tests" / "fixtures" / "golden-losses.json"
 
 
 @pytest.mark.parametrize("finetune", ["none", "lora"])
-@pytest.mark.parametrize(("family", "model"), ALL_TWINS)
+@pytest.mark.parametrize(("family", "model"), [*ALL_TWINS, *PIPELINES])
 def test_a_twin_has_its_golden_losses(family, model, finetune):
     run = trained(recipe_of(family, model, num_gpus=1, max_steps=3, finetune=finetune))
     golden, name = json.loads(GOLDEN.read_text()), f"{family} {model} {finetune}"

@@ -23,7 +23,7 @@ LAYOUTS = [
     ([LANGUAGE[0]], {"tp": 2, "sequence_parallel": False}),
     (LANGUAGE, {"pp": 2}),
     (LANGUAGE, {"pp": 2, "vp": 2}),
-    ([*LANGUAGE[:3], WAN, DIT], {"cp": 2}),
+    ([*LANGUAGE[:3], WAN, DIT, FLUX], {"cp": 2}),
     ([LANGUAGE[2]], {"ep": 2}),
     ([LANGUAGE[2]], {"tp": 2, "ep": 2}),
     ([LANGUAGE[2]], {"tp": 2, "ep": 2, "etp": 1}),

@@ -50,3 +50,17 @@ def test_decoding_in_tiles():
         with decoding_in_tiles(vae, 64):
             assert vae.decode(torch.zeros(1, 16, *shape, 16, 16)).sample.shape[-2:] == (128, 128)
         assert max(sides) == 8 and not vae.use_tiling
+
+
+@in_ranks()
+def test_context_parallel_plan():
+    from diffusers import WanTransformer3DModel
+
+    assert [name for name in dir(WanTransformer3DModel) if "cp_plan" in name] == ["_cp_plan"]
+
+
+@in_ranks()
+def test_pipeline_latents():
+    from diffusers import Flux2Pipeline
+
+    assert [name for name in dir(Flux2Pipeline) if "encode" in name and "image" in name] == ["_encode_vae_image"]

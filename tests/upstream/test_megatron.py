@@ -347,3 +347,13 @@ def test_no_master_weights():
     trainer.fit(model, data)
     masters = [each for group in optimizer.groups for each in group["params"]]
     assert {each.dtype for each in masters} == {torch.float32}
+
+
+@in_ranks(2)
+def test_with_input_gradient():
+    """Each of the two experts has a first block."""
+    with (
+        mock.patch("recipes.backend.fsdp.with_input_gradient", return_value=None),
+        pytest.raises(AssertionError, match="No buffer"),
+    ):
+        train("diffusion", "tiny-wan2.2-14b", finetune="lora", fsdp_double_buffer=True)

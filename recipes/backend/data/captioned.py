@@ -13,7 +13,7 @@ from recipes.datasets.images import cropped, open_rgb
 from recipes.datasets.media import Media, Raw
 from recipes.datasets.records import Tensor
 from recipes.models.buckets import Size
-from recipes.models.denoiser import DenoiserPlan
+from recipes.models.denoiser import REFERENCES, DenoiserPlan
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -38,6 +38,10 @@ class CaptionedSamples:
         frames = self.media.frames_of(item)
         pixels = torch.stack([pil_to_tensor(cropped(frame, size)) for frame in frames], dim=1).squeeze(1)
         sample = {"pixels": pixels, "caption": item.caption, SIZE: torch.tensor(frames[0].size[::-1]).float()}
+        if item.references:
+            sample["references"] = torch.stack(
+                [pil_to_tensor(cropped(open_rgb(each), size)) for each in item.references]
+            )
         if item.mask:
             height, width = self.media.model.shapes_at(self.media.data, size)["latents"][-2:]
             grey = cropped(open_rgb(item.mask).convert("L"), size).resize((width, height), Image.Resampling.BOX)
@@ -53,7 +57,9 @@ class CaptionedSamples:
                 patches = values.view(shape[1] // 2, shape[2] // 2, -1).permute(2, 0, 1)
                 values = torch.pixel_shuffle(patches, 2)
             # In the types that the encoders give.
-            sample[name] = values.reshape(shape).to(torch.float32 if name in ("latents", SIZE) else self.text_dtype)
+            sample[name] = values.reshape(shape).to(
+                torch.float32 if name in ("latents", REFERENCES, SIZE) else self.text_dtype
+            )
         return sample
 
 

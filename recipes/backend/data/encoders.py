@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 from diffusers import AutoencoderKL, AutoencoderKLWan
 from torch import Tensor, nn
-from transformers import CLIPTextConfig
+from transformers import AutoProcessor, CLIPTextConfig
 
 from recipes.backend.data.tokenizers import byte_tokenizer, published_tokenizer
 from recipes.backend.device import dtype_of, sent
@@ -19,10 +19,11 @@ from recipes.backend.transforms.swap import Swapper
 from recipes.files.text import DataError
 from recipes.models.denoiser import DenoiserPlan, encoder_stem
 from recipes.spec.seeds import seed_for
-from recipes.stored.hub import Repository
+from recipes.stored.hub import Repository, json_object
 from recipes.stored.weights import WeightsError
 
 CLIP_TOKENS = 77
+WAN_22_VAE = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16, "is_residual": True}
 _in_use = WeakValueDictionary[tuple, nn.Module]()  # so that sampling shares the encoders that training holds
 
 
@@ -49,7 +50,7 @@ class Pipeline:
                 model = self.published(subfolder, cls, small, dtype or self.dtype)
         _in_use[key] = model.requires_grad_(False).eval()
         if is_text and (self.format or self.swaps):
-            self._shrink(list(next(each for each in model.modules() if isinstance(each, nn.ModuleList))))
+            self._shrink(list(max((each for each in model.modules() if isinstance(each, nn.ModuleList)), key=_size)))
         return model.cuda()
 
     def _shrink(self, blocks: list[nn.Module]) -> None:
@@ -68,28 +69,55 @@ class Pipeline:
 
     def tokenizer(self, subfolder: str) -> Any:
         with self._loading(subfolder):
-            return byte_tokenizer(closed=True) if self.source is None else published_tokenizer(self.source, subfolder)
+            return (
+                published_tokenizer(str(self.source), subfolder) if self.has_tokenizers else byte_tokenizer(closed=True)
+            )
 
-    def image_vae(self, channels: int) -> AutoencoderKL:
+    def index(self) -> dict[str, Any]:
+        """The pipeline's own settings."""
+        file = self.source and Repository(self.source, fetches=False).file("", "model_index.json")
+        return json_object(file) if file else {}
+
+    def chat_tokenizer(self, special: Sequence[str] = ()) -> Any:
+        """That of a text encoder which is a language model."""
+        return self.tokenizer("tokenizer") if self.has_tokenizers else _chat_bytes(special)
+
+    def processor(self, subfolder: str, small: Callable[[], Any]) -> Any:
+        if not self.has_tokenizers:
+            return small()
+        repository = Repository(str(self.source))
+        with self._loading(subfolder):  # a folder may hold a tokenizer alone
+            return AutoProcessor.from_pretrained(
+                repository.tokenizer(subfolder) if repository.is_local else repository.processor(subfolder)
+            )
+
+    @property
+    def has_tokenizers(self) -> bool:
+        """Whether they are published ones, and not the tiny models' tokenizer of bytes."""
+        return self.source is not None
+
+    def image_vae(self, channels: int, cls: Any = AutoencoderKL) -> Any:
+        scale = {"scaling_factor": 4.0, "shift_factor": 0.0} if cls is AutoencoderKL else {}
+
         def small() -> AutoencoderKL:
-            return AutoencoderKL(
+            return cls(
                 down_block_types=("DownEncoderBlock2D",) * 4,
                 up_block_types=("UpDecoderBlock2D",) * 4,
                 block_out_channels=(8, 8, 16, 16),
                 norm_num_groups=4,
                 latent_channels=channels,
-                scaling_factor=4.0,
-                shift_factor=0.0,
+                **scale,
             )
 
-        return self.model("vae", AutoencoderKL, small, torch.float32)
+        return self.model("vae", cls, small, torch.float32)
 
-    def video_vae(self, channels: int) -> AutoencoderKLWan:
+    def video_vae(self, channels: int, cls: Any = AutoencoderKLWan) -> Any:
         def small() -> AutoencoderKLWan:
-            scale = {"latents_mean": [0.0] * channels, "latents_std": [0.25] * channels}
-            return AutoencoderKLWan(base_dim=4, z_dim=channels, dim_mult=[1, 1, 2, 2], num_res_blocks=1, **scale)
+            scale: dict[str, Any] = {"latents_mean": [0.0] * channels, "latents_std": [0.25] * channels}
+            scale |= WAN_22_VAE if channels == 48 else {}
+            return cls(base_dim=4, z_dim=channels, dim_mult=[1, 1, 2, 2], num_res_blocks=1, **scale)
 
-        return self.model("vae", AutoencoderKLWan, small, torch.float32)
+        return self.model("vae", cls, small, torch.float32)
 
     def clip(self, subfolder: str, cls: Any, size: int) -> Any:
         tokens = byte_tokenizer()
@@ -129,3 +157,20 @@ def image_latents(vae: AutoencoderKL, pixels: Tensor) -> Tensor:
     This is the posterior's mean, so an image always has the same latents.
     """
     return (vae.encode(pixels).latent_dist.mode() - (vae.config.shift_factor or 0.0)) * vae.config.scaling_factor
+
+
+def _chat_bytes(special: Sequence[str]) -> Any:
+    tokenizer = byte_tokenizer(special)
+    # The user's words alone, whether they are a text or a list of parts.
+    tokenizer.chat_template = "{% set said = messages[-1].content %}{{ said if said is string else said[0].text }}."
+    return tokenizer
+
+
+def _size(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def small_decoder(size: int, layers: int) -> dict[str, Any]:
+    """The config of a tiny language model whose hidden states are a caption's embeddings."""
+    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16, "intermediate_size": 16}
+    return sizes | {"hidden_size": size, "num_hidden_layers": layers, "vocab_size": 320, "initializer_range": 0.2}

@@ -46,9 +46,11 @@ def of_one_rank(layers: Mapping[str, Factors]) -> dict[str, Factors]:
     }
 
 
-def in_kohyas_keys(model: PublishedModel, layers: Mapping[str, Factors], dtype: torch.dtype) -> dict[str, Tensor]:
+def in_kohyas_keys(
+    model: PublishedModel, part: str, layers: Mapping[str, Factors], dtype: torch.dtype
+) -> dict[str, Tensor]:
     stacked = {}
-    for name, members in model.kohya_layers().items():
+    for name, members in model.kohya_layers(part).items():
         heights = [model.shapes[f"{member}.weight"][0] for member in members]
         parts = [
             Factors(layers[member].down, pad(layers[member].up, (0, 0, sum(heights[:i]), sum(heights[i + 1 :]))))
@@ -72,7 +74,9 @@ def token_rows_of(link: Link) -> str:
 def fill_from_adapter(weights: PublishedShards, shards: Iterable[Shard]) -> None:
     """Start our adapters, and what was trained beside them, from --init-adapter. Spare ranks stay as they are."""
     sources = defaultdict(list)
-    for source in _as_ours(weights, Adapter(str(weights.model.plan.saving.init_adapter))):
+    for source in _as_ours(
+        weights, Adapter(str(weights.model.plan.saving.init_adapter), weights.model.plan.architecture)
+    ):
         sources[source.name].append(source)
     for shard in shards:
         for source in sources[shard.name]:

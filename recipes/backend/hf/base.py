@@ -75,7 +75,7 @@ class PublishedModel:
         """Tensors under the names of the model's makers, as the library has them."""
         raise NotImplementedError
 
-    def kohya_layers(self) -> dict[str, list[str]]:
+    def kohya_layers(self, part: str) -> dict[str, list[str]]:
         """The layers that can take adapters under kohya's names, each with those of the library that it stacks."""
         raise NotImplementedError
 
@@ -124,6 +124,15 @@ class PublishedModel:
     def stored_name(self, name: str) -> str:
         old = next((prefix for prefix in self.stored_prefixes if name.startswith(prefix)), None)
         return self.stored_prefixes[old] + name.removeprefix(old) if old else name
+
+
+def is_in(part: str, name: str) -> bool:
+    """Whether a tensor belongs to one of `Published.parts`. All belong to the empty one."""
+    return not part or name.startswith(f"{part}.")
+
+
+def within(part: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name.removeprefix(f"{part}."): tensor for name, tensor in tensors.items() if is_in(part, name)}
 
 
 def _read(file: Path, key: str) -> torch.Tensor:

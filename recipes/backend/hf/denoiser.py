@@ -2,10 +2,13 @@
 
 import gc
 import re
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import partial
 from inspect import signature
 from pathlib import Path
 from typing import Any, ClassVar
+from unittest import mock
 
 import torch
 from diffusers import DiffusionPipeline, SchedulerMixin
@@ -15,18 +18,15 @@ from torch import Tensor, nn
 
 from recipes.backend.data.encoders import Pipeline
 from recipes.backend.device import own_device
-from recipes.backend.hf.base import PublishedModel, Request
+from recipes.backend.hf.base import PublishedModel, Request, is_in
 from recipes.backend.hf.links import Link, Links
 from recipes.backend.patches.diffusers import decode_in_fp32, decoding_in_tiles, run_on
 from recipes.backend.weights.files import write_tensors
+from recipes.datasets.images import cropped, open_rgb
 from recipes.models.denoiser import DECODED_TILE, DenoiserPlan, decodes_in_tiles
 from recipes.stored.hub import Repository
 from recipes.stored.published import DENOISER
 from recipes.stored.weights import WeightsError
-
-
-class _Embedded(Exception):
-    """Ends a pipeline's call once it has encoded the prompt."""
 
 
 class PublishedDenoiser(PublishedModel):
@@ -67,8 +67,10 @@ class PublishedDenoiser(PublishedModel):
         """The name of a layer in the code of the model's makers."""
         raise NotImplementedError
 
-    def kohya_layers(self) -> dict[str, list[str]]:
-        layers = (name.removesuffix(".weight") for name in self.shapes if name.endswith(".weight"))
+    def kohya_layers(self, part: str) -> dict[str, list[str]]:
+        layers = (
+            name.removesuffix(".weight") for name in self.shapes if name.endswith(".weight") and is_in(part, name)
+        )
         stacked: dict[str, list[str]] = {}
         for layer in filter(self.plan.architecture.parts_of, layers):
             stacked.setdefault(f"lora_unet_{self.kohya_name(layer).replace('.', '_')}", []).append(layer)
@@ -90,6 +92,9 @@ class PublishedDenoiser(PublishedModel):
 
     def sample(self, export: Path, request: Request) -> list[Image]:
         network = self.network.from_pretrained(export, torch_dtype=self.dtype)
+        network.register_forward_pre_hook(
+            lambda _, args, named: (args, {k: self._cast(k, v) for k, v in named.items()}), with_kwargs=True
+        )
         embedded = self.embed(request)
         gc.collect()  # the text encoders
         if self.plan.memory.swap_blocks or self.plan.tuning.quantize:  # the GPU that trained it cannot hold it
@@ -99,29 +104,39 @@ class PublishedDenoiser(PublishedModel):
         return self._generate(network, request, embedded)
 
     def embed(self, request: Request) -> Any:
-        """What the pipeline makes of a prompt. With that, sampling needs no text encoder."""
+        """What the pipeline makes of a prompt, and of its negative one. With that, sampling needs no text encoder."""
         pipeline = self.pipeline(self.skeleton, Pipeline(self.plan))
-        encode = pipeline.encode_prompt
+        encode, calls = pipeline.encode_prompt, []
 
-        def stop(*args: Any, **kwargs: Any) -> None:
-            raise _Embedded(encode(*args, **kwargs))
+        def note(*args: Any, **kwargs: Any) -> Any:
+            calls.append(encode(*args, **kwargs))
+            return calls[-1]
 
-        pipeline.encode_prompt = stop
-        try:
-            return self._run(pipeline, request)
-        except _Embedded as found:
-            return found.args[0]
+        pipeline.encode_prompt, pipeline.prepare_latents = note, mock.Mock(side_effect=StopIteration)
+        with suppress(StopIteration):
+            self._run(pipeline, request)
+        return calls
 
     def sample_live(self, model: nn.Module, request: Request, embedded: Any) -> list[Image]:
         """Sample from the model that is training. The pipeline gets a network without weights, which calls that one."""
-        parameters = signature(self.network.forward)
 
-        def forward(*args: Any, return_dict: bool, **kwargs: Any) -> tuple[Tensor]:
-            _, *inputs = parameters.bind(None, *args, **kwargs).arguments.items()
-            return (self.predict(model, **dict(inputs)).to(self.dtype),)
+        def forward(
+            network: nn.Module, predict: Callable, *args: Any, return_dict: bool, **kwargs: Any
+        ) -> tuple[Tensor]:
+            _, *inputs = signature(type(network).forward).bind(None, *args, **kwargs).arguments.items()
+            return (predict(**{name: self._cast(name, value) for name, value in inputs}).to(self.dtype),)
 
-        self.skeleton.forward = forward
+        for network, predict in self.stand_ins(model).items():
+            network.forward = partial(forward, network, predict)
         return self._generate(self.skeleton.to(self.dtype), request, embedded, decodes_in_tiles(self.plan))
+
+    def stand_ins(self, model: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
+        """Each network that the pipeline calls, with what predicts in its place."""
+        return {self.skeleton: partial(self.predict, model)}
+
+    def _cast(self, name: str, value: Any) -> Any:
+        """The latents of an image to edit come from the VAE in fp32."""
+        return value.to(self.dtype) if name == "hidden_states" else value
 
     def predict(self, model: nn.Module, **inputs: Any) -> Tensor:
         """What our model predicts, from the arguments that diffusers' takes."""
@@ -129,7 +144,7 @@ class PublishedDenoiser(PublishedModel):
 
     def _generate(self, network: nn.Module, request: Request, embedded: Any, in_tiles: bool = False) -> list[Image]:
         pipeline = self.pipeline(network, Pipeline(self.plan, with_text=False))
-        pipeline.encode_prompt = lambda *args, **kwargs: embedded
+        pipeline.encode_prompt = mock.Mock(side_effect=embedded)
         with decoding_in_tiles(pipeline.vae, DECODED_TILE) if in_tiles else nullcontext():
             return self._run(pipeline, request)
 
@@ -141,8 +156,10 @@ class PublishedDenoiser(PublishedModel):
         generator = torch.Generator().manual_seed(request.seed)
         decode_in_fp32(pipeline)
         size = {"height": data.height, "width": data.width}
+        if request.image:  # cropped as in training
+            arguments["image"] = cropped(open_rgb(Path(request.image)), (data.height, data.width))
         ((made,),) = pipeline(
-            request.prompt, **size, **arguments, generator=generator, output_type="pil", return_dict=False
+            prompt=request.prompt, **size, **arguments, generator=generator, output_type="pil", return_dict=False
         )
         return made if isinstance(made, list) else [made]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from recipes.backend.hf.adapters import Factors, in_kohyas_keys, of_one_rank, summed, token_rows_of
-from recipes.backend.hf.base import published_model
+from recipes.backend.hf.base import is_in, published_model, within
 from recipes.backend.hf.importing import PublishedShards
 from recipes.backend.hf.links import Link
 from recipes.backend.kernels.quantized import unpack
@@ -61,28 +61,34 @@ class Exporter:
         if self.form.adapter_only:
             self._write_adapter(folder)
             return []
-        stem = self.model.published.stem
-        shards, files = list(self._shards()), dict[str, str]()
-        for number, names in enumerate(shards, start=1):
-            file = f"{stem}-{number:05}-of-{len(shards):05}" if len(shards) > 1 else stem
-            tensors = self.model.as_stored({name: self._tensor(name) for name in names})
-            write_tensors(folder / f"{file}.safetensors", tensors)
-            files |= dict.fromkeys(tensors, f"{file}.safetensors")
-            del tensors
-        if len(shards) > 1:
-            total = sum(map(self._bytes, self.model.shapes))
-            write_json(
-                folder / f"{stem}.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files}
-            )
+        for part in self.model.published.parts:
+            (folder / part).mkdir(exist_ok=True)
+            self._write_weights(folder / part, part)
         if self.plan.tuning.finetune == "lora":
             (folder / ADAPTER).mkdir()
             self._write_adapter(folder / ADAPTER)
         return self.model.save_config(folder, self.dtype)
 
+    def _write_weights(self, folder: Path, part: str) -> None:
+        stem, own = self.model.published.stem, [name for name in self.model.shapes if is_in(part, name)]
+        shards, files = list(self._shards(own)), dict[str, str]()
+        for number, names in enumerate(shards, start=1):
+            file = f"{stem}-{number:05}-of-{len(shards):05}" if len(shards) > 1 else stem
+            tensors = within(part, self.model.as_stored({name: self._tensor(name) for name in names}))
+            write_tensors(folder / f"{file}.safetensors", tensors)
+            files |= dict.fromkeys(tensors, f"{file}.safetensors")
+            del tensors
+        if len(shards) > 1:
+            index = {"metadata": {"total_size": sum(map(self._bytes, own))}, "weight_map": files}
+            write_json(folder / f"{stem}.safetensors.index.json", index)
+
     def _write_adapter(self, folder: Path) -> None:
         layers, adapters = self._adapters(), dict[str, Tensor]()
         if self.form.kohya:
-            return write_tensors(folder / "kohya.safetensors", in_kohyas_keys(self.model, layers, self.dtype))
+            for part in self.model.published.parts:
+                (folder / part).mkdir(exist_ok=True)
+                write_tensors(folder / part / "kohya.safetensors", in_kohyas_keys(self.model, part, layers, self.dtype))
+            return
         for layer, (down, up) in of_one_rank(layers).items():
             adapters |= {f"{layer}.lora_A.weight": down.to(self.dtype), f"{layer}.lora_B.weight": up.to(self.dtype)}
         trained = {*self.stored.names(MOMENTS[0]), *self.stored.names(OWN_STATE)}
@@ -97,10 +103,10 @@ class Exporter:
     def _bytes(self, name: str) -> int:
         return torch.Size(self.model.shapes[name]).numel() * self.dtype.itemsize
 
-    def _shards(self) -> Iterator[list[str]]:
+    def _shards(self, everything: list[str]) -> Iterator[list[str]]:
         names, size = list[str](), 0
         # The tensors of a layer stay together, since the library may store them as one.
-        for _, layer in groupby(self.model.shapes, key=lambda name: name.rsplit(".", 2)[0]):
+        for _, layer in groupby(everything, key=lambda name: name.rsplit(".", 2)[0]):
             more = sum(map(self._bytes, own := list(layer)))
             if names and size + more > SHARD_BYTES:
                 yield names

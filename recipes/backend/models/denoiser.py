@@ -16,9 +16,19 @@ from recipes.backend.models.base import RecipeModel
 from recipes.backend.seeds import generator_for
 from recipes.datasets.held_out import validation_plan
 from recipes.datasets.mixture import mixed
-from recipes.models.denoiser import DenoiserPlan
+from recipes.models.denoiser import REFERENCES, DenoiserPlan
 
 Encode = Callable[[Sample], Sample]
+
+
+def scaled(pixels: torch.Tensor) -> torch.Tensor:
+    return pixels / 127.5 - 1
+
+
+def latents_of(batch: Sample, encode: Callable[[torch.Tensor], torch.Tensor]) -> Sample:
+    """The latents of a batch's images, and of those that they are edits of."""
+    references = [encode(scaled(each)) for each in batch["references"].unbind(1)] if "references" in batch else []
+    return {"latents": encode(batch["pixels"])} | ({REFERENCES: torch.stack(references, dim=1)} if references else {})
 
 
 class DenoiserModel(RecipeModel):
@@ -90,7 +100,7 @@ class DenoiserModel(RecipeModel):
         """
         if "pixels" not in batch:
             return batch
-        encoded = self.encode(batch | {"pixels": batch["pixels"] / 127.5 - 1})
+        encoded = self.encode(batch | {"pixels": scaled(batch["pixels"])})
         if "latents" in batch:
             places = batch["is_raw"].int().argsort(stable=True).argsort()
             encoded = {name: torch.cat([batch[name], value])[places] for name, value in encoded.items()}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from megatron.core.enums import ModelType
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor, nn
@@ -26,4 +27,5 @@ class DiffusersNetwork(MegatronModule):
         """There is no earlier pipeline stage."""
 
     def forward(self, **inputs: Any) -> Tensor:
-        return self.model(**inputs, return_dict=False)[0]
+        output = self.model(**inputs, return_dict=False)[0]
+        return torch.stack(output) if isinstance(output, list) else output

@@ -1,22 +1,15 @@
 """What the transformers over the latents of Wan's VAE share: the encoders, and a sequence split among ranks."""
 
 import torch
-from megatron.core import parallel_state
-from torch import Tensor
 from transformers import UMT5EncoderModel
 
 from recipes.backend.data.encoders import Pipeline, tokenize
 from recipes.backend.data.module import Sample
 from recipes.backend.models.denoiser import DenoiserModel, Encode
-from recipes.models.video import VIDEO_CHANNELS, VideoTransformer
+from recipes.models.denoiser import REFERENCES
+from recipes.models.video import VideoTransformer
 from recipes.spec.data import CaptionedClips
 from recipes.spec.plan import Plan
-
-
-def own_part(tensor: Tensor, dim: int) -> Tensor:
-    """This context parallel rank's part of a sequence. Attention without a mask does not mind which part it is."""
-    group = parallel_state.get_context_parallel_group()
-    return tensor.chunk(group.size(), dim)[group.rank()].contiguous()
 
 
 class VideoModel(DenoiserModel):
@@ -25,7 +18,7 @@ class VideoModel(DenoiserModel):
     def encoders(self, pipeline: Pipeline) -> Encode:
         from diffusers.pipelines.wan.pipeline_wan import prompt_clean  # slow to import, and a cache has no need of it
 
-        vae = pipeline.video_vae(VIDEO_CHANNELS)
+        vae = pipeline.video_vae(self.plan.architecture.channels)
         mean, std = (
             torch.tensor(vae.config[name]).view(-1, 1, 1, 1).cuda() for name in ("latents_mean", "latents_std")
         )
@@ -35,8 +28,12 @@ class VideoModel(DenoiserModel):
         def encode(batch: Sample) -> Sample:
             pixels = batch["pixels"] if self.plan.data.frames > 1 else batch["pixels"].unsqueeze(2)
             text = tokenize(tokenizer, list(map(prompt_clean, batch["caption"])), self.plan.data.text_length)
+            clips = {"latents": pixels}
+            if REFERENCES in self.plan.architecture.feature_shapes(self.plan.data):  # the first frame, and then grey
+                clips[REFERENCES] = torch.cat([pixels[:, :, :1], torch.zeros_like(pixels[:, :, 1:])], dim=2)
+            latents = {name: (vae.encode(each).latent_dist.mode() - mean) / std for name, each in clips.items()}
             return {
-                "latents": (vae.encode(pixels).latent_dist.mode() - mean) / std,
+                **{name: each if name == "latents" else each.unsqueeze(1) for name, each in latents.items()},
                 # As in Wan's own pipeline, padding is zeros.
                 "prompt_embeds": t5(**text).last_hidden_state * text["attention_mask"].unsqueeze(-1),
             }

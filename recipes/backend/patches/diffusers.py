@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 from diffusers import DiffusionPipeline
-from torch import nn
+from torch import Tensor, nn
 
 
 def keep_rotary_tables_exact(rope: nn.Module) -> None:
@@ -21,6 +21,7 @@ def decode_in_fp32(pipeline: DiffusionPipeline) -> None:
     """The VAE stays in fp32, as in training. FLUX's pipeline would hand it latents in the denoiser's type."""
     vae = pipeline.vae
     vae.decode = lambda latents, **options: type(vae).decode(vae, latents.float(), **options)
+    vae.encode = lambda pixels, **options: type(vae).encode(vae, pixels.float(), **options)
 
 
 def run_on(pipeline: DiffusionPipeline, device: torch.device) -> None:
@@ -39,3 +40,13 @@ def decoding_in_tiles(vae: Any, side: int) -> Iterator[None]:
         sizes |= {f"tile_sample_stride_{axis}": side * 3 // 4 for axis in ("height", "width")}
     with mock.patch.multiple(vae, use_tiling=True, **sizes):
         yield
+
+
+def context_parallel_plan(model: nn.Module) -> dict[str, Any]:
+    """Where a transformer's sequence is split and gathered. diffusers keeps that under a private name."""
+    return model._cp_plan
+
+
+def pipeline_latents(pipeline: DiffusionPipeline, pixels: Tensor) -> Tensor:
+    """An image's latents, scaled as the pipeline's transformer takes them. Its method for that is private."""
+    return pipeline._encode_vae_image(pixels, generator=None)

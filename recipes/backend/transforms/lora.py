@@ -110,7 +110,7 @@ def prepare(tower: Tower, plan: Plan, takes_adapter: Callable[[str], bool]) -> N
             for name, layer in list(block.named_modules()):
                 if takes_adapter(name) and isinstance(layer, nn.Linear):
                     block.set_submodule(name, _with_plain_adapter(layer, tuning))
-                elif takes_adapter(name):
+                elif takes_adapter(name) and hasattr(layer, "weight"):
                     heights = _heights(name, layer) if name.endswith(separate) else []
                     block.set_submodule(name, _with_parallel_adapter(name, layer, tuning, heights))
 

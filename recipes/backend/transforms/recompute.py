@@ -16,7 +16,7 @@ from recipes.spec.features.memory import Memory
 # The attribute names that Megatron, diffusers and transformers give each kind of module.
 MODULE_NAMES = {
     "core_attn": ("core_attention", "attn1", "attn2", "self_attn", "attn", "attention", "linear_attn", "mixer"),
-    "mlp": ("mlp", "context_mlp", "ff", "ffn", "feed_forward", "block_sparse_moe"),
+    "mlp": ("mlp", "context_mlp", "ff", "ffn", "feed_forward", "block_sparse_moe", "ff_context", "img_mlp", "txt_mlp"),
 }
 
 

@@ -18,7 +18,8 @@ from torch.nn.functional import pad
 from recipes.backend.data.module import Sample
 from recipes.backend.device import dtype_of
 from recipes.backend.models.base import shared_config
-from recipes.backend.models.video import VideoModel, own_part
+from recipes.backend.models.video import VideoModel
+from recipes.backend.transforms.context_parallel import own_part
 from recipes.models.dit import Dit
 from recipes.spec.data import CaptionedClips
 from recipes.spec.plan import Plan

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from recipes.models.denoiser import T5_XXL, TIME_FEATURES, Denoiser, EncoderSizes
+from recipes.models.denoiser import T5_XXL, TIME_FEATURES, Denoiser, EncoderSizes, image_features
 from recipes.spec.architecture import Adapted, Part, Published, Weights, linear
 from recipes.spec.data import Captioned
 from recipes.spec.features.parallelism import Parallelism
@@ -33,6 +33,8 @@ class Flux(Denoiser):
     guidance: bool = True
 
     caption_tokenizer = "tokenizer_2"
+    adapter_loader = "FluxLoraLoaderMixin"
+    splits_text = True
     adaptable: ClassVar = {
         "attention": ("to_[qkv]", "add_[qkv]_proj", "to_out.0", "to_add_out"),
         "mlp": ("net.0.proj|proj_mlp", "net.2"),
@@ -45,8 +47,7 @@ class Flux(Denoiser):
     encoders = EncoderSizes(4_885_000_000, 84_000_000, **T5_XXL)  # T5-XXL's encoder and CLIP-L
     unsupported: ClassVar = {
         "pp": "NeMo's FLUX has no pipeline stages",
-        "cp": "NeMo's FLUX does not split its sequence",
-        "sequence_parallel": "NeMo's FLUX does not split its sequence",
+        "sequence_parallel": "NeMo's FLUX does not split its sequence among tensor parallel ranks",
     }
 
     @property
@@ -87,15 +88,20 @@ class Flux(Denoiser):
         )
 
     def count_work(self, data: Captioned, work: Mapping[str, Work]) -> None:
-        h, patches = self.hidden, data.height * data.width // 16**2
+        cp = work["output"].layout.cp
+        h, patches, words = (
+            self.hidden,
+            (1 + data.references) * data.height * data.width / 16**2 / cp,
+            data.text_length / cp,
+        )
         work["embeddings"].linear(patches, PATCH_VALUES, h, on_data=True)
-        work["embeddings"].linear(data.text_length, self.t5_size, h, on_data=True)
-        self._block(work["joint blocks"], patches + data.text_length, joint=True)
-        self._block(work["single blocks"], patches + data.text_length, joint=False)
+        work["embeddings"].linear(words, self.t5_size, h, on_data=True)
+        self._block(work["joint blocks"], patches + words, joint=True)
+        self._block(work["single blocks"], patches + words, joint=False)
         work["output"].keep(2 * patches * h)
         work["output"].linear(patches, h, PATCH_VALUES)
 
-    def _block(self, work: Work, tokens: int, joint: bool) -> None:
+    def _block(self, work: Work, tokens: float, joint: bool) -> None:
         """Count a block's work.
 
         A joint block runs attention and then its MLP. A single one runs them side by side, on one input.
@@ -110,7 +116,9 @@ class Flux(Denoiser):
         work.rms_norm(2 * tokens * part)
         work.keep(tokens * (4 if joint or work.fused or work.compiled else 6) * part)
         work.keep(0 if work.compiled else tokens * 4 * HEAD_SIZE)  # the rotary embedding's sines and cosines
-        work.attention(tokens, tokens, part)
+        work.keys = 2 * tokens * work.layout.cp * part
+        work.attention(tokens, tokens * work.layout.cp, part)
+        work.keep(work.keys if work.layout.cp > 1 else 0)
         work.linear(tokens, part, h, keeps=0)
         with work.inside("mlp", inputs=mlp_input):
             work.linear(tokens, h, 4 * part, keeps=mlp_input)
@@ -150,11 +158,8 @@ class Flux(Denoiser):
         return {"--text-length": data.text_length, **images}
 
     def feature_shapes(self, data: Captioned) -> dict[str, tuple[int, ...]]:
-        return {
-            "latents": (LATENT_CHANNELS, data.height // 8, data.width // 8),
-            "prompt_embeds": (data.text_length, self.t5_size),
-            "pooled_prompt_embeds": (self.clip_size,),
-        }
+        latents = LATENT_CHANNELS, data.height // 8, data.width // 8
+        return image_features(data, latents, self.t5_size) | {"pooled_prompt_embeds": (self.clip_size,)}
 
     def encoder_sizes(self) -> dict[tuple[str, str], int]:
         return {
@@ -162,3 +167,13 @@ class Flux(Denoiser):
             ("text_encoder", "hidden_size"): self.clip_size,
             ("text_encoder_2", "d_model"): self.t5_size,
         }
+
+
+@dataclass(frozen=True)
+class FluxKontext(Flux):
+    """The same network. The latents of the image to edit follow the noised ones, and are never noised."""
+
+    pipeline = "FluxKontextPipeline"
+    relatives: ClassVar = {}
+    offers = Flux.offers | {"references", "control_data"}
+    most_references = 1

@@ -1,5 +1,7 @@
 """NeMo's FLUX and its flow-matching loss, with each sample's noise drawn from that sample's seed."""
 
+from functools import partial
+
 import torch
 from einops import rearrange
 from nemo.collections.diffusion.models.flux.model import FluxConfig, FluxModelParams, MegatronFluxModel
@@ -8,9 +10,12 @@ from transformers import CLIPTextModel, T5EncoderModel
 
 from recipes.backend.data.encoders import CLIP_TOKENS, Pipeline, image_latents, tokenize
 from recipes.backend.data.module import Sample
+from recipes.backend.kernels.attention import gathered
 from recipes.backend.models.base import shared_config
-from recipes.backend.models.denoiser import DenoiserModel, Encode
+from recipes.backend.models.denoiser import DenoiserModel, Encode, latents_of
 from recipes.backend.patches.nemo import use_megatrons_fp8_context
+from recipes.backend.transforms.context_parallel import split_inputs
+from recipes.models.denoiser import REFERENCES
 from recipes.models.flux import LATENT_CHANNELS, Flux
 from recipes.spec.data import Captioned
 from recipes.spec.plan import Plan
@@ -55,6 +60,9 @@ class FluxModel(DenoiserModel, MegatronFluxModel):
     def network(self, vp_stage: int | None) -> nn.Module:
         network = self.config.configure_model()
         use_megatrons_fp8_context(network)
+        if self.plan.parallelism.cp > 1:
+            split_inputs(network, {"img": 0, "txt": 0, "img_ids": 1, "txt_ids": 1})
+            network.register_forward_hook(lambda _, __, output: gathered(output))
         # NeMo relies on autocast for this, which on a GPU would also make every norm keep an fp32 copy.
         for name, layer in network.named_modules():
             if name.endswith(INPUT_LAYERS):
@@ -72,7 +80,7 @@ class FluxModel(DenoiserModel, MegatronFluxModel):
             clip_ids = tokenize(clip_tokenizer, batch["caption"], CLIP_TOKENS)["input_ids"]
             t5_ids = tokenize(t5_tokenizer, batch["caption"], self.plan.data.text_length)["input_ids"]
             return {
-                "latents": image_latents(vae, batch["pixels"]),
+                **latents_of(batch, partial(image_latents, vae)),
                 "prompt_embeds": t5(t5_ids).last_hidden_state,
                 "pooled_prompt_embeds": clip(clip_ids).pooler_output,
             }
@@ -95,13 +103,17 @@ class FluxModel(DenoiserModel, MegatronFluxModel):
         """Flow matching, as in NeMo's own step. That one draws as it goes, and reads each timestep on the host."""
         latents, text, count = batch["latents"], batch["prompt_embeds"], len(batch["latents"])
         clean, noise = (self.arranged(each).transpose(0, 1).contiguous() for each in (latents, batch["noise"]))
+        image, places = (1 - batch["sigma"]) * clean + batch["sigma"] * noise, patch_positions(latents)
+        if REFERENCES in batch:  # its positions have a 1 on their first axis
+            image = torch.cat([image, self.arranged(batch[REFERENCES][:, 0]).transpose(0, 1)])
+            places = torch.cat([places, torch.cat([places[:, :1] + 1, places[:, 1:]], dim=1)])
         predicted = self(
-            img=(1 - batch["sigma"]) * clean + batch["sigma"] * noise,
+            img=image,
             txt=text.transpose(0, 1),
             y=batch["pooled_prompt_embeds"],
             timesteps=batch["timestep"].flatten() / 1000,
-            img_ids=patch_positions(latents).expand(count, -1, -1),
+            img_ids=places.expand(count, -1, -1),
             txt_ids=latents.new_zeros(*text.shape[:2], 3),
             guidance=latents.new_full((count,), self.config.guidance_scale) if self.config.guidance_embed else None,
         )
-        return self.loss(predicted.transpose(0, 1), (noise - clean).transpose(0, 1), batch)
+        return self.loss(predicted[: len(clean)].transpose(0, 1), (noise - clean).transpose(0, 1), batch)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline, FluxTransformer2DModel
+from diffusers import FlowMatchEulerDiscreteScheduler, FluxKontextPipeline, FluxPipeline, FluxTransformer2DModel
 from torch import Tensor, nn
 from transformers import CLIPTextModel, T5EncoderModel
 
@@ -86,10 +86,10 @@ class PublishedFlux(PublishedDenoiser):
         blocks, names = MAKERS[kind]
         return f"{blocks}.{index}.{names[own]}"
 
-    def pipeline(self, network: nn.Module, encoders: Any) -> FluxPipeline:
+    def pipeline(self, network: nn.Module, encoders: Any) -> Any:
         flux, clip_tokenizer = self.plan.architecture, encoders.tokenizer("tokenizer")
         clip_tokenizer.model_max_length = CLIP_TOKENS
-        return FluxPipeline(
+        return (FluxKontextPipeline if self.plan.data.references else FluxPipeline)(
             self.scheduler(FlowMatchEulerDiscreteScheduler()),
             encoders.image_vae(LATENT_CHANNELS),
             encoders.clip("text_encoder", CLIPTextModel, flux.clip_size),
@@ -113,4 +113,6 @@ class PublishedFlux(PublishedDenoiser):
 
     def sampling(self) -> dict[str, Any]:
         steps = 28 if self.plan.architecture.guidance else 4  # schnell is distilled to four
-        return {"max_sequence_length": self.plan.data.text_length, "num_inference_steps": steps}
+        data = self.plan.data
+        own_size = {"max_area": data.height * data.width, "_auto_resize": False} if data.references else {}
+        return {"max_sequence_length": data.text_length, "num_inference_steps": steps, **own_size}

@@ -41,6 +41,7 @@ class Sdxl(Denoiser):
     pipeline = "StableDiffusionXL(Img2Img|Inpaint)?Pipeline"
     unsupported: ClassVar = PLAIN_TORCH
     pixel_multiple = 32
+    adapter_loader = "StableDiffusionXLLoraLoaderMixin"
     encoders = EncoderSizes(818_000_000, 84_000_000, blocks=32, block=19_680_000)  # CLIP-L and OpenCLIP bigG
 
     def published(self) -> Published:

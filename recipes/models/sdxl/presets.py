@@ -1,8 +1,8 @@
 """SDXL's presets, and its own rule."""
 
-from recipes.models.denoiser import TINY_SIZES
+from recipes.models.denoiser import TINY_SIZES, Denoiser
 from recipes.models.sdxl import CLIP_TOKENS, Sdxl
-from recipes.spec.data import CaptionedClips
+from recipes.spec.data import Captioned
 from recipes.spec.family import Preset, twin_preset
 from recipes.spec.faults import Findings
 from recipes.spec.fixes import use
@@ -10,12 +10,12 @@ from recipes.spec.plan import Plan
 from recipes.spec.rules import rule_for
 
 
-@rule_for(Sdxl)
-def still_images(plan: Plan[Sdxl, CaptionedClips]) -> Findings:
-    """SDXL takes images, and captions no longer than CLIP's 77 positions."""
-    if (count := plan.data.frames) > 1:
+@rule_for(Denoiser)
+def still_images(plan: Plan[Denoiser, Captioned]) -> Findings:
+    """A model of images takes one frame. SDXL takes captions no longer than CLIP's 77 positions."""
+    if (count := plan.data.frame_count) > 1 and not plan.architecture.frame_rate:
         yield f"--frames {count} asks for video, and {plan.model} makes images", use(frames=1)
-    if (length := plan.data.text_length) > CLIP_TOKENS:
+    if (length := plan.data.text_length) > CLIP_TOKENS and isinstance(plan.architecture, Sdxl):
         yield f"--text-length {length} is more than CLIP's {CLIP_TOKENS} positions", use(text_length=CLIP_TOKENS)
 
 

@@ -1,4 +1,4 @@
-"""Wan 2.1, a transformer for video."""
+"""Wan 2.1 and 2.2, transformers for video."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from math import prod
 from typing import Any, ClassVar, Self
 
 from recipes.models.denoiser import PLAIN_TORCH, TIME_FEATURES, TOWER, count_diffusers_attention
-from recipes.models.video import PATCH_VALUES, VIDEO_CHANNELS, VideoTransformer
+from recipes.models.video import VideoTransformer
 from recipes.spec.architecture import Adapted, Published, Weights, indivisible, linear
 from recipes.spec.data import CaptionedClips
 from recipes.spec.work import Work
@@ -24,18 +24,21 @@ PUBLISHED_NAMES = {
 class Wan(VideoTransformer):
     ffn: int
 
+    adapter_loader = "WanLoraLoaderMixin"
     offers = frozenset({"flow_shift", "timesteps"})
     backend = "recipes.models.wan.network:WanModel"
     pipeline = "Wan(VideoToVideo)?Pipeline"
-    relatives: ClassVar = {
-        r"wan.?2.?2|(high|low).noise|transformer_2|boundary_ratio|expand_timesteps": "Wan 2.2, whose experts and "
-        "timesteps are not those of Wan 2.1"
-    }
+    relatives: ClassVar = {r"wan.?2.?2|(high|low).noise|transformer_2|boundary_ratio|expand_timesteps": "Wan 2.2"}
     unsupported: ClassVar = {name: reason for name, reason in PLAIN_TORCH.items() if name != "cp"}
+
+    @property
+    def input_channels(self) -> int:
+        return self.channels
 
     def published(self) -> Published:
         config = {key: getattr(self, name) for name, key in PUBLISHED_NAMES.items()}
-        config |= {"_class_name": "WanTransformer3DModel", "in_channels": VIDEO_CHANNELS, "eps": 1e-6}
+        config |= {"_class_name": "WanTransformer3DModel", "eps": 1e-6}
+        config |= {"in_channels": self.input_channels, "out_channels": self.channels}
         return Published(
             "recipes.models.wan.weights:PublishedWan", config, "transformer", free=frozenset({"rope_max_seq_len"})
         )
@@ -54,16 +57,16 @@ class Wan(VideoTransformer):
         # Self- and cross-attention with their query and key norms, one norm, the modulation table and the MLP.
         block = 2 * (4 * linear(h, h) + 2 * h) + 2 * h + 6 * h + linear(h, self.ffn) + linear(self.ffn, h)
         return (
-            Weights("embeddings", TOWER, whole=linear(PATCH_VALUES, h) + conditions),
+            Weights("embeddings", TOWER, whole=linear(4 * self.input_channels, h) + conditions),
             Weights("blocks", TOWER, whole=block, blocks=self.layers, adapted=Adapted(8 * 2 * h, 2 * (h + self.ffn))),
-            Weights("output", TOWER, whole=2 * h + linear(h, PATCH_VALUES)),
+            Weights("output", TOWER, whole=2 * h + linear(h, 4 * self.channels)),
         )
 
     def count_work(self, data: CaptionedClips, work: Mapping[str, Work]) -> None:
         embeddings, block, output = work["embeddings"], work["blocks"], work["output"]
         h, words, patches = self.hidden, data.text_length, prod(self.grid(data))
         tokens = patches / block.layout.cp
-        embeddings.linear(patches, PATCH_VALUES, h, on_data=True)
+        embeddings.linear(patches, 4 * self.input_channels, h, on_data=True)
         embeddings.linear(words, self.text_size, h, on_data=True)
         embeddings.linear(words, h, h, keeps=3 * words * h)
         embeddings.linear(1, h, 7 * h)
@@ -81,4 +84,4 @@ class Wan(VideoTransformer):
             block.keep(tokens * self.ffn)
             block.linear(tokens, self.ffn, h)
         output.keep(tokens * h * (2 if output.trained else 1), fp32=True)
-        output.linear(tokens, h, PATCH_VALUES)
+        output.linear(tokens, h, 4 * self.channels)

@@ -8,7 +8,6 @@ from torch import nn
 from transformers import UMT5EncoderModel
 
 from recipes.backend.hf.denoiser import PublishedDenoiser
-from recipes.models.video import VIDEO_CHANNELS
 from recipes.models.wan import Wan
 from recipes.spec.data import CaptionedClips
 from recipes.spec.plan import Plan
@@ -24,15 +23,17 @@ class PublishedWan(PublishedDenoiser):
     def kohya_name(self, layer: str) -> str:
         return re.sub("|".join(MAKERS), lambda part: MAKERS[part[0]], layer)
 
-    def pipeline(self, network: nn.Module, encoders: Any) -> WanPipeline:
+    def pipeline(self, network: nn.Module, encoders: Any) -> Any:
+        return WanPipeline(**self.beside_transformer(encoders), transformer=network)
+
+    def beside_transformer(self, encoders: Any) -> dict[str, Any]:
         flow = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
-        return WanPipeline(
-            tokenizer=encoders.tokenizer("tokenizer"),
-            text_encoder=encoders.t5("text_encoder", UMT5EncoderModel, self.plan.architecture.text_size),
-            vae=encoders.video_vae(VIDEO_CHANNELS),
-            scheduler=self.scheduler(flow),
-            transformer=network,
-        )
+        return {
+            "tokenizer": encoders.tokenizer("tokenizer"),
+            "text_encoder": encoders.t5("text_encoder", UMT5EncoderModel, self.plan.architecture.text_size),
+            "vae": encoders.video_vae(self.plan.architecture.channels),
+            "scheduler": self.scheduler(flow),
+        }
 
     def sampling(self) -> dict[str, Any]:
         return {"max_sequence_length": self.plan.data.text_length, "num_frames": self.plan.data.frames}

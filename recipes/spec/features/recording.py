@@ -35,7 +35,7 @@ class Recording:
     )
     sample_every: int | None = option(None, "sample every N steps, and not only before the first and after the last")
     sample_steps: int | None = option(None, "a sample's denoising steps; or the most tokens of a reply (64)", most=1000)
-    sample_image: str | None = option(None, "the image that the prompts ask about", path=True)
+    sample_image: str | None = option(None, "the image that the prompts ask about, or edit", path=True)
     nsys: bool = option(
         False, "profile with Nsight Systems, with NVTX ranges", needs="gpu", aliases=("-en", "--enable_nsys")
     )
@@ -152,7 +152,9 @@ def sampling(plan: "Plan") -> Findings:
         yield "--sample-prompt has no meaning for a run on synthetic batches", drop("sample_prompt"), "data"
     if isinstance(plan.data, Captioned) and not plan.architecture.published():
         yield f"diffusers has no pipeline that samples {plan.model}", drop("sample_prompt")
-    if records.sample_image and "vision" not in plan.architecture.towers:
+    if plan.settings.get("references") and not records.sample_image:
+        yield "a sample of this run needs an image to start from", "give --sample-image FILE", "sample_image"
+    if records.sample_image and "vision" not in plan.architecture.towers and not plan.settings.get("references"):
         yield f"{plan.model} has no vision tower to look at --sample-image", drop("sample_image")
     if records.sample_every and records.sample_every > steps:
         message = f"--sample-every {records.sample_every} comes after --max-steps {steps}"

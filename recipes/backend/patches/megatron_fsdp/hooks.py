@@ -3,9 +3,10 @@
 from typing import Any
 from unittest import mock
 
+import torch
 from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP, param_and_grad_buffer
 from megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp import TrainingState
-from torch import nn
+from torch import Tensor, nn
 
 from recipes.backend.patches import Changes, Patch
 
@@ -32,6 +33,19 @@ def end_last_backward(fsdp: MegatronFSDP, blocks: list[Any]) -> None:
     for bucket, group in enumerate(fsdp.param_and_grad_buffer.parameter_groups):
         if group.fsdp_unit_id is not None and fsdp.microbatch_count:
             fsdp.all_gather_pipeline.release_bucket(bucket)
+
+
+def with_input_gradient(block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """FSDP reduces a block's gradients when its input gets one, and those of all other blocks together at the end.
+
+    The pool has room for only one block's. So a block that is first in its network gets an input that wants a gradient.
+    """
+    inputs = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.is_floating_point()]
+    if not inputs or not torch.is_grad_enabled() or any(each.requires_grad for each in inputs):
+        return args, kwargs
+    first = inputs[0].detach().requires_grad_()
+    args = tuple(first if each is inputs[0] else each for each in args)
+    return args, {name: first if each is inputs[0] else each for name, each in kwargs.items()}
 
 
 def reduce_in_order(fsdp: MegatronFSDP) -> None:
