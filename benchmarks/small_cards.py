@@ -9,11 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from recipes.estimate.passes import microbatches
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from launchers.trace import trace
+from recipes.estimate.passes import microbatches
 from recipes.estimate.state import swapped_bytes
 from recipes.estimate.step_time import HOST_GB_S, step_time
 from recipes.files.atomic import write_json

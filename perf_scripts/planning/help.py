@@ -1,5 +1,6 @@
 """A family's --help: examples, and the flags that most runs need."""
 
+import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
@@ -67,10 +68,16 @@ def short_help(family: Family, options: Mapping[str, Option], placeholder_of: Ca
         for option, text in ((options[name], text) for name, text in flags.items() if name in options):
             typed = option.flag if option.kind is bool else f"{option.flag} {placeholder_of(option)}"
             lines.append(f"  {typed:<27}{text}")
-    lines += [
-        "\npresets:",
-        *(f"  {each.name:<27}{each.summary}" for each in (*family.presets, *family.open_presets[:1])),
-    ]
+    presets = (*family.presets, *family.open_presets[:1])
+    lines += ["\npresets:", *(f"  {each.name:<27}{each.summary}" for each in presets if not each.is_twin)]
+    twins = ", ".join(each.name for each in presets if each.is_twin)
+    lines += textwrap.wrap(
+        f"tiny ones, for trying things out: {twins}",
+        110,
+        initial_indent="  ",
+        subsequent_indent="  ",
+        break_on_hyphens=False,
+    )
     return "\n".join([*lines, "\n--help-all lists every flag, with its default.\n"])
 
 

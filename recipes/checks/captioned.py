@@ -93,7 +93,7 @@ def references(plan: DenoiserPlan) -> Findings:
 
 
 @rule_for(Denoiser)
-def sequence_split(plan: DenoiserPlan) -> Findings:
+def token_split(plan: DenoiserPlan) -> Findings:
     """Under CP, the tokens of an image and those of its caption each split evenly, in every bucket."""
     data, cp = plan.data, plan.parallelism.cp
     counts = [data.text_length, *(h * w // 16**2 * (1 + data.references) for h, w in plan.architecture.sizes(data))]

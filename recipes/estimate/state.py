@@ -123,12 +123,21 @@ def queued_gradients(plan: Plan) -> tuple[float, float]:
     return queued, queued / max(total, 1)
 
 
+def gradient_growth(plan: Plan) -> int:
+    """By how many bytes the largest block's gradient exceeds that of the last block, under FSDP without a pool."""
+    if not queued_gradients(plan)[0]:
+        return 0
+    sizes = [_bucket_sizes(plan, group)[1] for group in plan.architecture.groups if group.blocks]
+    return (max(sizes) - sizes[-1]) * gradient_bytes(plan)
+
+
 def _in_flight_bytes(plan: Plan, groups: list[Weights]) -> float:
     """The bytes that FSDP holds without a pool: gradients that wait for reduction, and prefetched weights."""
     weights = [size for group in groups for size in [_bucket_sizes(plan, group)[0]] * group.blocks]
     queued, _ = queued_gradients(plan)
     # Backward starts on a block, and prefetches from there, before it frees the last one.
-    ahead = min(sum(weights) - queued, max(weights) * (2 + ceil(PREFETCHED_WEIGHTS / max(weights))))
+    last = max(weights[-1], 1)  # where backward starts, with all activations still there
+    ahead = min(sum(weights) - queued, max(last * (2 + ceil(PREFETCHED_WEIGHTS / last)), 2 * max(weights)))
     return ahead * weight_bytes(plan) + queued * gradient_bytes(plan)
 
 

@@ -167,10 +167,11 @@ def test_a_published_size_has_its_published_count(tmp_path, family, config, para
 def test_a_presets_own_config_gives_that_preset(tmp_path, family, model):
     with_config(tmp_path, recipe_of(family, model).architecture.published().config)
     given = {"init_from": tmp_path} | ({"tp": 2} if "qwen3" in model else {})
-    if "kontext" in model or "edit" in model:  # which only their pipelines tell from their relatives
-        (tmp_path / "model_index.json").write_text(
-            json.dumps({"_class_name": recipe_of(family, model).architecture.pipeline})
-        )
+    if model in ("flux-kontext", "qwen-image-edit", "wan2.2-14b"):  # only their pipelines tell them from relatives
+        architecture = recipe_of(family, model).architecture
+        index = {"_class_name": architecture.pipeline, **architecture.pipeline_settings()}
+        index |= dict.fromkeys(filter(None, architecture.published().parts), ("diffusers", "WanTransformer3DModel"))
+        (tmp_path / "model_index.json").write_text(json.dumps(index))
     assert recipe_of(family, None, **given) == recipe_of(family, model, **given)
 
 

@@ -60,7 +60,7 @@ def test_a_variable_that_defeats_a_flag_is_refused(monkeypatch, rule, line, name
 def test_a_state_that_is_too_large_gets_a_change_that_fits(line):
     (fault,) = dry_run(line).json["faults"]
     words = fault["fix"].partition(";")[0]
-    outcome = dry_run(re.sub(r" --num-gpus \d+| --no-fsdp", "", line) + " " + words).json
+    outcome = dry_run(re.sub(r" --num-gpus \d+( --tp 4)?| --no-fsdp", "", line) + " " + words).json
     assert outcome["faults"] == [] and outcome["estimate"]["peak_bytes"] <= 0.9 * H100_BYTES
 
 

@@ -32,27 +32,28 @@ CASES = {
         CHATS | {"finetune": "full", "num_gpus": 8, "lora_tokens": None},
     ),
     "Wan 14B, LoRA, 33 frames": ("diffusion", "wan-14b", LORA | {"frames": 33, "gpu_memory_gb": 16}),
+    "Qwen-Image, LoRA": ("diffusion", "qwen-image", LORA | {"gpu_memory_gb": 12}),
 }
 
 
 def write_data(home):
     import av
 
-    for name in ("flux", "diffusion"):
+    for name in ("images", "clips"):
         (home / name).mkdir()
     for number in range(4):
         picture = Image.effect_mandelbrot((1024, 1024), (-2, -1, number / 4, 1), 20).convert("RGB")
-        picture.save(home / "flux" / f"{number}.jpg")
-        with av.open(home / "diffusion" / f"{number}.mp4", "w") as clip:
+        picture.save(home / "images" / f"{number}.jpg")
+        with av.open(home / "clips" / f"{number}.mp4", "w") as clip:
             stream = clip.add_stream("h264", rate=16, width=832, height=480, options={"preset": "ultrafast"})
             for frame in [av.VideoFrame.from_image(picture.resize((832, 480))) for _ in range(33)] + [None]:
                 clip.mux(stream.encode(frame))
-        for name in ("flux", "diffusion"):
+        for name in ("images", "clips"):
             (home / name / f"{number}.txt").write_text(f"fractal {number}")
     write_lines(home / "llm.jsonl", [chat(f"Count from {number}.", "one two " * 2020) for number in range(64)])
 
 
 def recipe_for(name, home):
     family, model, options = CASES[name]
-    data = home / "llm.jsonl" if family == "llm" else home / family
+    data = home / ("llm.jsonl" if family == "llm" else "clips" if "frames" in options else "images")
     return recipe_of(family, model, **options, data=data, val_fraction=0.25, sample_prompt="Hello")

@@ -118,7 +118,7 @@ class Flux(Denoiser):
         work.keep(0 if work.compiled else tokens * 4 * HEAD_SIZE)  # the rotary embedding's sines and cosines
         work.keys = 2 * tokens * work.layout.cp * part
         work.attention(tokens, tokens * work.layout.cp, part)
-        work.keep(work.keys if work.layout.cp > 1 else 0)
+        work.keep(work.keys - 2 * tokens * part)  # the other ranks' keys and values
         work.linear(tokens, part, h, keeps=0)
         with work.inside("mlp", inputs=mlp_input):
             work.linear(tokens, h, 4 * part, keeps=mlp_input)
