@@ -38,6 +38,8 @@ FOR_TRAINING = (
     "loader_processes",
     "caption_dropout",
     "encode_once",
+    "quantize_encoders",
+    "train_text_encoder",
     "val_data",
     "val_fraction",
     *OF_THE_NOISE,

@@ -80,10 +80,8 @@ def _learning(recipe: Recipe) -> list[tuple[str, str]]:
     adam = f"betas {optimizer.adam_beta1:g} and {optimizer.adam_beta2:g}, weight decay {optimizer.weight_decay:g}"
     lines = [f"at a rate of {optimizer.lr:g}; {warmup}, then {optimizer.lr_schedule}{decay}; {adam}"]
     if tuning.finetune == "lora":
-        factor, reason = recipe.architecture.exported_rank(tuning.lora_targets)
-        exported = f"; exported as rank {factor * tuning.lora_rank}, since {reason}" if factor > 1 else ""
         separate = ", with joined layers adapted separately" if tuning.lora_separate else ""
-        lines.append(f"LoRA of rank {tuning.lora_rank}, alpha {tuning.lora_alpha:g}{separate}{exported}")
+        lines.append(f"LoRA of rank {tuning.lora_rank}, alpha {tuning.lora_alpha:g}{separate}")
     if getattr(recipe.architecture, "guidance", False):
         lines.append(f"guidance {recipe.settings['guidance']:g}")
     return [("" if place else "learning", line) for place, line in enumerate(lines)]

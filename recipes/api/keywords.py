@@ -71,6 +71,7 @@ class DataKeywords(TypedDict, total=False):
     lora_targets: str | list[str] | tuple[str, ...] | None
     lora_dropout: float | None
     lora_separate: bool | None
+    lora_split_output: bool | None
     lora_tokens: str | list[str] | tuple[str, ...] | None
     quantize: str | None
     init_from: str | PathLike[str] | None
@@ -121,6 +122,7 @@ class CaptionedKeywords(DataKeywords, total=False):
     encoded: bool | None
     encode_once: bool | None
     quantize_encoders: bool | None
+    train_text_encoder: bool | None
     buckets: bool | None
     control_data: str | list[str] | tuple[str, ...] | PathLike[str] | None
     references: int | None

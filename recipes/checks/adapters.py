@@ -4,6 +4,7 @@ import contextlib
 import re
 from typing import TYPE_CHECKING
 
+from recipes.models.denoiser import TEXT_ENCODER
 from recipes.spec.faults import Findings, some
 from recipes.spec.fixes import drop, use
 from recipes.spec.plan import Plan
@@ -34,6 +35,8 @@ def init_adapter(plan: Plan) -> Findings:
         yield message, "check that it is for this model; if so, merge it, and give the result to --init-from"
         return
     towers = {model.tower_of(name) for name in (*adapter.layers, *adapter.whole)}
+    if not towers <= set(model.towers):
+        yield "the adapter changes the text encoders too", use(train_text_encoder=True)
     if frozen := sorted(towers.intersection(tuning.freeze)):
         rest = tuple(tower for tower in tuning.freeze if tower not in frozen)
         yield f"the adapter changes the {frozen[0]} tower, which is frozen", use(freeze=rest)
@@ -54,7 +57,8 @@ def _of_another_model(plan: Plan, adapter: "Adapter") -> list[str]:
     with contextlib.suppress(WeightsError):
         if (source := source_of(plan, fetches=False)) and not (source.is_single_file or source.published.is_own_class):
             shapes = {(_from_block(name), each.entry.shape) for name, each in source.tensors().items()}
-            wanted = {name: (_from_block(f"{name}.weight"), adapter.shape(name)) for name in adapter.layers}
+            own = (name for name in adapter.layers if not name.startswith(TEXT_ENCODER))
+            wanted = {name: (_from_block(f"{name}.weight"), adapter.shape(name)) for name in own}
             return [name for name, shape in wanted.items() if shape not in shapes]
     return []
 

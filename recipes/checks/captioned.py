@@ -95,9 +95,8 @@ def references(plan: DenoiserPlan) -> Findings:
 @rule_for(Denoiser)
 def token_split(plan: DenoiserPlan) -> Findings:
     """Under CP, the tokens of an image and those of its caption each split evenly, in every bucket."""
-    data, cp = plan.data, plan.parallelism.cp
-    counts = [data.text_length, *(h * w // 16**2 * (1 + data.references) for h, w in plan.architecture.sizes(data))]
-    if plan.architecture.splits_text and (uneven := [count for count in counts if count % cp]):
+    counts, cp = plan.architecture.split_tokens(plan.data), plan.parallelism.cp
+    if uneven := [count for count in counts if count % cp]:
         yield (
             f"--cp {cp} does not divide {uneven[0]} tokens",
             one_of("cp", divisors(gcd(*counts))),

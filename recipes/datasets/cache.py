@@ -52,7 +52,7 @@ class Manifest:
     # A manifest may lack these.
     trigger: str | None = None
     has_repeats: bool = False
-    buckets: Sequence[Sequence[int]] = ()  # the height, width and samples of each. They are stored one after another.
+    buckets: Sequence[Sequence[int]] = ()  # the size and then the samples of each. They are stored one after another.
 
     @cached_property
     def runs(self) -> list[tuple[range, range]]:
@@ -120,7 +120,7 @@ def read_manifest(folder: Path) -> Manifest:
         counts = [
             manifest.samples,
             manifest.shard_size,
-            *(n for h, w, count in manifest.buckets for n in (h, w, count)),
+            *(n for h, w, *frames, count in manifest.buckets for n in (h, w, *frames, count)),
         ]
     except (DataError, RecursionError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise refusal("cache", f"{path} is not a whole manifest ({error})", AGAIN) from None

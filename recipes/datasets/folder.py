@@ -121,6 +121,7 @@ class _Listing:
             scratch(
                 "media (file BLOB PRIMARY KEY) WITHOUT ROWID",
                 "captions (stem BLOB, rank INT, file BLOB, PRIMARY KEY (stem, rank, file)) WITHOUT ROWID",
+                "covers (file BLOB PRIMARY KEY) WITHOUT ROWID",
                 "held_out (file BLOB PRIMARY KEY) WITHOUT ROWID",
                 "masks (stem BLOB PRIMARY KEY, file BLOB) WITHOUT ROWID",
                 "listed (file BLOB, number INT, place BLOB, record BLOB, PRIMARY KEY (file, number)) WITHOUT ROWID",
@@ -129,6 +130,7 @@ class _Listing:
         ):
             self._find_files(database)
             self._find_masks(database)
+            self._drop_covers(database)
             facts = self._write_records(writer, self._listed(database) if self.tables else self._beside(database))
             count = writer.blobs
             for (flaw,) in database.execute("SELECT record FROM flaws"):
@@ -174,6 +176,16 @@ class _Listing:
                 database.execute("INSERT OR REPLACE INTO masks VALUES (?, ?)", [stem, key])
                 database.execute("DELETE FROM media WHERE file = ?", [key])
                 self.masks += 1
+
+    def _drop_covers(self, database: "Connection") -> None:
+        """An image with the name of a clip is its cover, and no sample."""
+        for suffix in (
+            files.VIDEO_SUFFIXES if self.data.frame_count > 1 and self.data.buckets and not self.tables else ()
+        ):
+            clips = database.execute("SELECT file FROM media WHERE CAST(file AS TEXT) LIKE ?", [f"%{suffix}"])
+            covers = [[key[: -len(suffix)] + each.encode()] for (key,) in clips for each in files.IMAGE_SUFFIXES]
+            database.executemany("INSERT OR IGNORE INTO covers SELECT file FROM media WHERE file = ?", covers)
+        database.execute("DELETE FROM media WHERE file IN covers")
 
     def _parts(self, parent: str) -> set[str]:
         return set(os.path.relpath(parent, self.folder).lower().split("/"))
@@ -255,6 +267,9 @@ class _Listing:
             if count:
                 message = f"{self.tables[0].name} leaves out {plural(count, 'file')}: {names}"
                 yield message, "list them, to train on them"
+        count, names = write("SELECT file FROM covers ORDER BY file")
+        if count:
+            yield f"{plural(count, 'image')} with the name of a clip, left out: {names}", "none, or rename them"
         count, names = write("SELECT file FROM held_out ORDER BY file")
         if count:
             yield splits_note(count, names)

@@ -48,6 +48,7 @@ class Raw:
     place: str
     mask: Path | None = None  # where it is white, the loss counts in full
     references: tuple[Path | Blob, ...] = ()
+    is_clip: bool = False
 
 
 def _packed(path: Path, first_only: bool = False, encoding: str | None = None) -> RecordSource | None:
@@ -100,7 +101,8 @@ class Media(Reader):
         self.takes_features = data.encoded or not plan.was_given("encoded")
         self.noun = "clip" if self.frames > 1 else "image"
         usual = files.VIDEO_SUFFIXES if self.frames > 1 else files.IMAGE_SUFFIXES
-        self.suffixes = {*usual, *(() if self.frames > 1 else images.readable_suffixes())}
+        self.lengths = sorted({self.frames_in(size) for size in self.sizes}, reverse=True)
+        self.suffixes = {*usual, *([*files.IMAGE_SUFFIXES, *images.readable_suffixes()] if 1 in self.lengths else ())}
         self.layout = f"x{usual[0]} beside x.txt, or a metadata.jsonl or metadata.csv with file_name and text"
         self.references = References(data)
         self.settings = self.shapes, self.sizes, self.rate, self.takes_features, digest_of(self.references.files())
@@ -120,7 +122,7 @@ class Media(Reader):
         if isinstance(records, Cache):
             refuse(mismatches(records.manifest, plan, path))
             if buckets := records.manifest.buckets:
-                self.sizes = [(height, width) for height, width, _ in buckets]
+                self.sizes = [tuple(size) for *size, _ in buckets]
                 self.known_sizes = Runs(count for *_, count in buckets)
         if not self.records:
             message = f"--data {path} holds no {self.noun}s ({' '.join(usual)})"
@@ -147,15 +149,16 @@ class Media(Reader):
             facts.kinds.append(STORED)
             return sample, facts
         facts.kinds.append(UNENCODED if self.takes_features and not isinstance(self.source, Folder) else RAW)
-        size = self._clip_size(sample, facts) if self.frames > 1 else self._image_size(sample)
-        facts.size = nearest(self.sizes, size)
+        size, frames = self._clip_size(sample, facts) if sample.is_clip else (self._image_size(sample), 1)
+        shapes = len(self.sizes) // len(self.lengths)  # each length has them all
+        facts.size = self.lengths.index(frames) * shapes + nearest(self.sizes[:shapes], size)
         if sample.mask and not ((found := images.upright_size(sample.mask)) and lost_share(found, size) < 0.02):
             raise Flaw("mask", "cannot be read, or lacks its image's shape", sample.mask, "replace or remove each")
         for reference in sample.references:
             if not (own_size := images.upright_size(reference)):
                 raise Flaw("reference image", "cannot be read", sample.place, "replace or remove each")
             facts.notes += [OTHER_SHAPE] if lost_share(own_size, size) > 0.02 else []
-        if max(wanted / own for wanted, own in zip(self.sizes[facts.size], size, strict=True)) > MOST_ENLARGED:
+        if max(wanted / own for wanted, own in zip(self.sizes[facts.size][:2], size, strict=True)) > MOST_ENLARGED:
             facts.notes.append(SMALL)
         if (lost := lost_share(size, self.sizes[facts.size])) > 0.01:
             facts.kinds.append(CROPPED)
@@ -164,11 +167,14 @@ class Media(Reader):
             facts.notes.append(Note(f"cropped about the centre by more than {NOTABLE_CROP:.0%}", fix))
         return sample, facts
 
-    def frames_of(self, sample: Raw) -> list["Image"]:
-        if self.frames == 1:
+    def frames_in(self, size: Size) -> int:
+        return size[2] if len(size) > 2 else self.frames
+
+    def frames_of(self, sample: Raw, count: int) -> list["Image"]:
+        if not sample.is_clip:
             return [images.open_rgb(sample.file)]
-        if len(frames := videos.first_frames(sample.file, self.frames, self.rate)) < self.frames:
-            raise DataError(f"{sample.file} has {len(frames)} frames, fewer than --frames {self.frames}")
+        if len(frames := videos.first_frames(sample.file, count, self.rate)) < count:
+            raise DataError(f"{sample.file} has {len(frames)} frames, fewer than {count}")
         return frames
 
     def _read(self, index: int) -> tuple[dict[str, Tensor] | Raw, Facts]:
@@ -180,7 +186,7 @@ class Media(Reader):
             used = set(map(id, features.values()))
             facts.unused = [name for name, value in fields.left.items() if id(value) not in used]
             return features, facts
-        file = self._file(record, fields)
+        file, is_clip = self._file(record, fields)
         number = self.records.part(index) if self.records is not self.source else None
         if not (caption := caption_of(fields, self.data.trigger, facts, number)):
             how = self.layout if isinstance(self.source, Folder) else "a field called text, caption or prompt"
@@ -190,7 +196,7 @@ class Media(Reader):
         references = self.references.of(record, fields, file) if "control_data" in self.model.offers else ()
         facts.unused = list(fields.left)
         facts.files += [each for each in (file, mask, *references) if isinstance(each, Path)]
-        return Raw(file, caption, record.place, mask, references), facts
+        return Raw(file, caption, record.place, mask, references, is_clip), facts
 
     def _image_size(self, sample: Raw) -> Size:
         file = sample.file
@@ -202,26 +208,31 @@ class Media(Reader):
             self._repeated[file] = size
         return size
 
-    def _clip_size(self, sample: Raw, facts: Facts) -> Size:
+    def _clip_size(self, sample: Raw, facts: Facts) -> tuple[Size, int]:
+        """Its height and width, and the frames that are taken of it."""
         if not videos.can_read_clips():
             facts.notes.append(Note("not decoded, for lack of PyAV", "pip install '.[data]' in the checkout"))
-            return self.sizes[0]
+            return self.sizes[0], self.frames
         if not (clip := videos.examine_clip(sample.file, self.frames, self.rate)):
             raise self._unreadable(sample.place)
-        if clip.frames < self.frames:
-            problem = f"shorter than --frames {self.frames} at {self.rate} a second"
-            raise Flaw(self.noun, problem, f"{sample.place} ({clip.frames})", "lower --frames, or remove each")
+        if not (frames := next((count for count in self.lengths if count <= clip.frames), None)):
+            least = f"{self.lengths[-1]} frames" if self.data.buckets else f"--frames {self.frames}"
+            fix = "remove each" if self.data.buckets else "give --buckets, which takes any length, or lower --frames"
+            raise Flaw(
+                self.noun, f"shorter than {least} at {self.rate} a second", f"{sample.place} ({clip.frames})", fix
+            )
         if clip.repeats_frames:
             problem = f"with fewer than {self.rate} frames a second, so that some are shown twice"
             facts.notes.append(Note(problem, "none, or interpolate them first"))
         facts.notes += [HDR] if clip.is_hdr else []
-        return clip.height, clip.width
+        return (clip.height, clip.width), frames
 
     def _unreadable(self, place: str) -> Flaw:
         return Flaw("file", f"cannot be read as {self.noun}s", place, "replace or remove each")
 
-    def _file(self, record: Record, fields: Fields) -> Path | Blob:
-        keys = VIDEO_KEYS if self.frames > 1 else IMAGE_KEYS
+    def _file(self, record: Record, fields: Fields) -> tuple[Path | Blob, bool]:
+        """A record's file, and whether it is read as a clip."""
+        keys = (*(VIDEO_KEYS if self.frames > 1 else ()), *(IMAGE_KEYS if 1 in self.lengths else ()))
         members = [name for name in fields.left if name in self.suffixes]  # of a shard, in a rarer format
         key = next((key for key in (*keys, *members) if media_of(fields.left.get(key), record.place)), None)
         if key is None:
@@ -234,10 +245,10 @@ class Media(Reader):
         if others:
             raise Flaw("record", f"with more than one {self.noun}", record.place, "keep one")
         if isinstance(file, Blob):
-            return file
+            return file, self.frames > 1 and (key in VIDEO_KEYS or f".{key.lstrip('.')}" in files.VIDEO_SUFFIXES)
         path = file if isinstance(file, Path) else files.relative_file(record.folder, str(file))
         if not os.path.isfile(path):
             raise Flaw("file", "cannot be found", record.place, "correct its name, or remove the record")
         if path.suffix.lower() not in self.suffixes:
             raise self._unreadable(record.place)
-        return path
+        return path, self.frames > 1 and path.suffix.lower() in files.VIDEO_SUFFIXES

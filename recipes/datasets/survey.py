@@ -38,7 +38,7 @@ BESIDE_THE_POINT: tuple[str, ...] = (
     "pack",
     "pad_to_length",
 )
-BESIDE_THE_POINT += ("encode_once", *OF_THE_NOISE)
+BESIDE_THE_POINT += ("encode_once", "quantize_encoders", "train_text_encoder", *OF_THE_NOISE)
 
 Kind = tuple[str, str, str]  # of a flaw: its noun, its problem and its fix
 

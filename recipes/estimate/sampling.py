@@ -22,13 +22,17 @@ def loaded_encoder_bytes(plan: Plan[Any, Any], on_device: bool = True) -> int:
         return 0
     sizes, width, format = plan.architecture.encoders, weight_bytes(plan), plan.tuning.quantize
     stored = packed_bytes(format, width) if format and plan.data.quantize_encoders else width
-    held = min(sizes.blocks, 2) if plan.memory.swap_blocks and on_device else sizes.blocks
+    is_swapped = plan.memory.swap_blocks and on_device and not plan.data.train_text_encoder
+    held = min(sizes.blocks, 2) if is_swapped else sizes.blocks
     return round((sizes.text - sizes.blocks * sizes.block) * width + held * sizes.block * stored + sizes.vae * FP32)
 
 
 def held_encoder_bytes(plan: Plan[Any, Any]) -> int:
     """Those that stay beside the model as it trains."""
-    return loaded_encoder_bytes(plan) if _has_encoders(plan) and not (plan.data.encoded or plan.data.encode_once) else 0
+    is_freed = (
+        not _has_encoders(plan) or plan.data.encoded or (plan.data.encode_once and not plan.data.train_text_encoder)
+    )
+    return 0 if is_freed else loaded_encoder_bytes(plan)
 
 
 def encoding_bytes(plan: Plan[Any, Any]) -> int:

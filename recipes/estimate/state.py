@@ -64,7 +64,9 @@ def adapter_parameters(plan: Plan, group: Weights) -> int:
     tuning = plan.tuning
     is_adapted = tuning.finetune == "lora" and group.tower not in tuning.freeze
     counts = [group.adapted, group.separate] if tuning.lora_separate else [group.adapted]
-    return tuning.lora_rank * sum(each.of(tuning.lora_targets) for each in counts) if is_adapted else 0
+    has_both = {"attention", "mlp"} <= set(group.adapted.among(tuning.lora_targets))
+    shared = group.shared if has_both and not tuning.lora_split_output else 0
+    return tuning.lora_rank * (sum(each.of(tuning.lora_targets) for each in counts) - shared) if is_adapted else 0
 
 
 def on_stage(plan: Plan, stage: int) -> Iterator[tuple[Weights, float]]:
@@ -123,7 +125,7 @@ def queued_gradients(plan: Plan) -> tuple[float, float]:
     return queued, queued / max(total, 1)
 
 
-def gradient_growth(plan: Plan) -> int:
+def gradient_growth(plan: Plan) -> float:
     """By how many bytes the largest block's gradient exceeds that of the last block, under FSDP without a pool."""
     if not queued_gradients(plan)[0]:
         return 0

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from math import exp, isqrt, log
 
-Size = tuple[int, int]  # height and width
+Size = tuple[int, ...]  # height and width; and then the frames, where those are fewer than --frames
 RATIOS = (1, 5 / 4, 4 / 3, 3 / 2, 16 / 9, 2, 3)  # each is taken upright too
 MOST_STEP = 64
 
@@ -24,6 +24,11 @@ def buckets(size: Size, multiple: int) -> tuple[Size, ...]:
     return tuple(
         dict.fromkeys([size, *(each for height, width in wide for each in ((height, width), (width, height)))])
     )
+
+
+def shorter_lengths(frames: int) -> list[int]:
+    """The lengths below `frames` that clips are cut to, longest first. They are few, so that each fills its steps."""
+    return [count for count in reversed([1, 5, 9, *range(17, frames, 16)]) if count < frames]
 
 
 def lost_share(size: Size, shape: Size) -> float:

@@ -1,18 +1,20 @@
 """What the architectures of diffusion models have in common."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, ClassVar, NamedTuple
 
-from recipes.models.buckets import Size, buckets
+from recipes.models.buckets import Size, buckets, shorter_lengths
 from recipes.spec.architecture import Architecture
 from recipes.spec.data import Captioned
 from recipes.spec.plan import Plan
 from recipes.spec.work import FP32, Work
 
-TOWER = "denoiser"
+TOWER, TEXT_TOWER = "denoiser", "text"  # the second holds the adapters of the text encoders
+TEXT_ENCODER = "text_encoder"  # starts the name of each in a pipeline
 TIME_FEATURES = 256
 REFERENCES = "reference_latents"  # the feature that holds those of the images to edit, one after another
 T5_XXL = {"blocks": 24, "block": 192_950_000}
@@ -51,23 +53,30 @@ class Denoiser(Architecture):
     processors: ClassVar[tuple[str, ...]] = ()  # the subfolders of its pipeline that hold one
     least_references: ClassVar[int] = 0
     most_references: ClassVar[int] = 10
-    splits_text: ClassVar[bool] = False  # whether context parallel ranks share the caption's tokens too
 
     def pipeline_settings(self) -> dict[str, Any]:
         """What its pipeline's model_index.json must say, if that has the key."""
         return {}
+
+    def split_tokens(self, data: Captioned) -> list[int]:
+        """The numbers of tokens that context parallel ranks must be able to share evenly."""
+        return []
 
     def markup_tokens(self, data: Captioned) -> int:
         """About how many tokens of --text-length the pipeline's prompt template takes."""
         return 0
 
     def sizes(self, data: Captioned) -> Sequence[Size]:
-        """The heights and widths that samples are cropped to."""
+        """The sizes that samples are cropped to."""
         size = data.height, data.width
-        return buckets(size, self.pixel_multiple) if data.buckets else [size]
+        if not data.buckets:
+            return [size]
+        shapes = buckets(size, self.pixel_multiple)
+        lengths = [count for count in shorter_lengths(data.frame_count) if count > 1 or not data.references]
+        return [*shapes, *((*shape, count) for count in lengths for shape in shapes)]
 
-    def shapes_at(self, data: Captioned, size: Sequence[int]) -> dict[str, tuple[int, ...]]:
-        return self.feature_shapes(replace(data, height=size[0], width=size[1]))
+    def shapes_at(self, data: Captioned, size: Size) -> dict[str, tuple[int, ...]]:
+        return self.feature_shapes(at_size(data, size))
 
     def sample_bytes(self, data: Captioned) -> int:
         return FP32 * sum(map(prod, self.feature_shapes(data).values()))
@@ -89,9 +98,28 @@ class Denoiser(Architecture):
         return {}
 
 
+def at_size(data: Any, size: Size) -> Any:
+    return replace(data, **dict(zip(("height", "width", "frames"), size, strict=False)))
+
+
 def image_features(data: Captioned, latents: tuple[int, ...], text_size: int) -> dict[str, tuple[int, ...]]:
     references = {REFERENCES: (data.references, *latents)} if data.references else {}
     return {"latents": latents, "prompt_embeds": (data.text_length, text_size), **references}
+
+
+def text_and_image_tokens(model: Denoiser, data: Captioned) -> list[int]:
+    """Those of a caption, and those of the images in each bucket."""
+    return [data.text_length, *(h * w // 16**2 * (1 + data.references) for h, w, *_ in model.sizes(data))]
+
+
+def text_layer(published: str) -> str:
+    """Our name for a layer of a text encoder, from its name in an adapter's file."""
+    return f"{TEXT_TOWER}.{re.sub(r'[.](text_model[.])?encoder[.]layers', '', published)}"
+
+
+def published_text_layer(ours: str) -> str:
+    _, encoder, rest = ours.split(".", 2)
+    return f"{encoder}.text_model.encoder.layers.{rest}"
 
 
 def encoder_stem(subfolder: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from recipes.models.denoiser import PLAIN_TORCH, TOWER, Denoiser, image_features
+from recipes.models.denoiser import PLAIN_TORCH, TOWER, Denoiser, image_features, text_and_image_tokens
 from recipes.spec.architecture import Adapted, Published, Weights
 from recipes.spec.data import Captioned
 from recipes.spec.work import Work
@@ -37,6 +37,7 @@ class Group(NamedTuple):
     tokens: Tokens = "both"  # that attend to each other
     # What it keeps for backward beside its layers' inputs and its attention's, in hidden sizes a token.
     kept: tuple[float, float] = (0, 0)  # uncompiled, and compiled
+    is_split: bool = True  # or else each context parallel rank runs it on all tokens
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,6 @@ class ImageTransformer(Denoiser):
     free_keys: ClassVar[frozenset[str]] = frozenset()
     offers = frozenset({"flow_shift", "timesteps"})
     unsupported: ClassVar = {name: reason for name, reason in PLAIN_TORCH.items() if name != "cp"}
-    splits_text = True
     varies_with_caption: ClassVar[bool] = False  # whether the number of its tokens does
 
     @property
@@ -60,6 +60,9 @@ class ImageTransformer(Denoiser):
     @abstractmethod
     def layers(self) -> Iterator[Group]:
         """All of the model, in the order of the forward pass."""
+
+    def split_tokens(self, data: Captioned) -> list[int]:
+        return text_and_image_tokens(self, data)
 
     def weights(self) -> tuple[Weights, ...]:
         def adapted(group: Group, target: str) -> int:
@@ -81,7 +84,8 @@ class ImageTransformer(Denoiser):
             own, h = work[group.name], self.hidden
             image, text = (1 + data.references) * data.height * data.width / 16**2, data.text_length
             counts = {"image": image, "text": text, "both": image + text}
-            counts = {name: count / own.layout.cp for name, count in counts.items()} | {"one": 1}
+            cp = own.layout.cp if group.is_split else 1
+            counts = {name: count / cp for name, count in counts.items()} | {"one": 1}
             tokens = counts[group.tokens]
             for each in group.layers:
                 count = counts[each.tokens]
@@ -95,8 +99,8 @@ class ImageTransformer(Denoiser):
                         else 0
                     )
             if group.blocks:
-                own.stream, own.keys = tokens * h, 2 * tokens * own.layout.cp * h
-                own.attention(tokens, tokens * own.layout.cp, h)
+                own.stream, own.keys = tokens * h, 2 * tokens * cp * h
+                own.attention(tokens, tokens * cp, h)
                 with own.inside("core_attn"):
                     own.keep(tokens * h + own.keys)
                 own.keep(tokens * h * group.kept[own.compiled])

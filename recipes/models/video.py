@@ -1,10 +1,10 @@
 """What Wan and the DiT have in common: both work on the latents of Wan's VAE."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import gcd, prod
 from typing import ClassVar
 
-from recipes.models.denoiser import T5_XXL, Denoiser, EncoderSizes
+from recipes.models.denoiser import T5_XXL, Denoiser, EncoderSizes, at_size
 from recipes.spec.data import Captioned, CaptionedClips
 from recipes.spec.faults import Findings
 from recipes.spec.fixes import one_of
@@ -44,7 +44,7 @@ class VideoTransformer(Denoiser):
 
     def grids(self, data: CaptionedClips) -> list[tuple[int, int, int]]:
         """The grid of each size that samples are cropped to."""
-        return [self.grid(replace(data, height=height, width=width)) for height, width in self.sizes(data)]
+        return [self.grid(at_size(data, size)) for size in self.sizes(data)]
 
     def feature_shapes(self, data: CaptionedClips) -> dict[str, tuple[int, ...]]:
         frames, rows, columns = self.grid(data)

@@ -93,9 +93,13 @@ def _shapes(media: Media, found: Survey, kept: Selection) -> Iterator[str]:
         yield "{} x {}".format(*media.sizes[0])
     else:
         counts = Counter({key: len(each) for key, each in kept.buckets.members.items()} if kept.sizes else found.sizes)
-        yield ", ".join("{:,} at {} x {}".format(count, *media.sizes[each]) for each, count in counts.most_common())
+        sizes = {each: " x ".join(map(str, media.sizes[each])) for each in counts}
+        yield ", ".join(f"{count:,} at {sizes[each]}" for each, count in counts.most_common())
     if media.frames > 1:
-        yield f"the first {media.frames} frames" + (f", at {media.rate} a second" if not media.data.encoded else "")
+        fewer = " unless a third number says fewer" if any(len(size) > 2 for size in media.sizes) else ""
+        yield f"the first {media.frames} frames{fewer}" + (
+            f", at {media.rate} a second" if not media.data.encoded else ""
+        )
     if found.is_whole and not found.kinds[STORED]:
         yield f"{found.kinds[CROPPED]:,} cropped"
     if isinstance(media.source, Folder) and media.source.masks:
@@ -110,11 +114,12 @@ def _shown(media: Counted, index: int) -> ShownImage:
     from PIL import Image
 
     sample, facts = media.examined(index)
-    size = media.sizes[facts.size]
+    height, width, *_ = media.sizes[facts.size]
+    size = height, width
     if not isinstance(sample, Raw):
         return ShownImage(None, *size, facts.place)
     # An edit is shown as its reference images, and then its result.
-    pictures = [cropped(each, size) for each in (*map(open_rgb, sample.references), media.frames_of(sample)[0])]
+    pictures = [cropped(each, size) for each in (*map(open_rgb, sample.references), media.frames_of(sample, 1)[0])]
     picture = Image.new("RGB", (size[1] * len(pictures), size[0]))
     for place, each in enumerate(pictures):
         picture.paste(each, (place * size[1], 0))

@@ -2,6 +2,7 @@
 
 from statistics import mode
 
+from recipes.models.denoiser import TEXT_TOWER
 from recipes.spec.plan import Plan
 from recipes.spec.settings import Implied
 from recipes.stored.adapters import Adapter
@@ -25,6 +26,8 @@ def implied_by_adapter(plan: Plan) -> Implied:
     }
     if tokens := sorted({token for ids in adapter.token_ids.values() for token in ids}):
         found["lora_tokens"] = tuple(map(str, tokens))
+    if any(architecture.tower_of(name) == TEXT_TOWER for name in adapter.layers):
+        found["train_text_encoder"] = True
     if adapter.whole:
         found["freeze"] = tuple(tower for tower in plan.tuning.freeze if tower != "projector")
     if type(dropout := adapter.config.get("lora_dropout")) is float and 0 < dropout < 1:

@@ -31,11 +31,10 @@ class Adapted:
 
 
 class Part(NamedTuple):
-    """Says that these `inputs` of a published linear layer feed one of ours, which may join several."""
+    """One of our linear layers that holds a published one, or a part of it. Ours may also join several."""
 
     ours: str  # any name that is the same for all that it joins
     target: str
-    inputs: slice = slice(None)
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,7 @@ class Weights:
     stage: Literal["first", "last", "spread"] = "first"  # of the pipeline
     adapted: Adapted = Adapted()
     separate: Adapted = Adapted()  # the inputs that --lora-separate adds to those
+    shared: int = 0  # the outputs that an adapter of its attention and one of its MLP have in common
     fixed: bool = False  # never trained, like a table of sines
 
     @property
@@ -146,10 +146,6 @@ class Architecture(ABC):
     def tower_of(self, layer: str) -> str:
         """The tower that a published layer is in."""
         return self.towers[-1]
-
-    def exported_rank(self, targets: tuple[str, ...]) -> tuple[int, str]:
-        """What an exported adapter's rank is a multiple of --lora-rank by, and why."""
-        return 1, ""
 
     def flaws(self) -> Iterator[str]:
         """Why these dimensions cannot be built. Nothing else is asked of an architecture that has flaws."""

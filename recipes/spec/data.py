@@ -173,8 +173,11 @@ class Captioned(Data):
         affects="method",
     )
     quantize_encoders: bool = option(False, "store the text encoders in the format of --quantize too")
+    train_text_encoder: bool = option(
+        False, "under LoRA, adapt the text encoders too", offered=True, affects="model", inherited="with an adapter"
+    )
     buckets: bool = option(
-        False, "crop each sample to the nearest of several shapes, of the area of --height x --width"
+        False, "crop each sample to the nearest of several shapes and lengths, up to --height x --width x --frames"
     )
     control_data: tuple[str, ...] = option(
         (),

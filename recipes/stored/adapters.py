@@ -82,18 +82,14 @@ class Adapter:
 
         An adapter of ours needs a row for each distinct row of the first matrices that it stands for, but for zeros.
         """
-        rows: dict[tuple[str, str], set[bytes]] = defaultdict(set)
+        rows: dict[str, set[bytes]] = defaultdict(set)
         with open(self.file, "rb") as file:
             for name, layer in self.layers.items():
                 entry = self.entries[layer.down]
-                rank, inputs = entry.shape
-                size = (entry.end - entry.start) // (rank * inputs)
                 file.seek(entry.start)
-                matrix = [file.read(inputs * size) for _ in range(rank)]
+                matrix = [file.read((entry.end - entry.start) // entry.shape[0]) for _ in range(entry.shape[0])]
                 for part in architecture.parts_of(name):
-                    start, stop, _ = part.inputs.indices(inputs)
-                    own = (row[start * size : stop * size] for row in matrix)
-                    rows[name if separate else part.ours, part.target].update(filter(any, own))
+                    rows[name if separate else part.ours].update(filter(any, matrix))
         return max([1, *map(len, rows.values())])
 
     def _token_ids(self, layer: str, key: str) -> list[int]:

@@ -23,9 +23,11 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         chosen["max_tiles"] = 1
     if optimizer.get("lr_schedule") is None and optimizer.get("min_lr") is not None:
         optimizer["lr_schedule"] = "cosine"
+    tuning = stored.get("tuning", {})
+    split = {"lora_split_output": True} if stored.get("family") == "flux" and tuning.get("finetune") == "lora" else {}
     origins = {name: origin for name, origin in stored["origins"].items() if name != "data_version"}
-    origins |= dict.fromkeys(chosen, f"{IMPLIED}an earlier release")
-    return stored | {"data": data | chosen, "optimizer": optimizer, "origins": origins}
+    origins |= dict.fromkeys(chosen | split, f"{IMPLIED}an earlier release")
+    return stored | {"data": data | chosen, "optimizer": optimizer, "tuning": tuning | split, "origins": origins}
 
 
 def read_differently(stored: dict[str, Any]) -> list[str]:

@@ -212,7 +212,7 @@ def test_skipping_is_counted_and_cannot_leave_nothing(tmp_path):
     [
         ("diffusion --model wan-14b --per-device-batch-size 0.3", "0.25 or 0.5"),
         ("diffusion --model wan-14b --per-device-batch-size 0.125", "0.25"),  # 32,760 patches are not 16 equal parts
-        ("diffusion --model z-image --per-device-batch-size 0.25", "1"),
+        ("diffusion --model sdxl --per-device-batch-size 0.25", "1"),
         ("flux --model flux-dev --tp 2 --per-device-batch-size 1.2", "1 or 1.5"),
     ],
 )

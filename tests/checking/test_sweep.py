@@ -22,7 +22,8 @@ def names(outcome):
 
 def test_cells_are_dropped_with_reasons_and_merged():
     outcome = dry_run(
-        "sweep flux --model flux-dev --tp 1 --cp 1 --recompute none --vary fsdp=unset,on,off --vary micro-batch-size=1,8,x"
+        "sweep flux --model flux-dev --tp 1 --cp 1 --recompute none",
+        *("--vary", "fsdp=unset,on,off", "--vary", "micro-batch-size=1,8,x"),
     )
     (cell,) = outcome.json["cells"]
     assert (outcome.status, cell["same_as"]) == (0, ["fsdp=on micro-batch-size=1"])

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.helpers import recipe_of
-from tests.inputs import planned, refused, write_shapes
+from tests.inputs import flag, planned, refused, write_clock, write_pair, write_shapes
 from tests.ranks import on_ranks, trained, trained_in
 from tests.training.probes import _fit, record_calls
 from tests.training.test_cache import prepared
@@ -11,6 +11,7 @@ from tests.training.test_compiled import KINDS, compiled_run
 from tests.training.test_layouts import DIT, FLUX, WAN, assert_same_training
 
 BUCKETS = {"buckets": True, "global_batch_size": 2, "max_steps": 4}  # an epoch
+ALONE = {"num_gpus": 1, "global_batch_size": 1}
 LATENTS = {"wide": (12, 20), "tall": (20, 12), "square": (16, 16)}  # at 128 pixels
 
 
@@ -74,3 +75,38 @@ def test_caption_dropout_empties_its_share_and_leaves_the_rest(shapes):
     )
     assert "" not in kept and 74 < dropped.count("") < 126  # three standard deviations
     assert all(caption in ("", other) for caption, other in zip(dropped, kept, strict=True))
+
+
+@pytest.fixture(scope="module")
+def lengths(tmp_path_factory):
+    """At 16 frames a second, clips of 20, 12 and 6 frames; a still; and a clip's cover."""
+    write_pair((folder := tmp_path_factory.mktemp("lengths")) / "still.png", "1", flag(64, 64))
+    for frames, taken in ((20, 17), (12, 9), (6, 5)):
+        write_clock(folder / f"{frames}.mkv", [number / 16 for number in range(frames)])
+        (folder / f"{frames}.txt").write_text(str(taken))
+    flag(64, 64).save(folder / "20.jpg")
+    return folder
+
+
+def lengths_seen(model, trainer):
+    calls = record_calls(model, "data_step")
+    return lambda: {(int(batch["caption"][0]), batch["latents"].shape[2]) for *_, batch in calls}
+
+
+@pytest.mark.parametrize(("twin", "frames"), [(WAN, 17), (DIT, 33)], ids=str)
+def test_stills_and_clips_of_several_lengths_train_together(lengths, twin, frames):
+    """Wan's VAE keeps the first frame, and joins the rest in fours. The DiT takes 30 frames a second."""
+    (seen,) = on_ranks(1, _fit, recipe_of(*twin, data=lengths, **BUCKETS | ALONE, frames=frames), lengths_seen)
+    assert seen == ({(17, 5), (9, 3), (5, 2), (1, 1)} if twin == WAN else {(17, 9), (9, 5), (5, 3), (1, 1)})
+
+
+def test_a_cache_keeps_the_lengths_of_clips(tmp_path, lengths):
+    shared = BUCKETS | ALONE | {"frames": 17}
+    cache = prepared(raw := recipe_of(*WAN, data=lengths, **shared), tmp_path / "cache", "safetensors")
+    assert trained(recipe_of(*WAN, data=cache, **shared)).losses == trained(raw).losses
+
+
+def test_short_clips_are_refused_without_buckets_and_a_cover_is_named(lengths):
+    assert "give --buckets" in refused("diffusion --model tiny-wan --frames 17 --data", lengths)
+    said = planned("diffusion --model tiny-wan --frames 17 --buckets --data", lengths)["said"]
+    assert "1 image with the name of a clip, left out: 20.jpg" in said

@@ -58,7 +58,7 @@ LAYOUTS = [
     ([FLUX], POOLED | {"finetune": "lora", "recompute": "full"}),
     ([LANGUAGE[1]], {"overlap_param_gather": True, "recompute": "selective"}),
     ([TIED], {"fsdp": True, "cp": 2, "offload_layers": 2}),
-    ([WAN], {"cp": 2, "finetune": "lora"}),
+    ([WAN], {"cp": 2, "finetune": "lora", "recompute": "full"}),
     ([LANGUAGE[0]], {"pp": 2}),
 ]
 

@@ -62,3 +62,15 @@ def test_an_old_run_resumes_with_its_choices_and_is_told_what_differs(tmp_path, 
     resumed = trained_in(tmp_path / "next", recipe_of("llm", **shared, resume=tmp_path / "old"))
     unbroken, new = (trained(recipe_of("llm", **shared, **each, save=False)).losses[1:] for each in (choices, {}))
     assert resumed.losses == unbroken != new
+
+
+def test_an_old_flux_run_keeps_an_adapter_for_each_half_of_a_layer(tmp_path):
+    shared = {"finetune": "lora", "num_gpus": 1, "max_steps": 3, "global_batch_size": 1, "lr": 0.01}
+    trained_in(tmp_path / "old", recipe_of("flux", **shared, lora_split_output=True, stop_after=1))
+    (manifest,) = tmp_path.glob("old/checkpoints/*/checkpoint.json")
+    stored = json.loads(manifest.read_text())
+    del stored["plan"]["tuning"]["lora_split_output"], stored["plan"]["origins"]["lora_split_output"]
+    manifest.write_text(json.dumps(stored | {"plan": stored["plan"] | {"version": 1}}))
+    resumed = trained_in(tmp_path / "next", recipe_of("flux", **shared, resume=tmp_path / "old"))
+    unbroken, new = (trained(recipe_of("flux", **shared, lora_split_output=each)).losses[1:] for each in (True, False))
+    assert resumed.losses == unbroken != new

@@ -29,6 +29,7 @@ CONTEXT = {
     "lora_targets": {"finetune": "lora"},
     "lora_dropout": {"finetune": "lora"},
     "lora_separate": {"finetune": "lora"},
+    "lora_split_output": {"finetune": "lora"},
     "quantize": {"finetune": "lora"},
     "swap_blocks": {"finetune": "lora"},
     "quantize_encoders": {"finetune": "lora", "quantize": "nf4"},

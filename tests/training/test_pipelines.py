@@ -239,7 +239,8 @@ def test_both_experts_train_sample_and_export_in_one_run(saved, pairs, tmp_path)
     cases(
         [
             ([KONTEXT, DEV, QWEN_EDIT, WAN_5B, WAN_14B], {"cp": 2, "fsdp_double_buffer": True}),
-            ([QWEN, Z_IMAGE], {"micro_batch_size": 2, "encode_once": True}),
+            ([QWEN], {"micro_batch_size": 2, "encode_once": True}),
+            ([Z_IMAGE], {"micro_batch_size": 2, "cp": 2}),
             (
                 [KLEIN, Z_IMAGE],
                 {

@@ -90,7 +90,7 @@ def test_lora_exports_merged_and_as_an_adapter(tmp_path, models, real_data, twin
     ((distances, export),) = on_ranks(1, fit_and_compare, recipe, tmp_path, source)
     assert max(distances["export"], distances["adapter"]) < 1e-4 < 1e-2 < distances["source"], distances
     ranks = {shape[0] for name, (shape, _) in tensors_of(export / "adapter").items() if "lora_A" in name}
-    assert ranks == {4 * recipe.architecture.exported_rank(())[0]}
+    assert ranks == {4}
 
 
 @pytest.mark.parametrize(("family", "model", "options"), cases([([*LANGUAGE, FLUX], {})]))

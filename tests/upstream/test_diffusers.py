@@ -64,3 +64,20 @@ def test_pipeline_latents():
     from diffusers import Flux2Pipeline
 
     assert [name for name in dir(Flux2Pipeline) if "encode" in name and "image" in name] == ["_encode_vae_image"]
+
+
+@in_ranks()
+def test_change_attention_inputs():
+    """A processor hands its backend to the kernel's function, and offers nothing else between its layers and that."""
+    from unittest import mock
+
+    import torch
+    from diffusers.models.transformers import transformer_wan
+
+    attention = transformer_wan.WanAttention(8, heads=1, dim_head=8, processor=transformer_wan.WanAttnProcessor())
+    attention.processor._attention_backend = "ours"
+    with mock.patch.object(
+        transformer_wan, "dispatch_attention_fn", side_effect=lambda query, *_, **__: query
+    ) as kernel:
+        attention(torch.zeros(1, 3, 8))
+    assert kernel.call_args.kwargs["backend"] == "ours" and kernel.call_args.args[1].shape == (1, 3, 1, 8)

@@ -35,21 +35,21 @@ class CaptionedSamples:
         return sample | {"is_raw": isinstance(item, Raw), "size": size}
 
     def _raw(self, item: Raw, size: Size) -> Sample:
-        frames = self.media.frames_of(item)
-        pixels = torch.stack([pil_to_tensor(cropped(frame, size)) for frame in frames], dim=1).squeeze(1)
+        frames, sides = self.media.frames_of(item, self.media.frames_in(size)), (size[0], size[1])
+        pixels = torch.stack([pil_to_tensor(cropped(frame, sides)) for frame in frames], dim=1).squeeze(1)
         sample = {"pixels": pixels, "caption": item.caption, SIZE: torch.tensor(frames[0].size[::-1]).float()}
         if item.references:
             sample["references"] = torch.stack(
-                [pil_to_tensor(cropped(open_rgb(each), size)) for each in item.references]
+                [pil_to_tensor(cropped(open_rgb(each), sides)) for each in item.references]
             )
         if item.mask:
             height, width = self.media.model.shapes_at(self.media.data, size)["latents"][-2:]
-            grey = cropped(open_rgb(item.mask).convert("L"), size).resize((width, height), Image.Resampling.BOX)
+            grey = cropped(open_rgb(item.mask).convert("L"), sides).resize((width, height), Image.Resampling.BOX)
             sample["mask"] = pil_to_tensor(grey)[0] / 255
         return sample
 
     def _stored(self, item: dict[str, Tensor], size: Size) -> Sample:
-        sample, shapes = {SIZE: torch.tensor(size).float()}, self.media.model.shapes_at(self.media.data, size)
+        sample, shapes = {SIZE: torch.tensor(size[:2]).float()}, self.media.model.shapes_at(self.media.data, size)
         for name, stored in item.items():
             values = torch.frombuffer(bytearray(stored.data), dtype=DTYPES[stored.dtype])
             shape = shapes.get(name, (2,))

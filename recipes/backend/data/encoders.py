@@ -33,7 +33,8 @@ class Pipeline:
     def __init__(self, plan: DenoiserPlan, with_text: bool = True) -> None:
         """Without text, the text encoders are None."""
         self.source, self.dtype, self.with_text = plan.data.encoders, dtype_of(plan), with_text
-        self.format, self.swaps = plan.tuning.quantize if plan.data.quantize_encoders else None, plan.memory.swap_blocks
+        self.format = plan.tuning.quantize if plan.data.quantize_encoders else None
+        self.swaps = plan.memory.swap_blocks and not plan.data.train_text_encoder
 
     def model(self, subfolder: str, cls: Any, small: Callable[[], nn.Module], dtype: torch.dtype | None = None) -> Any:
         key, is_text = (self.source, subfolder, cls, dtype or self.dtype, self.format), subfolder != "vae"

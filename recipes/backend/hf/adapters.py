@@ -14,8 +14,11 @@ from recipes.backend.hf.base import PublishedModel
 from recipes.backend.hf.importing import PublishedShards
 from recipes.backend.hf.links import Link
 from recipes.backend.weights.shards import Shard
+from recipes.models.denoiser import TEXT_ENCODER, text_layer
 from recipes.stored.adapters import Adapter
 from recipes.stored.weights import WeightsError
+
+KOHYAS_ENCODERS = {"text_encoder": "lora_te1_", "text_encoder_2": "lora_te2_"}
 
 
 class Factors(NamedTuple):
@@ -38,7 +41,7 @@ def summed(parts: Iterable[Factors]) -> Factors:
 
 
 def of_one_rank(layers: Mapping[str, Factors]) -> dict[str, Factors]:
-    """Padded with zeros. diffusers would scale the adapters of any other rank than the first wrongly."""
+    """Padded with zeros. Older releases of diffusers scale the adapters of any other rank than the first wrongly."""
     rank = max(len(down) for down, _ in layers.values())
     return {
         name: Factors(pad(down, (0, 0, 0, rank - len(down))), pad(up, (0, rank - len(down))))
@@ -49,7 +52,11 @@ def of_one_rank(layers: Mapping[str, Factors]) -> dict[str, Factors]:
 def in_kohyas_keys(
     model: PublishedModel, part: str, layers: Mapping[str, Factors], dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    stacked = {}
+    stacked = {
+        KOHYAS_ENCODERS[name.partition(".")[0]] + name.partition(".")[2].replace(".", "_"): factors
+        for name, factors in layers.items()
+        if name.startswith(TEXT_ENCODER)
+    }
     for name, members in model.kohya_layers(part).items():
         heights = [model.shapes[f"{member}.weight"][0] for member in members]
         parts = [
@@ -60,7 +67,7 @@ def in_kohyas_keys(
         if parts:
             stacked[name] = summed(parts)
     tensors: dict[str, Tensor] = {}
-    for name, (down, up) in of_one_rank(stacked).items():
+    for name, (down, up) in stacked.items():
         tensors |= {f"{name}.lora_down.weight": down.to(dtype), f"{name}.lora_up.weight": up.to(dtype)}
         tensors[f"{name}.alpha"] = torch.tensor(float(len(down)))  # for a scale of 1
     return tensors
@@ -103,15 +110,19 @@ def _as_ours(weights: PublishedShards, adapter: Adapter) -> Iterator[Shard]:
             for token, row in zip(adapter.token_ids[name], added, strict=True):
                 yield replace(Shard.whole(token_rows_of(link), row[None]), row=tuning.token_ids.index(token))
     parts: dict[str, dict[int, list[Factors]]] = defaultdict(lambda: defaultdict(list))  # by layer and first row
+    views = {}
     for name, layer in adapter.layers.items():
+        if name.startswith(TEXT_ENCODER):
+            parts[text_layer(name)][0].append(Factors(stored[layer.down], stored[layer.up] * layer.scale))
+            continue
         for link in links_of(f"{name}.weight", adapter.shape(name)):
             up = torch.zeros(sum(model.shapes[each][0] for each in model.joined[link.ours]), len(stored[layer.down]))
             up[slice(None) if link.rows is None else link.rows] = stored[layer.up] * layer.scale
-            down = link.view(stored[layer.down])
-            parts[link.ours.removesuffix(".weight")][model.first_row(link)].append(Factors(down, up))
+            views[ours := link.ours.removesuffix(".weight")] = link.view
+            parts[ours][model.first_row(link)].append(Factors(stored[layer.down], up))
     for ours, by_row in parts.items():
         each = {row: summed(factors) for row, factors in by_row.items()}
         for row, (down, _) in each.items():
-            yield replace(Shard.whole(f"{ours}.lora_a.weight", down), row=row)
+            yield replace(Shard.whole(f"{ours}.lora_a.weight", views.get(ours, torch.clone)(down)), row=row)
         ups = [pad(up, (0, tuning.lora_rank - up.shape[1])) for _, up in each.values()]  # each has rows of its own
         yield Shard.whole(f"{ours}.lora_b.weight", torch.stack(ups).sum(0) * tuning.lora_rank / tuning.lora_alpha)

@@ -91,6 +91,10 @@ class PublishedModel:
         """
         raise NotImplementedError
 
+    def save_text_encoders(self, folder: Path, changes: dict[str, torch.Tensor], dtype: torch.dtype) -> None:
+        """Write an image model's text encoders, with these changes added to the weights of their layers."""
+        raise NotImplementedError
+
     def sample(self, export: Path, request: Request) -> Any:
         """Sample from an export. Returns text, or the frames of an image or a clip."""
         raise NotImplementedError

@@ -11,7 +11,11 @@ from recipes.backend import stack
 def convert(loader: str, source: Path, target: Path) -> None:
     import torch
     from diffusers import loaders
-    from diffusers.utils import convert_unet_state_dict_to_peft
+    from diffusers.utils import (
+        convert_state_dict_to_diffusers,
+        convert_state_dict_to_peft,
+        convert_unet_state_dict_to_peft,
+    )
     from safetensors.torch import load_file
 
     from recipes.backend.weights.files import write_tensors
@@ -26,7 +30,10 @@ def convert(loader: str, source: Path, target: Path) -> None:
         tensors[down], tensors[key] = tensors[down].float() * (float(tensors[key]) / rank), torch.tensor(float(rank))
     read = getattr(loaders, loader).lora_state_dict
     if "StableDiffusion" in loader:
-        tensors = convert_unet_state_dict_to_peft(read(tensors, unet_config=SimpleNamespace(layers_per_block=2))[0])
+        found = read(tensors, unet_config=SimpleNamespace(layers_per_block=2))[0]
+        text = {key: found.pop(key) for key in list(found) if key.startswith("text_encoder")}
+        tensors = convert_unet_state_dict_to_peft(found)
+        tensors |= convert_state_dict_to_peft(convert_state_dict_to_diffusers(text)) if text else {}
     else:
         tensors = read(tensors)
     write_tensors(target, {key: tensor.clone() for key, tensor in tensors.items()})

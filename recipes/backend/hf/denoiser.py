@@ -23,7 +23,7 @@ from recipes.backend.hf.links import Link, Links
 from recipes.backend.patches.diffusers import decode_in_fp32, decoding_in_tiles, run_on
 from recipes.backend.weights.files import write_tensors
 from recipes.datasets.images import cropped, open_rgb
-from recipes.models.denoiser import DECODED_TILE, DenoiserPlan, decodes_in_tiles
+from recipes.models.denoiser import DECODED_TILE, TEXT_ENCODER, DenoiserPlan, decodes_in_tiles
 from recipes.stored.hub import Repository
 from recipes.stored.published import DENOISER
 from recipes.stored.weights import WeightsError
@@ -82,7 +82,8 @@ class PublishedDenoiser(PublishedModel):
 
     def save_adapters(self, folder: Path, adapters: dict[str, Tensor], trained: dict[str, Tensor]) -> None:
         part = self.published.subfolder
-        write_tensors(folder / "pytorch_lora_weights.safetensors", {f"{part}.{k}": v for k, v in adapters.items()})
+        named = {key if key.startswith(TEXT_ENCODER) else f"{part}.{key}": each for key, each in adapters.items()}
+        write_tensors(folder / "pytorch_lora_weights.safetensors", named)
 
     def scheduler(self, default: SchedulerMixin) -> SchedulerMixin:
         """The scheduler of the pipeline that the encoders come from, or `default` if that has none."""

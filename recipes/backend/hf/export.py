@@ -17,6 +17,7 @@ from recipes.backend.kernels.quantized import unpack
 from recipes.backend.weights.files import StoredShards, write_tensors
 from recipes.backend.weights.shards import AVERAGE, MOMENTS, OWN_STATE, SPARE, WEIGHT
 from recipes.files.atomic import drafted, write_json
+from recipes.models.denoiser import TEXT_TOWER, published_text_layer
 from recipes.stored.adapters import TOKENS
 from recipes.stored.checkpoints import Checkpoint
 from recipes.stored.exports import Form
@@ -67,6 +68,8 @@ class Exporter:
         if self.plan.tuning.finetune == "lora":
             (folder / ADAPTER).mkdir()
             self._write_adapter(folder / ADAPTER)
+        if changes := {name: up @ down for name, (down, up) in self._text_adapters().items()}:
+            self.model.save_text_encoders(folder, changes, self.dtype)
         return self.model.save_config(folder, self.dtype)
 
     def _write_weights(self, folder: Path, part: str) -> None:
@@ -138,7 +141,12 @@ class Exporter:
         layer, _, kind = link.ours.rpartition(".")
         if kind != "weight" or f"{layer}.lora_a.weight" not in self.names:
             return None
-        down, up = (self._weight(f"{layer}.lora_{letter}.weight").float() for letter in "ab")
+        # Two layers of ours that are one of the library's may share the second matrix, which is then stored once.
+        ups = (each.ours.replace(".weight", ".lora_b.weight") for each in (link, *self.links.get(link.theirs, ())))
+        down, up = (
+            self._weight(f"{layer}.lora_a.weight").float(),
+            self._weight(next(filter(self.names.__contains__, ups))).float(),
+        )
         tuning, first = self.plan.tuning, self.model.first_row(link)
         return Factors(down[first : first + tuning.lora_rank], link.part(up) * (tuning.lora_alpha / tuning.lora_rank))
 
@@ -146,11 +154,8 @@ class Exporter:
         return self.stored.whole(AVERAGE if name in self.averaged else WEIGHT, name)
 
     def _adapters(self) -> dict[str, Factors]:
-        """The adapters of the library's layers.
-
-        One that joins two of ours has the sum of their ranks.
-        """
-        layers = {}
+        """The adapters of the library's layers."""
+        layers = self._text_adapters()
         for name, links in self.links.items():
             parts = []
             for link in links:
@@ -158,6 +163,14 @@ class Exporter:
                     down = torch.zeros(len(factors.down), self.model.shapes[name][1])
                     link.view(down).copy_(factors.down)
                     parts.append(Factors(down, factors.up))
+            if len(parts) == 2 and torch.equal(parts[0].up, parts[1].up):
+                parts = [Factors(parts[0].down + parts[1].down, parts[0].up)]
             if parts:
                 layers[name.removesuffix(".weight")] = summed(parts)
         return layers
+
+    def _text_adapters(self) -> dict[str, Factors]:
+        """Those of an image model's text encoders, whose own weights are in no checkpoint."""
+        ours = (name.removesuffix(".lora_a.weight") for name in sorted(self.names) if name.startswith(f"{TEXT_TOWER}."))
+        found = {published_text_layer(name): self._factors(Link("", f"{name}.weight")) for name in ours}
+        return {name: factors for name, factors in found.items() if factors}

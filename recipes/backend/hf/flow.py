@@ -3,9 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from diffusers.models.attention import AttentionModuleMixin
+from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
 
 from recipes.backend.hf.denoiser import PublishedDenoiser
+from recipes.backend.patches.diffusers import context_parallel_plan
+from recipes.backend.transforms.context_parallel import split_sequence
 
 
 class FlowAdapter(PublishedDenoiser):
@@ -28,6 +32,11 @@ class FlowAdapter(PublishedDenoiser):
 
     def prepare(self, model: nn.Module) -> None:
         """Change the transformer for training."""
+
+    def split(self, model: nn.Module) -> None:
+        """Split the transformer's sequence among context parallel ranks, by diffusers' plan for it."""
+        attentions = [each for each in model.modules() if isinstance(each, Attention | AttentionModuleMixin)]
+        split_sequence(model, context_parallel_plan(model), attentions)
 
     def kohya_name(self, layer: str) -> str:
         return layer

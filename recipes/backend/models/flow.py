@@ -3,8 +3,6 @@
 from pkgutil import resolve_name
 
 import torch
-from diffusers.models.attention import AttentionModuleMixin
-from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
@@ -13,8 +11,7 @@ from recipes.backend.data.module import Sample
 from recipes.backend.device import dtype_of, own_device
 from recipes.backend.models.denoiser import DenoiserModel, Encode, latents_of
 from recipes.backend.models.diffusers import DiffusersNetwork, placeholder_config
-from recipes.backend.patches.diffusers import context_parallel_plan, run_on
-from recipes.backend.transforms.context_parallel import split_sequence
+from recipes.backend.patches.diffusers import run_on
 from recipes.models.image_transformer import ImageTransformer
 from recipes.spec.data import Captioned
 from recipes.spec.plan import Plan
@@ -32,8 +29,7 @@ class FlowModel(DenoiserModel):
         model = self.adapter.make()
         self.adapter.prepare(model)
         if self.plan.parallelism.cp > 1:
-            attentions = [each for each in model.modules() if isinstance(each, Attention | AttentionModuleMixin)]
-            split_sequence(model, context_parallel_plan(model), attentions)
+            self.adapter.split(model)
         return DiffusersNetwork(self.config, model)
 
     def takes_adapter(self, layer: str) -> bool:

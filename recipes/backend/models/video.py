@@ -26,7 +26,7 @@ class VideoModel(DenoiserModel):
         tokenizer = pipeline.tokenizer("tokenizer")
 
         def encode(batch: Sample) -> Sample:
-            pixels = batch["pixels"] if self.plan.data.frames > 1 else batch["pixels"].unsqueeze(2)
+            pixels = batch["pixels"] if batch["pixels"].ndim == 5 else batch["pixels"].unsqueeze(2)
             text = tokenize(tokenizer, list(map(prompt_clean, batch["caption"])), self.plan.data.text_length)
             clips = {"latents": pixels}
             if REFERENCES in self.plan.architecture.feature_shapes(self.plan.data):  # the first frame, and then grey

@@ -1,12 +1,15 @@
 """diffusers."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from typing import Any
 from unittest import mock
 
 import torch
 from diffusers import DiffusionPipeline
+from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor, nn
 
 
@@ -45,6 +48,24 @@ def decoding_in_tiles(vae: Any, side: int) -> Iterator[None]:
 def context_parallel_plan(model: nn.Module) -> dict[str, Any]:
     """Where a transformer's sequence is split and gathered. diffusers keeps that under a private name."""
     return model._cp_plan
+
+
+def change_attention_inputs(attention: nn.Module, change: Callable[..., tuple]) -> None:
+    """Pass an attention's keys, values and mask through `change`.
+
+    Its processor has no hook there. But it hands its kernel a backend, which `change` takes the place of.
+    """
+    attention.processor = copy(attention.processor)
+    attention.processor._attention_backend = change
+    vars(sys.modules[type(attention.processor).__module__])["dispatch_attention_fn"] = _dispatch
+
+
+def _dispatch(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, backend: Any = None, **rest: Any
+) -> Tensor:
+    if callable(backend):
+        (key, value, attn_mask), backend = backend(key, value, attn_mask), None
+    return dispatch_attention_fn(query, key, value, attn_mask=attn_mask, backend=backend, **rest)
 
 
 def pipeline_latents(pipeline: DiffusionPipeline, pixels: Tensor) -> Tensor:

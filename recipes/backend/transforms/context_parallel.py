@@ -6,16 +6,14 @@ prediction, and the same loss.
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatch
-from functools import cache
 from inspect import signature
 from typing import Any
 
-import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from recipes.backend.kernels.attention import gathered
+from recipes.backend.patches.diffusers import change_attention_inputs
 
 
 def own_part(tensor: Tensor, dim: int) -> Tensor:
@@ -51,27 +49,8 @@ def split_sequence(model: nn.Module, plan: Mapping[str, Any], attentions: Iterab
             else:
                 split_inputs(module, {name: each.split_dim for name, each in entry.items()})
     for attention in attentions:
-        kind: Any = type(attention)
-        attention.__class__ = _across_ranks(kind)
+        change_attention_inputs(attention, _of_all_ranks)
 
 
-class _Gathering(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is nn.functional.scaled_dot_product_attention:
-            axes = {"key": 2, "value": 2} | ({} if kwargs.get("attn_mask") is None else {"attn_mask": 3})
-            kwargs = kwargs | {name: gathered(kwargs[name], axis) for name, axis in axes.items()}
-        elif function is Tensor.unflatten:  # which torch 2.9 cannot trace from within a mode
-            function = torch.unflatten
-        return function(*args, **kwargs or {})
-
-
-@cache
-def _across_ranks(kind: Any) -> type:
-    """A subclass that runs diffusers' own attention, and hands its kernel the keys and values of all ranks."""
-    usual, gathering = kind.forward, _Gathering()
-
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with gathering:
-            return usual(self, *args, **kwargs)
-
-    return type(kind.__name__, (kind,), {"forward": forward})
+def _of_all_ranks(key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    return gathered(key, 1), gathered(value, 1), None if mask is None else gathered(mask, -1)

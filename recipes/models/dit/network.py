@@ -79,7 +79,9 @@ class Network(DiTCrossAttentionModel):
 
         rate = embed(self.fps_embedder, torch.full_like(timesteps, Dit.frame_rate))
         condition = embed(self.t_embedder, timesteps) + pad(rate, (0, self.config.hidden_size - rate.shape[1]))
-        tokens = self.x_embedder(x) + own_part(self.pos_embedder.table[:, : grid[0], : grid[1]].flatten(0, 2), dim=0)
+        tokens = self.x_embedder(x) + own_part(
+            self.pos_embedder.table[: grid[0], : grid[1], : grid[2]].flatten(0, 2), dim=0
+        )
         tokens, text = (tensor.transpose(0, 1).contiguous() for tensor in (tokens, crossattn_emb))
         # NeMo's blocks take the condition in place of a mask.
         tokens = self.decoder(hidden_states=tokens, attention_mask=self.affline_norm(condition), context=text)
@@ -125,7 +127,7 @@ class DitModel(VideoModel):
         sigma = (edm.p_mean + edm.p_std * level).exp()
         condition = {
             "crossattn_emb": batch["prompt_embeds"].to(dtype_of(self.plan)),
-            "grid": [side // 2 for side in batch["latents"].shape[3:]],
+            "grid": [batch["latents"].shape[2], *(side // 2 for side in batch["latents"].shape[3:])],
         }
         outputs, _, losses = edm.compute_loss_with_epsilon_and_sigma(batch, clean, clean, condition, noise, sigma)
         if self.own_loss:

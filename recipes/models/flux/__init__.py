@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from recipes.models.denoiser import T5_XXL, TIME_FEATURES, Denoiser, EncoderSizes, image_features
+from recipes.models.denoiser import T5_XXL, TIME_FEATURES, Denoiser, EncoderSizes, image_features, text_and_image_tokens
 from recipes.spec.architecture import Adapted, Part, Published, Weights, linear
 from recipes.spec.data import Captioned
 from recipes.spec.features.parallelism import Parallelism
@@ -34,7 +34,6 @@ class Flux(Denoiser):
 
     caption_tokenizer = "tokenizer_2"
     adapter_loader = "FluxLoraLoaderMixin"
-    splits_text = True
     adaptable: ClassVar = {
         "attention": ("to_[qkv]", "add_[qkv]_proj", "to_out.0", "to_add_out"),
         "mlp": ("net.0.proj|proj_mlp", "net.2"),
@@ -43,7 +42,7 @@ class Flux(Denoiser):
     backend = "recipes.models.flux.network:FluxModel"
     pipeline = "Flux(Img2Img|Inpaint)?Pipeline"
     relatives: ClassVar = {"kontext": "FLUX Kontext, which edits a reference image"}
-    offers = frozenset({"fp8", "flow_shift", "timesteps", "guidance"})
+    offers = frozenset({"fp8", "flow_shift", "timesteps", "guidance", "lora_split_output"})
     encoders = EncoderSizes(4_885_000_000, 84_000_000, **T5_XXL)  # T5-XXL's encoder and CLIP-L
     unsupported: ClassVar = {
         "pp": "NeMo's FLUX has no pipeline stages",
@@ -83,6 +82,7 @@ class Flux(Denoiser):
                 blocks=self.single_blocks,
                 adapted=Adapted(attention, mlp, h + 3 * h),
                 separate=Adapted(2 * h),
+                shared=h,
             ),
             Weights("output", "denoiser", whole=linear(h, 2 * h) + linear(h, PATCH_VALUES)),
         )
@@ -142,13 +142,11 @@ class Flux(Denoiser):
 
     def parts_of(self, layer: str) -> list[Part]:
         if layer.endswith(".proj_out"):  # of a single block, where it takes the outputs of attention and of the MLP
-            return [Part(layer, "attention", slice(self.hidden)), Part(layer, "mlp", slice(self.hidden, None))]
+            return [Part(layer, "attention"), Part(layer, "mlp")]
         return super().parts_of(layer)
 
-    def exported_rank(self, targets: tuple[str, ...]) -> tuple[int, str]:
-        if targets and not {"attention", "mlp"} <= set(targets):
-            return 1, ""
-        return 2, "diffusers joins two of its layers, and scales mixed ranks wrongly"
+    def split_tokens(self, data: Captioned) -> list[int]:
+        return text_and_image_tokens(self, data)
 
     def split_dimensions(self) -> dict[str, int]:
         return {"attention heads": self.heads}

@@ -69,6 +69,13 @@ class FluxModel(DenoiserModel, MegatronFluxModel):
                 layer.register_forward_pre_hook(lambda layer, inputs: inputs[0].to(layer.weight.dtype))
         return network
 
+    def tune(self, network: nn.Module) -> None:
+        """diffusers has one layer for these two. With one second matrix, their adapters are one of the same rank."""
+        for block in () if self.plan.tuning.lora_split_output else network.single_blocks:
+            first, second = block.self_attention.linear_proj, block.mlp.linear_fc2
+            if hasattr(first, "adapter") and hasattr(second, "adapter"):
+                second.adapter.linear_out = first.adapter.linear_out
+
     def encoders(self, pipeline: Pipeline) -> Encode:
         vae = pipeline.image_vae(LATENT_CHANNELS)
         clip = pipeline.clip("text_encoder", CLIPTextModel, self.config.vec_in_dim)

@@ -1,23 +1,42 @@
 """The SDXL UNet."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from math import prod
 from typing import Any, ClassVar, Self
 
-from recipes.models.denoiser import PLAIN_TORCH, TOWER, Denoiser, EncoderSizes, count_diffusers_attention
-from recipes.spec.architecture import Adapted, Published, Weights, indivisible, linear
+from recipes.models.denoiser import (
+    PLAIN_TORCH,
+    TEXT_ENCODER,
+    TEXT_TOWER,
+    TOWER,
+    Denoiser,
+    EncoderSizes,
+    count_diffusers_attention,
+)
+from recipes.spec.architecture import Adapted, Part, Published, Weights, indivisible, linear
 from recipes.spec.data import CaptionedClips
 from recipes.spec.work import Work
 
 CLIP_TOKENS = 77
 IMAGE_CHANNELS = 4  # of SDXL's VAE
+TEXT_GROUP = "adapters of the text encoders"
 FREE_KEYS = frozenset({"sample_size", "upcast_attention"})
 
 
 def conv(inputs: int, outputs: int) -> int:
     return linear(9 * inputs, outputs)
+
+
+@dataclass(frozen=True)
+class Clips:
+    """The text encoders, where LoRA adapts them. The output of the first one's last layer is never used."""
+
+    layers: tuple[int, ...] = (11, 32)  # that are used, of each
+    widening: int = 4  # of their MLPs
 
 
 @dataclass(frozen=True)
@@ -27,8 +46,9 @@ class Sdxl(Denoiser):
     head_size: int = 64
     clip_sizes: tuple[int, ...] = (768, 1280)
     size_features: int = 256  # for each of the six numbers of the size conditioning
+    clips: Clips | None = None
 
-    offers = frozenset({"objective", "zero_snr"})
+    offers = frozenset({"objective", "zero_snr", "train_text_encoder"})
     scheduler: ClassVar = {
         "num_train_timesteps": (1000,),
         "prediction_type": ("epsilon", "v_prediction"),
@@ -75,6 +95,22 @@ class Sdxl(Denoiser):
             clip_sizes=(config["cross_attention_dim"] - pooled, pooled),
             size_features=features,
         )
+
+    def for_data(self, data: CaptionedClips) -> Self:
+        clips = Clips() if data.encoders else Clips((1, 2), 2)
+        return replace(self, clips=clips if data.train_text_encoder else None)
+
+    def parts_of(self, layer: str) -> list[Part]:
+        if found := re.fullmatch(rf"{TEXT_ENCODER}(_2)?\..*\.\d+\.(self_attn\.\w+_proj|mlp\.fc[12])", layer):
+            return [Part(layer, "mlp" if found[2].startswith("mlp") else "attention")]
+        return super().parts_of(layer)
+
+    def tower_of(self, layer: str) -> str:
+        return TEXT_TOWER if layer.startswith(TEXT_ENCODER) else TOWER
+
+    def _clip_width(self) -> int:
+        """The hidden sizes of all the adapted layers of the text encoders, added up."""
+        return sum(map(prod, zip(self.clips.layers, self.clip_sizes, strict=True))) if self.clips else 0
 
     def flaws(self) -> Iterator[str]:
         if len(self.channels) != 3 or not 0 < self.channels[0] < self.channels[1] < self.channels[2]:
@@ -124,7 +160,11 @@ class Sdxl(Denoiser):
                 adapted = Adapted(6 * 2 * h + 2 * (text + h), 9 * h + 5 * h)
                 name = f"transformer blocks of {h} channels"
                 blocks.append(Weights(name, TOWER, whole=each, blocks=stacks * depth, adapted=adapted))
-        return (Weights("embeddings and projections", TOWER, whole=loose), *blocks)
+        unet = Weights("embeddings and projections", TOWER, whole=loose), *blocks
+        if not self.clips:
+            return unet
+        adapted = Adapted(4 * 2 * self._clip_width(), 2 * (1 + self.clips.widening) * self._clip_width())
+        return (Weights(TEXT_GROUP, TEXT_TOWER, adapted=adapted), *unet)
 
     def count_work(self, data: CaptionedClips, work: Mapping[str, Work]) -> None:
         pixels = {width: data.height * data.width // (8 << level) ** 2 for level, width in enumerate(self.channels)}
@@ -135,6 +175,8 @@ class Sdxl(Denoiser):
             tally.keep((2 if tally.compiled else 3) * count * inputs)
             tally.linear(count, 9 * inputs, outputs, keeps=0, adapters=0)
 
+        if self.clips:  # the inputs of a layer's norms and adapters, its attention's, and its activation function's
+            work[TEXT_GROUP].keep(data.text_length * self._clip_width() * (8 + 3 * self.clips.widening))
         loose.linear(pixels[first], 9 * 4, first, keeps=data.text_length * text, on_data=True)
         convolve(loose, pixels[first], first, 4)
         for upper, lower in pairwise(self.channels):
@@ -163,8 +205,11 @@ class Sdxl(Denoiser):
                 block.linear(tokens, 4 * h, h)
 
     def feature_shapes(self, data: CaptionedClips) -> dict[str, tuple[int, ...]]:
+        latents = IMAGE_CHANNELS, data.height // 8, data.width // 8
+        if self.clips and data.path:
+            return {"latents": latents, "prompt_ids": (len(self.clip_sizes), data.text_length)}
         return {
-            "latents": (IMAGE_CHANNELS, data.height // 8, data.width // 8),
+            "latents": latents,
             "prompt_embeds": (data.text_length, sum(self.clip_sizes)),
             "pooled_prompt_embeds": (self.clip_sizes[1],),
         }

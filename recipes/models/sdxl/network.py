@@ -1,22 +1,38 @@
 """diffusers' SDXL UNet, trained to predict the noise or v, with size and crop conditioning."""
 
+from typing import Any
+
 import torch
 from diffusers import DDPMScheduler, UNet2DConditionModel
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
-from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
-from recipes.backend.data.encoders import Pipeline, image_latents, tokenize
+from recipes.backend.data.encoders import Pipeline, image_latents
 from recipes.backend.data.module import Sample
-from recipes.backend.device import dtype_of
+from recipes.backend.device import dtype_of, own_device
 from recipes.backend.models.denoiser import DenoiserModel, Encode
 from recipes.backend.models.diffusers import DiffusersNetwork, placeholder_config
+from recipes.backend.seeds import seeded
+from recipes.models.denoiser import TEXT_TOWER, TOWER
 from recipes.models.sdxl import IMAGE_CHANNELS, Sdxl
+from recipes.models.sdxl.text import AdaptedClips, embedded, load_clips, tokenizing
 from recipes.spec.data import CaptionedClips
 from recipes.spec.plan import Plan
+from recipes.spec.seeds import seed_for
 
 VAE_STRIDE = 8
+EMBEDDINGS = "prompt_embeds", "pooled_prompt_embeds"
+
+
+class Network(DiffusersNetwork):
+    def forward(self, prompt_ids: Tensor | None = None, **inputs: Any) -> Any:
+        """With `prompt_ids`, the adapted text encoders make the embeddings. With those alone, it returns them."""
+        text = [inputs.pop(name) for name in EMBEDDINGS] if prompt_ids is None else self.text(prompt_ids)
+        if not inputs:
+            return text
+        conditions = {"text_embeds": text[1], "time_ids": inputs.pop("time_ids")}
+        return super().forward(**inputs, encoder_hidden_states=text[0], added_cond_kwargs=conditions)
 
 
 class SdxlModel(DenoiserModel):
@@ -30,29 +46,33 @@ class SdxlModel(DenoiserModel):
             beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", rescale_betas_zero_snr=plan.data.zero_snr
         )
 
+    def configure_model(self, vp_stage: int | None = None) -> None:
+        model = self.plan.architecture
+        if model.clips and not hasattr(self, "module"):
+            self.clips = load_clips(Pipeline(self.plan), model.clip_sizes)
+        super().configure_model(vp_stage)
+
     def network(self, vp_stage: int | None) -> nn.Module:
         unet = UNet2DConditionModel.from_config(self.plan.architecture.published().config)
-        return DiffusersNetwork(self.config, unet)
+        network = Network(self.config, unet)
+        if self.plan.architecture.clips:
+            # The UNet's own adapters start from the same values with and without these.
+            with seeded(seed_for(self.plan.training.seed, TEXT_TOWER), own_device()):
+                network.text = AdaptedClips(self.clips, self.plan.tuning)
+        return network
+
+    def tower_roots(self, network: nn.Module) -> dict[str, nn.Module | None]:
+        return {TEXT_TOWER: getattr(network, "text", None), TOWER: DiffusersNetwork(self.config, network.model)}
 
     def encoders(self, pipeline: Pipeline) -> Encode:
-        sizes = self.plan.architecture.clip_sizes
-        vae = pipeline.image_vae(IMAGE_CHANNELS)
-        towers = [
-            (pipeline.tokenizer("tokenizer"), pipeline.clip("text_encoder", CLIPTextModel, sizes[0])),
-            (pipeline.tokenizer("tokenizer_2"), pipeline.clip("text_encoder_2", CLIPTextModelWithProjection, sizes[1])),
-        ]
+        model, vae = self.plan.architecture, pipeline.image_vae(IMAGE_CHANNELS)
+        ids_of = tokenizing(pipeline, self.plan.data.text_length)
+        clips = None if model.clips else load_clips(pipeline, model.clip_sizes)
 
         def encode(batch: Sample) -> Sample:
-            length = self.plan.data.text_length
-            outputs = [
-                clip(tokenize(tokenizer, batch["caption"], length)["input_ids"], output_hidden_states=True)
-                for tokenizer, clip in towers
-            ]
-            return {
-                "latents": image_latents(vae, batch["pixels"]),
-                "prompt_embeds": torch.cat([output.hidden_states[-2] for output in outputs], dim=-1),
-                "pooled_prompt_embeds": outputs[1].text_embeds,
-            }
+            ids = ids_of(batch["caption"])
+            text = dict(zip(EMBEDDINGS, embedded(clips, ids), strict=True)) if clips else {"prompt_ids": ids}
+            return {"latents": image_latents(vae, batch["pixels"]), **text}
 
         return encode
 
@@ -66,11 +86,9 @@ class SdxlModel(DenoiserModel):
         predicted = self(
             sample=self.noise_schedule.add_noise(latents, noise, timesteps).to(dtype),
             timestep=timesteps,
-            encoder_hidden_states=batch["prompt_embeds"].to(dtype),
-            added_cond_kwargs={
-                "text_embeds": batch["pooled_prompt_embeds"].to(dtype),
-                "time_ids": size_conditioning(batch.get("original_size", target), target),
-            },
+            time_ids=size_conditioning(batch.get("original_size", target), target),
+            **{name: batch[name].to(dtype) for name in EMBEDDINGS if name in batch},
+            prompt_ids=batch.get("prompt_ids"),
         )
         is_v = self.plan.data.objective == "v"
         return self.loss(

@@ -5,7 +5,7 @@ from recipes.models.sdxl import CLIP_TOKENS, Sdxl
 from recipes.spec.data import Captioned
 from recipes.spec.family import Preset, twin_preset
 from recipes.spec.faults import Findings
-from recipes.spec.fixes import use
+from recipes.spec.fixes import drop, use
 from recipes.spec.plan import Plan
 from recipes.spec.rules import rule_for
 
@@ -17,6 +17,17 @@ def still_images(plan: Plan[Denoiser, Captioned]) -> Findings:
         yield f"--frames {count} asks for video, and {plan.model} makes images", use(frames=1)
     if (length := plan.data.text_length) > CLIP_TOKENS and isinstance(plan.architecture, Sdxl):
         yield f"--text-length {length} is more than CLIP's {CLIP_TOKENS} positions", use(text_length=CLIP_TOKENS)
+
+
+@rule_for(Sdxl)
+def train_text_encoder(plan: Plan[Sdxl, Captioned]) -> Findings:
+    """The text encoders are trained under LoRA alone, and on captions that are not encoded yet."""
+    if not plan.data.train_text_encoder:
+        return
+    if plan.tuning.finetune != "lora":
+        yield "--train-text-encoder needs LoRA", use(finetune="lora") | drop("train_text_encoder"), "finetune"
+    if not plan.data.path or plan.data.encoded:
+        yield "--train-text-encoder needs images with their captions in --data", drop("train_text_encoder"), "data"
 
 
 PRESETS = (

@@ -24,7 +24,8 @@ class Wan5BModel(WanModel):
         times = time.view(-1, 1, 1, 1, 1).expand_as(latents[:, :1]).clone()
         times[:, :, 0] = 0  # the VAE is causal, so these latents are those of the first frame alone
         inputs = self.inputs(batch, times) | {"timestep": 1000 * times[..., ::2, ::2].flatten(1)}
-        return self.loss(self(**inputs)[:, :, 1:], (batch["noise"] - latents)[:, :, 1:], batch)
+        rest = batch | {"latents": latents[:, :, 1:]}
+        return self.loss(self(**inputs)[:, :, 1:], (batch["noise"] - latents)[:, :, 1:], rest)
 
 
 class WanExpertsModel(WanModel):

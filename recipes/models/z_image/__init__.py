@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from recipes.models.denoiser import PLAIN_TORCH, QWEN3_4B, TIME_FEATURES, EncoderSizes
+from recipes.models.denoiser import QWEN3_4B, TIME_FEATURES, EncoderSizes
 from recipes.models.image_transformer import Group, ImageTransformer, Linear, Tokens
 from recipes.spec.data import Captioned
 
 PATCH_VALUES = 64
+TOKEN_MULTIPLE = 32  # it pads the image and the caption to this
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,6 @@ class ZImage(ImageTransformer):
     free_keys = frozenset({"axes_lens", "n_kv_heads"})  # the lengths of its tables; and a number that it does not use
     size_fields: ClassVar = {"num_layers": "blocks", "hidden_size": "size"}
     adaptable: ClassVar = {"attention": ("to_q", "to_k", "to_v", "to_out.0"), "mlp": ("w1", "w2", "w3")}
-    unsupported: ClassVar = PLAIN_TORCH | {"cp": "diffusers has no plan for splitting its sequence"}
     encoders = EncoderSizes(vae=84_000_000, **QWEN3_4B)
     varies_with_caption = True
 
@@ -53,7 +53,7 @@ class ZImage(ImageTransformer):
             layers = [Linear(h, h, tokens, "attention", sharing=3), Linear(h, h, tokens, "attention")]
             layers += [Linear(h, ffn, tokens, "mlp", sharing=2), Linear(ffn, h, tokens, "mlp")]
             layers += [] if tokens == "text" else [Linear(time, 4 * h, "one", bias=True)]
-            return Group(name, count, tuple(layers), 4 * h + 2 * h // self.heads, tokens, kept=(22, 3.5))
+            return Group(name, count, tuple(layers), 4 * h + 2 * h // self.heads, tokens, (22, 3.5), tokens == "both")
 
         inputs = [
             (PATCH_VALUES, h, "image"),
@@ -66,6 +66,9 @@ class ZImage(ImageTransformer):
         yield block("caption refiners", self.refiners, "text")
         yield block("blocks", self.blocks, "both")
         yield Group("output", 0, (Linear(time, h, "one", bias=True), Linear(h, PATCH_VALUES, "both", bias=True)))
+
+    def split_tokens(self, data: Captioned) -> list[int]:
+        return [TOKEN_MULTIPLE]
 
     def markup_tokens(self, data: Captioned) -> int:
         return 8 if data.encoders else 0

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from diffusers import FlowMatchEulerDiscreteScheduler, ZImagePipeline, ZImageTransformer2DModel
@@ -11,6 +12,7 @@ from transformers import Qwen3Config, Qwen3Model
 
 from recipes.backend.data.encoders import image_latents, small_decoder
 from recipes.backend.hf.flow import FlowAdapter
+from recipes.backend.transforms.context_parallel import split_sequence
 
 
 class ZImageAdapter(FlowAdapter):
@@ -39,6 +41,13 @@ class ZImageAdapter(FlowAdapter):
         lengths = text.any(dim=2).sum(dim=1).clamp(min=1).tolist()
         captions = [each[:length] for each, length in zip(text, lengths, strict=True)]
         return -network(x=list(noised.unsqueeze(2)), t=1 - sigma, cap_feats=captions).squeeze(2)
+
+    def split(self, model: nn.Module) -> None:
+        """diffusers has no plan for it. Each rank runs the few refiners on all tokens."""
+        tokens = SimpleNamespace(split_dim=1, split_output=False)
+        plan = {"layers.0": {"x": tokens}, "layers.*": {"attn_mask": tokens, "freqs_cis": tokens}}
+        outputs = {"all_final_layer.*": SimpleNamespace(gather_dim=1)}
+        split_sequence(model, plan | outputs, [block.attention for block in model.layers])
 
     def kohya_name(self, layer: str) -> str:
         return re.sub("to_[qkv]$", "qkv", layer).replace("to_out.0", "out")

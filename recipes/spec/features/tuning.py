@@ -51,6 +51,13 @@ class Tuning:
         affects="model",
         inherited="with an adapter",
     )
+    lora_split_output: bool = option(
+        False,
+        "give each half of a single block's output layer its own adapter, which doubles the rank of the export",
+        offered=True,
+        affects="model",
+        inherited="always",
+    )
     lora_tokens: tuple[str, ...] = option(
         (),
         "the ids of tokens whose embeddings LoRA trains too, or none; when unset, the chat marks that the model lacks",
