@@ -20,13 +20,17 @@ def init_adapter(plan: Plan) -> Findings:
     """The adapter is plain LoRA, each tensor has a place among those that are trained, and the rank holds it."""
     if not plan.saving.init_adapter or plan.saving.resume or plan.tuning.finetune != "lora":
         return
-    from recipes.stored.adapters import Adapter
+    from recipes.stored.adapters import adapters_at
 
     try:
-        adapter = Adapter(plan.saving.init_adapter, plan.architecture)
+        adapters = adapters_at(plan.saving.init_adapter, plan.architecture)
     except WeightsError as error:
         yield str(error), "name an adapter of this model, in a safetensors file"
         return
+    yield from next(filter(None, (list(_misfits(plan, each)) for each in adapters.values())), [])
+
+
+def _misfits(plan: Plan, adapter: "Adapter") -> Findings:
     model, tuning = plan.architecture, plan.tuning
     placeless = [name for name in adapter.layers if not model.parts_of(name)]
     placeless += [name for name in adapter.whole if model.tower_of(name) != "projector"]

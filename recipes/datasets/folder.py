@@ -179,12 +179,12 @@ class _Listing:
 
     def _drop_covers(self, database: "Connection") -> None:
         """An image with the name of a clip is its cover, and no sample."""
-        for suffix in (
-            files.VIDEO_SUFFIXES if self.data.frame_count > 1 and self.data.buckets and not self.tables else ()
-        ):
-            clips = database.execute("SELECT file FROM media WHERE CAST(file AS TEXT) LIKE ?", [f"%{suffix}"])
-            covers = [[key[: -len(suffix)] + each.encode()] for (key,) in clips for each in files.IMAGE_SUFFIXES]
-            database.executemany("INSERT OR IGNORE INTO covers SELECT file FROM media WHERE file = ?", covers)
+        if self.data.frame_count == 1 or not self.data.buckets or self.tables:
+            return
+        keys = (key for (key,) in database.execute("SELECT file FROM media"))
+        stems = [key[: key.rindex(b".")] for key in keys if suffix_of(path_of(key)) in files.VIDEO_SUFFIXES]
+        covers = ([stem + each.encode()] for stem in stems for each in files.IMAGE_SUFFIXES)
+        database.executemany("INSERT OR IGNORE INTO covers SELECT file FROM media WHERE file = ?", covers)
         database.execute("DELETE FROM media WHERE file IN covers")
 
     def _parts(self, parent: str) -> set[str]:

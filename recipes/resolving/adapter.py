@@ -5,17 +5,18 @@ from statistics import mode
 from recipes.models.denoiser import TEXT_TOWER
 from recipes.spec.plan import Plan
 from recipes.spec.settings import Implied
-from recipes.stored.adapters import Adapter
+from recipes.stored.adapters import adapters_at
 from recipes.stored.weights import WeightsError
 
 
 def implied_by_adapter(plan: Plan) -> Implied:
     try:
-        adapter, architecture = Adapter(str(plan.saving.init_adapter), plan.architecture), plan.architecture
+        adapters = list(adapters_at(str(plan.saving.init_adapter), plan.architecture).values())
     except WeightsError:
         return {}  # a rule says so
-    tp, present = plan.parallelism.tp, {part.target for name in adapter.layers for part in architecture.parts_of(name)}
-    ranks = {separate: adapter.rank_in(architecture, separate) for separate in (False, True)}
+    adapter, architecture, tp = adapters[0], plan.architecture, plan.parallelism.tp
+    present = {part.target for each in adapters for name in each.layers for part in architecture.parts_of(name)}
+    ranks = {separate: max(each.rank_in(architecture, separate) for each in adapters) for separate in (False, True)}
     separate = plan.tuning.lora_separate if plan.was_given("lora_separate") else ranks[True] < ranks[False]
     rank = plan.tuning.lora_rank if plan.was_given("lora_rank") else -(-ranks[separate] // tp) * tp
     found = {

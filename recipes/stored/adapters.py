@@ -113,3 +113,21 @@ class Adapter:
             return Layer(down[0], up, alpha / first[0] ** (0.5 if self.config.get("use_rslora") else 1))
         except (TypeError, AttributeError, re.error):
             raise WeightsError(f"the settings of {self.file} have no usable lora_alpha or alpha_pattern") from None
+
+
+def adapters_at(path: str, model: Architecture) -> dict[str, Adapter]:
+    """The adapter of each of a model's parts. Of a model that is one network, that part is empty.
+
+    Those of two experts are in subfolders, as we export them, or have `high` and `low` in their names.
+    """
+    published, found = model.published(), {}
+    if not (published and any(published.parts)):
+        return {"": Adapter(path, model)}
+    for part, word in zip(published.parts, ("high", "low"), strict=True):
+        named = [each for each in Path(path).glob("*.safetensors") if re.search(f"(?<![a-z]){word}", each.name.lower())]
+        if len(files := list(Path(path, part).glob("*.safetensors")) or named) != 1:
+            raise WeightsError(
+                f"each expert needs an adapter, and {path} is no folder with one in {part}/ or with {word} in its name"
+            )
+        found[part] = Adapter(str(files[0]), model)
+    return found

@@ -7,14 +7,18 @@ from pathlib import Path
 import av
 import numpy
 import pytest
+from huggingface_hub import snapshot_download
 from PIL import Image, ImageOps
 
 from tests.helpers import PIPELINES, PRESETS, call, recipe_of
+from tests.inputs import refused
 from tests.ranks import on_ranks, trained, trained_in
+from tests.training.probes import _fit, record_calls
 from tests.training.test_layouts import assert_same_training, cases
 
 KONTEXT, DEV, KLEIN, QWEN, QWEN_EDIT, Z_IMAGE, WAN_5B, WAN_14B, WAN_I2V = PIPELINES
 EDITING = [KONTEXT, DEV, QWEN_EDIT]
+SDXL = "diffusion", "tiny"
 CAPTION = "invert it"
 
 
@@ -233,6 +237,18 @@ def test_both_experts_train_sample_and_export_in_one_run(saved, pairs, tmp_path)
     assert all(apart < 1e-5 < 1e-3 < change for apart, change in experts) and files == 2
     assert len(list(tmp_path.glob("samples/*.mp4"))) == 3
 
+    again = {"finetune": "lora", "max_steps": 1, "num_gpus": 1, "save": False, "flow_shift": 3}
+    adapted, merged = (
+        trained(recipe_of(*WAN_I2V, **again, **start)).losses
+        for start in (
+            {"init_from": saved(WAN_I2V), "init_adapter": tmp_path / "out" / "adapter"},
+            {"init_from": tmp_path / "out"},
+        )
+    )
+    assert adapted == pytest.approx(merged, rel=1e-5)
+    flags = "--init-from", saved(WAN_I2V), "--init-adapter", tmp_path / "k" / "transformer" / "kohya.safetensors"
+    assert "each expert needs an adapter" in refused("diffusion", *flags)
+
 
 @pytest.mark.parametrize(
     ("family", "model", "layout"),
@@ -263,6 +279,55 @@ def test_a_layout_trains_as_one_rank_does(pairs, family, model, layout):
     assert_same_training(
         trained(recipe_of(family, model, **shared | layout)), trained(recipe_of(family, model, **shared, num_gpus=1))
     )
+
+
+@pytest.mark.parametrize("twin", PIPELINES[1:], ids="-".join)
+def test_a_model_learns_a_few_pictures(pairs, twin):
+    small = {"height": 32, "width": 32, "num_gpus": 1, "global_batch_size": 4, "micro_batch_size": 4}
+    losses = trained(recipe_of(*twin, **small, **data_for(twin, pairs), encode_once=True, max_steps=40, lr=2e-3)).losses
+    assert numpy.mean(losses[-5:]) < 0.8 * numpy.mean(losses[:2])
+
+
+def beside_diffusers_formula(model, trainer):
+    """That of its training examples for flow matching, with their default weights of 1."""
+    calls, steps = record_calls(model.adapter, "velocity"), record_calls(model, "forward_step")
+
+    def apart():
+        ((_, noised, sigma, batch), _, predicted), loss = calls[0], steps[0][-1]
+        latents = batch["latents"]
+        expected = (predicted - (batch["noise"] - latents)).square().flatten(1).mean(1).mean()
+        return float((noised - ((1 - sigma) * latents + sigma * batch["noise"])).abs().max()), float(loss / expected)
+
+    return apart
+
+
+def test_the_loss_is_that_of_diffusers_examples():
+    (found,) = on_ranks(1, _fit, recipe_of(*KLEIN, num_gpus=1, max_steps=1), beside_diffusers_formula)
+    assert found == pytest.approx((0, 1), abs=1e-5)
+
+
+def decoded_from_our_latents(recipe):
+    """The photograph as training sees it, and as diffusers' pipeline would decode our latents."""
+    import torch
+    from diffusers import AutoencoderKL
+
+    from recipes.backend.data.module import collate
+    from recipes.backend.models.base import make_model
+
+    model, vae = make_model(recipe), AutoencoderKL.from_pretrained("stabilityai/sdxl-vae")
+    batch = model.with_features(collate([model.samples()[0]]))
+    with torch.no_grad():
+        decoded = vae.decode(batch["latents"] / vae.config.scaling_factor).sample
+    return float((decoded - (batch["pixels"] / 127.5 - 1)).square().mean()), float(batch["latents"].std())
+
+
+def test_a_photograph_survives_the_published_vae(saved, photos, tmp_path):
+    encoders = shutil.copytree(saved(SDXL), tmp_path / "encoders", ignore=shutil.ignore_patterns("vae"))
+    files = ["config.json", "diffusion_pytorch_model.safetensors"]
+    (encoders / "vae").symlink_to(snapshot_download("stabilityai/sdxl-vae", allow_patterns=files))
+    recipe = recipe_of(*SDXL, data=photos, encoders=encoders, height=128, width=128, num_gpus=1)
+    ((error, spread),) = on_ranks(1, decoded_from_our_latents, recipe)
+    assert 10 * numpy.log10(2**2 / error) > 20 and 0.5 < spread < 1.5  # decibels; and the scale that the UNet takes
 
 
 def test_an_edit_is_learned_from_its_reference(pairs, tmp_path):

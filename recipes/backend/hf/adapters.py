@@ -15,7 +15,7 @@ from recipes.backend.hf.importing import PublishedShards
 from recipes.backend.hf.links import Link
 from recipes.backend.weights.shards import Shard
 from recipes.models.denoiser import TEXT_ENCODER, text_layer
-from recipes.stored.adapters import Adapter
+from recipes.stored.adapters import Adapter, adapters_at
 from recipes.stored.weights import WeightsError
 
 KOHYAS_ENCODERS = {"text_encoder": "lora_te1_", "text_encoder_2": "lora_te2_"}
@@ -80,17 +80,16 @@ def token_rows_of(link: Link) -> str:
 
 def fill_from_adapter(weights: PublishedShards, shards: Iterable[Shard]) -> None:
     """Start our adapters, and what was trained beside them, from --init-adapter. Spare ranks stay as they are."""
-    sources = defaultdict(list)
-    for source in _as_ours(
-        weights, Adapter(str(weights.model.plan.saving.init_adapter), weights.model.plan.architecture)
-    ):
-        sources[source.name].append(source)
+    sources, plan = defaultdict(list), weights.model.plan
+    for part, adapter in adapters_at(str(plan.saving.init_adapter), plan.architecture).items():
+        for source in _as_ours(weights, part, adapter):
+            sources[source.name].append(source)
     for shard in shards:
         for source in sources[shard.name]:
             shard.take(source)
 
 
-def _as_ours(weights: PublishedShards, adapter: Adapter) -> Iterator[Shard]:
+def _as_ours(weights: PublishedShards, part: str, adapter: Adapter) -> Iterator[Shard]:
     model = weights.model
     stored = {key: tensor.float() for key, tensor in load_file(adapter.file).items()}
     links, tuning = defaultdict(list), model.plan.tuning
@@ -115,7 +114,7 @@ def _as_ours(weights: PublishedShards, adapter: Adapter) -> Iterator[Shard]:
         if name.startswith(TEXT_ENCODER):
             parts[text_layer(name)][0].append(Factors(stored[layer.down], stored[layer.up] * layer.scale))
             continue
-        for link in links_of(f"{name}.weight", adapter.shape(name)):
+        for link in links_of(f"{part}.{name}.weight".removeprefix("."), adapter.shape(name)):
             up = torch.zeros(sum(model.shapes[each][0] for each in model.joined[link.ours]), len(stored[layer.down]))
             up[slice(None) if link.rows is None else link.rows] = stored[layer.up] * layer.scale
             views[ours := link.ours.removesuffix(".weight")] = link.view
