@@ -275,7 +275,7 @@ def _largest_that_fits(family: Family, given: dict[str, Any], detected: dict[str
     elif given.get("data") and given.get("finetune", "none") != "none":  # whose weights it is must not follow the GPU
         preset, reason = family.presets[0], "it is the family's first"
     else:
-        full = (each for each in family.presets if not each.is_twin)
+        full = (each for each in family.presets if not (each.is_twin or each.by_name_only))
         if fitting := [each for each in full if fits(resolve(family, each, given, detected, reads_samples=False))]:
             preset = max(fitting, key=lambda each: each.architecture.parameters)
             reason = "it is the largest preset that fits"

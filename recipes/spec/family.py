@@ -34,6 +34,7 @@ class Preset(Generic[A]):
     twin: str | None = None  # the small preset that rehearses this one; None if this is one
     published: str | None = None  # the Hugging Face id of the weights that its fine-tuning starts from
     scheduler: Mapping[str, Any] = field(default_factory=dict)  # what the scheduler's config there says
+    by_name_only: bool = False  # never chosen for its size, so that a new preset does not change what a command trains
 
     @property
     def is_twin(self) -> bool:

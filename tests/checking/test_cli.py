@@ -198,3 +198,8 @@ def test_more_or_other_gpus_than_the_machine_has_are_refused(gpus):
 
 def test_the_reference_is_current():
     assert (ROOT / "docs" / "reference.md").read_text() == reference(), "run python -m perf_scripts.cli.reference"
+
+
+@pytest.mark.parametrize(("family", "model"), [("flux", "flux-dev"), ("diffusion", "wan-14b"), ("llm", "llama3-8b")])
+def test_a_newer_and_larger_preset_does_not_take_the_place_of_the_default(family, model):
+    assert dry_run(family, "--gpu", "h200", "--num-gpus", 8).json["plan"]["model"] == model

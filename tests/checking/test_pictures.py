@@ -183,3 +183,8 @@ def test_a_clip_is_short_by_its_time_and_a_slow_one_is_named(tmp_path):
     assert "shorter than --frames 5 at 16 a second: a.mkv (4)" in refused("diffusion --model tiny-wan --data", tmp_path)
     write_clock(tmp_path / "a.mkv", [0, 0.25])
     assert "fewer than 16 frames a second" in planned("diffusion --model tiny-wan --data", tmp_path)["said"]
+
+
+def test_pairs_for_a_model_that_cannot_edit_are_not_mended_by_dropping_them(tmp_path):
+    said = refused("flux --model flux-dev --control-data", tmp_path)
+    assert "a --model that starts from an image" in said and "drop --control-data" not in said

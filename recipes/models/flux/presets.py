@@ -48,6 +48,7 @@ PRESETS = (
         twin="tiny-flux-kontext",
         published=KONTEXT,
         scheduler={"use_dynamic_shifting": True},
+        by_name_only=True,
     ),
     twin_preset(
         "tiny",

@@ -17,6 +17,7 @@ PRESETS = (
         "tiny-flux2-dev",
         DEV,
         SCHEDULER,
+        by_name_only=True,
     ),
     Preset(
         "flux2-klein",
@@ -26,6 +27,7 @@ PRESETS = (
         "tiny-flux2-klein",
         KLEIN,
         SCHEDULER,
+        by_name_only=True,
     ),
     twin_preset("tiny-flux2-dev", "two joint and two single blocks", Flux2(2, 2, 2, 48), **TINY_SIZES),
     twin_preset(

@@ -15,6 +15,7 @@ PRESETS = (
         LANGUAGE_DEFAULTS | {"tokenizer": "Qwen/Qwen3-8B", "seq_length": 4096},
         twin="tiny-qwen3",
         published="Qwen/Qwen3-8B",
+        by_name_only=True,
     ),
     Preset(
         "qwen3-30b-a3b",
@@ -23,6 +24,7 @@ PRESETS = (
         LANGUAGE_DEFAULTS | {"tokenizer": "Qwen/Qwen3-30B-A3B", "seq_length": 4096, "num_gpus": 16, "tp": 2, "ep": 8},
         twin="tiny-qwen3-moe",
         published="Qwen/Qwen3-30B-A3B",
+        by_name_only=True,
     ),
     twin_preset("tiny-qwen3", "four blocks", Qwen3(TINY, TINY_VOCABULARY), seq_length=128),
     twin_preset(

@@ -18,6 +18,7 @@ PRESETS = (
         "tiny-wan2.2-5b",
         FIVE,
         {"flow_shift": 5.0},
+        by_name_only=True,
     ),
     Preset(
         "wan2.2-14b",
@@ -27,6 +28,7 @@ PRESETS = (
         "tiny-wan2.2-14b",
         TEXT,
         {"flow_shift": 3.0},
+        by_name_only=True,
     ),
     Preset(
         "wan2.2-i2v-14b",
@@ -36,6 +38,7 @@ PRESETS = (
         "tiny-wan2.2-i2v-14b",
         IMAGE,
         {"flow_shift": 3.0},
+        by_name_only=True,
     ),
     twin_preset("tiny-wan2.2-5b", "two blocks", Wan5B(*TINY), frames=5, **TINY_SIZES),
     twin_preset("tiny-wan2.2-14b", "two experts of two blocks", WanExperts(*TINY), frames=5, **TINY_SIZES),

@@ -15,6 +15,7 @@ PRESETS = (
         "tiny-z-image",
         BASE,
         {"shift": 6.0},
+        by_name_only=True,
     ),
     twin_preset("tiny-z-image", "two Z-Image blocks, and two that refine", ZImage(2, 1, 256, 2, 32), **TINY_SIZES),
 )

@@ -143,7 +143,13 @@ def not_offered(plan: "Plan") -> Findings:
     if plan.training.precision == "fp8" and "fp8" not in offers:
         yield f"{plan.model} has no Transformer Engine layers to compute in FP8", use(precision="bf16")
     for name, value in plan.changed(lambda option: option.offered and option.name not in offers).items():
-        yield f"{as_typed(name, value)} would not reach the layers of {plan.model}", drop(name)
+        if name in ("control_data", "references"):  # without them, it would learn another task
+            yield (
+                f"{plan.model} takes no {as_typed(name, value)}",
+                "give a --model that starts from an image; --help lists them",
+            )
+        else:
+            yield f"{as_typed(name, value)} would not reach the layers of {plan.model}", drop(name)
 
 
 @rule
