@@ -40,6 +40,7 @@ def patch_imports() -> None:
 
     imports.import_on_demand.apply()
     imports.no_kernel_downloads.apply()
+    imports.no_cuda_on_import.apply()
 
 
 def _import_and_patch() -> None:

@@ -79,7 +79,7 @@ def references(plan: DenoiserPlan) -> Findings:
     elif data.references > model.most_references:
         yield (
             f"{plan.model} takes {model.most_references} reference image, not {data.references}",
-            "use flux2-klein or qwen-image-edit",
+            use(references=1) if model.frame_rate else "--model flux2-klein, which takes more",
         )
     if model.frame_rate and data.references and data.frame_count == 1:
         yield "a clip of one frame has nothing to follow its first", use(frames=5), "frames"

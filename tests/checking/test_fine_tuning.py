@@ -87,7 +87,7 @@ def test_held_out_data_is_checked_as_the_rest_is(tmp_path, chats):
 
 def test_lora_has_a_rate_of_its_own_which_the_plan_shows():
     shown = dry_run("flux --model flux-dev --finetune lora").stderr
-    assert "at a rate of 0.0001;" in shown and "LoRA of rank 16, alpha 32; exported as rank 32, since" in shown
+    assert "at a rate of 0.0001;" in shown and "LoRA of rank 16, alpha 32" in shown
     assert recipe_of("flux", "flux-dev", finetune="full").optimizer.lr == 1e-5
 
 

@@ -116,7 +116,11 @@ def command_for(line, *more):
         ("llama4 --model llama4-scout --cp 3", "--cp 3", "--cp 4"),
         ("vlm --model qwen25vl-7b --pp 7 --num-gpus 8", "--pp 7", "--pp 4"),
         ("flux --model flux-dev --tp 1 --no-fsdp", "--no-fsdp", "--fsdp"),
-        ("diffusion --model wan-14b --frames 161 --cp 1 --offload-layers 0", "layers 0", "layers 40"),
+        (
+            "diffusion --model wan-14b --frames 161 --cp 1 --offload-layers 0 --no-offload-optimizer",
+            "layers 0",
+            "layers 40",
+        ),
         ("llm --model llama3-8b --micro-batch-size 3 --global-batch-size 128", "size 3", "size 2"),
         ("llm --model llama3-8b --num-gpus 12", "12", "12 --gpus-per-node 6"),
         # A slip is mended in place, and so is what --set or a flag of NeMo's gave.

@@ -91,6 +91,7 @@ class Runs:
             with mock.patch.dict(os.environ, self._variables(recipe, values), clear=True):
                 self.done[recipe, values] = folder = RunFolder.create(recipe, self.home)
                 self.forks.run(folder)
+            assert CARDS or self.forks.can_fork, self.forks.log.read_text()[-500:]
         return Run(self.done[recipe, values])
 
     def _variables(self, recipe, values):

@@ -1,13 +1,15 @@
 """The faults of upstream projects that only a GPU shows. Each test takes one workaround away, as in tests/upstream."""
 
+import sys
 from pathlib import Path
 from textwrap import indent
 
 import pytest
 
-from tests.gpu.runs import PROBE
+from tests.gpu.runs import PROBE, gpu_variables
 from tests.gpu.test_flags import FP8, OTHER_SHAPES
 from tests.gpu.test_losses import BF16, PAIR
+from tests.helpers import run
 from tests.ranks import on_ranks
 
 
@@ -78,3 +80,9 @@ def fsdp_settings():
     from megatron.core.distributed import DistributedDataParallelConfig
 
     return list(vars(DistributedDataParallelConfig()))
+
+
+def test_no_cuda_on_import(tmp_path):
+    """With the workaround, every run here shows that its ranks were forked."""
+    code = "import torch, bitsandbytes; print(torch.cuda.is_initialized())"
+    assert run(sys.executable, "-c", code, env=gpu_variables(tmp_path)).stdout.split()[-1] == "True"

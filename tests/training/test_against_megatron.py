@@ -72,8 +72,6 @@ def megatrons_objection(recipe):
             expert_tensor_parallel_size=layout.etp if experts else None,
             sequence_parallel=layout.sequence_parallel,
             pipeline_dtype=torch.bfloat16,
-            cpu_offloading=bool(memory.offload_layers),
-            cpu_offloading_num_layers=max(memory.offload_layers - 1, 0),
             cuda_graph_impl="local" if recipe.kernels.cuda_graphs else "none",
             **recompute,
         )

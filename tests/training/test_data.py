@@ -65,7 +65,6 @@ def test_megatrons_token_files_and_a_saved_tokenizer_train_as_the_text_does(tmp_
 
 def save_pipeline(recipe, folder):
     """The twin's encoders, laid out as a published pipeline is."""
-    import torch
 
     from recipes.backend.data.encoders import Pipeline
     from recipes.backend.models.base import make_model
@@ -79,7 +78,7 @@ def save_pipeline(recipe, folder):
         def tokenizer(self, subfolder):
             super().tokenizer(subfolder).save_pretrained(folder / subfolder)
 
-    make_model(recipe).encoders(Saving(None, torch.float32))
+    make_model(recipe).encoders(Saving(recipe))
 
 
 @pytest.mark.parametrize(("family", "model"), [("flux", "tiny"), ("diffusion", "tiny"), ("diffusion", "tiny-wan")])

@@ -244,7 +244,7 @@ def parameters_of_rank(recipe, rank):
 
 @pytest.mark.parametrize(("family", "model"), FULL_PRESETS)
 def test_each_stage_of_a_full_preset_has_the_estimated_parameters(family, model):
-    recipe = recipe_of(family, model, **({"tp": 2} if family in ("flux", "neva") else {}))
+    recipe = recipe_of(family, model, **({"tp": 2} if model.startswith(("flux-", "neva")) else {}))
     stages, ranks = recipe.parallelism.pp, recipe.hardware.num_gpus
     for stage in range(stages):
         last_rank = (stage + 1) * ranks // stages - 1

@@ -143,7 +143,7 @@ def changed(home, folder, **keys):
 
 def test_what_would_fail_is_refused(tmp_path, home):
     line = "llm --data", home / "chats.jsonl", "--init-from"
-    assert "sharded by FSDP alone" in refused(*line, home / "qwen3", "--tp", 2)
+    assert "sharded by FSDP alone" in refused(*line, home / "mistral", "--tp", 2)
     assert "past the model's context; --seq-length 128" in refused(*line, home / "qwen3", "--seq-length", 256)
     assert "follow its config.json" in refused(*line, home / "qwen3", "--num-layers", 2)
     assert "--pack cannot keep the samples" in refused(*line, home / "qwen3_5_text", "--pack")

@@ -219,7 +219,7 @@ def test_a_process_builds_one_librarys_layers():
 def test_offload_gives_interleaved_views_back_as_they_were():
     import torch
 
-    from recipes.backend.transforms.offload import _offloaded
+    from recipes.backend.transforms.offload import Offloader
 
     loaded = []
 
@@ -235,7 +235,10 @@ def test_offload_gives_interleaved_views_back_as_they_were():
             return (gradient,) * 3
 
     qkv = torch.randn(5, 3, 4, requires_grad=True)
-    _offloaded(torch.nn.Module(), Kernel.apply, *qkv.unbind(1)).sum().backward()
+    block = torch.nn.Module()
+    block.forward = Kernel.apply
+    Offloader([block])
+    block(*qkv.unbind(1)).sum().backward()
     assert [(each.stride(), each.storage_offset()) for each in loaded] == [((12, 1), start) for start in (0, 4, 8)]
     assert len({each.untyped_storage().data_ptr() for each in loaded} - {qkv.data_ptr()}) == 1
     assert torch.stack(loaded, dim=1).equal(qkv)

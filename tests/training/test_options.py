@@ -68,6 +68,8 @@ SAMPLING = set(SAMPLE_OPTIONS)
 CUSTOM = {option.name for option in options_of(Custom)}
 # test_resume.py and test_published.py train with each of these.
 SAVING = {option.name for option in options_of(Saving)} | {"lora_tokens"}
+# test_pipelines.py and test_text_encoders.py train with each of these.
+LOADED |= {"control_data", "train_text_encoder"}
 ELSEWHERE = CHECKS_ONLY | FOR_THE_PROCESS | LOADED | OF_THE_STEP | SAMPLING | SAVING
 
 
@@ -146,6 +148,7 @@ def without_effect(pairs, folder):
 def test_every_option_of_a_recipe_has_an_effect_or_is_refused(tmp_path, real_data, family, model):
     (tmp_path / "nccl.yaml").write_text("dp: {max_ctas: 8}")
     files = {"data": real_data(family, model), "nccl_communicator_config": tmp_path / "nccl.yaml"}
+    files["control_data"] = (str(tmp_path),)
     options, pairs = next(each for each in FAMILIES if each.name == family).options, []
     for name, option in ((name, option) for name, option in options.items() if name not in CUSTOM):
         base = {"gpu": "h100", "num_gpus": 16, "global_batch_size": 32} | CONTEXT.get(name, {})

@@ -217,9 +217,8 @@ def test_no_rank_builds_the_whole_model_to_import_it_under_fsdp(models, twin):
 
 
 def test_an_export_imports_neither_nemo_nor_megatron():
-    modules = ", ".join(
-        ["recipes.backend.hf.export", *(f"recipes.models.{name}.weights" for name in ("llama3", "neva", "flux"))]
-    )
+    models = ["llama3.weights", "neva.weights", "flux.weights", "sdxl.weights", "z_image.adapter"]
+    modules = ", ".join(["recipes.backend.hf.export", *(f"recipes.models.{name}" for name in models)])
     outcome = run(sys.executable, "-c", f"import sys, {modules}; print({{'nemo', 'megatron'}} & set(sys.modules))")
     assert outcome.stdout == "set()\n", outcome.stderr[-2000:]
 

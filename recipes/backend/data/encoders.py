@@ -14,7 +14,6 @@ from recipes.backend.data.tokenizers import byte_tokenizer, published_tokenizer
 from recipes.backend.device import dtype_of, sent
 from recipes.backend.kernels.quantized import pack
 from recipes.backend.seeds import seeded
-from recipes.backend.transforms.quantize import quantizable, use_packed
 from recipes.backend.transforms.swap import Swapper
 from recipes.files.text import DataError
 from recipes.models.denoiser import DenoiserPlan, encoder_stem
@@ -56,6 +55,8 @@ class Pipeline:
 
     def _shrink(self, blocks: list[nn.Module]) -> None:
         """Quantize and swap a text encoder's blocks, before the GPU has held them all."""
+        from recipes.backend.transforms.quantize import quantizable, use_packed  # an export has no need of Megatron
+
         for block in blocks if self.format else ():
             columns = {weight: weight.shape[-1] for weight in quantizable(block)}
             for weight in columns:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from recipes.backend.hf.denoiser import PublishedDenoiser
 from recipes.backend.patches.diffusers import context_parallel_plan
-from recipes.backend.transforms.context_parallel import split_sequence
 
 
 class FlowAdapter(PublishedDenoiser):
@@ -33,10 +32,10 @@ class FlowAdapter(PublishedDenoiser):
     def prepare(self, model: nn.Module) -> None:
         """Change the transformer for training."""
 
-    def split(self, model: nn.Module) -> None:
-        """Split the transformer's sequence among context parallel ranks, by diffusers' plan for it."""
+    def splitting(self, model: nn.Module) -> tuple[dict[str, Any], list[nn.Module]]:
+        """Where context parallelism splits the sequence, by diffusers' plan; and the layers that attend across it."""
         attentions = [each for each in model.modules() if isinstance(each, Attention | AttentionModuleMixin)]
-        split_sequence(model, context_parallel_plan(model), attentions)
+        return context_parallel_plan(model), attentions
 
     def kohya_name(self, layer: str) -> str:
         return layer

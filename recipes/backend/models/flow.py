@@ -12,6 +12,7 @@ from recipes.backend.device import dtype_of, own_device
 from recipes.backend.models.denoiser import DenoiserModel, Encode, latents_of
 from recipes.backend.models.diffusers import DiffusersNetwork, placeholder_config
 from recipes.backend.patches.diffusers import run_on
+from recipes.backend.transforms.context_parallel import split_sequence
 from recipes.models.image_transformer import ImageTransformer
 from recipes.spec.data import Captioned
 from recipes.spec.plan import Plan
@@ -29,7 +30,7 @@ class FlowModel(DenoiserModel):
         model = self.adapter.make()
         self.adapter.prepare(model)
         if self.plan.parallelism.cp > 1:
-            self.adapter.split(model)
+            split_sequence(model, *self.adapter.splitting(model))
         return DiffusersNetwork(self.config, model)
 
     def takes_adapter(self, layer: str) -> bool:

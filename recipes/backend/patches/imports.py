@@ -41,21 +41,25 @@ OWN_NAMES = {"torchmetrics": {"_logger": logging.getLogger("torchmetrics"), "__v
 @Patch
 def import_on_demand() -> Changes:
     """NeMo imports every model that it has, and Lightning every metric. With this, each waits for its first use."""
-    yield sys, "meta_path", [_Finder(), *sys.meta_path]
+    yield sys, "meta_path", [_Finder(_Loader, CATALOGUES), *sys.meta_path]
 
 
 @Patch
 def no_kernel_downloads() -> Changes:
-    """On some processors, importing bitsandbytes asks the Hub for a compiled kernel, to run it. NeMo imports it."""
-    yield sys, "meta_path", [_Offline(), *sys.meta_path]
+    """On some processors, importing bitsandbytes asks the Hub for a compiled kernel, to run it."""
+    yield sys, "meta_path", [_Finder(_WithoutKernels, ["bitsandbytes.backends.cpu.ops"]), *sys.meta_path]
 
 
-class _Offline(MetaPathFinder):
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name == "bitsandbytes.backends.cpu.ops" and (spec := PathFinder.find_spec(name, path)) and spec.origin:
-            spec.loader = _WithoutKernels(name, spec.origin)
-            return spec
-        return None
+@Patch
+def no_cuda_on_import() -> Changes:
+    """Importing bitsandbytes starts CUDA, for a figure that only its diagnostics use. No rank could then be forked."""
+    yield sys, "meta_path", [_Finder(_WithoutCapabilities, ["bitsandbytes.cuda_specs"]), *sys.meta_path]
+
+
+class _WithoutCapabilities(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        vars(module)["get_compute_capabilities"] = lambda: [None]
 
 
 class _WithoutKernels(SourceFileLoader):
@@ -70,9 +74,12 @@ class _WithoutKernels(SourceFileLoader):
 
 
 class _Finder(MetaPathFinder):
+    def __init__(self, loader: type[SourceFileLoader], names: Sequence[str]) -> None:
+        self.loader, self.names = loader, names
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name in CATALOGUES and (spec := PathFinder.find_spec(name, path)) and spec.origin:
-            spec.loader = _Loader(name, spec.origin)
+        if name in self.names and (spec := PathFinder.find_spec(name, path)) and spec.origin:
+            spec.loader = self.loader(name, spec.origin)
             return spec
         return None
 

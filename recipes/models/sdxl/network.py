@@ -28,11 +28,12 @@ EMBEDDINGS = "prompt_embeds", "pooled_prompt_embeds"
 class Network(DiffusersNetwork):
     def forward(self, prompt_ids: Tensor | None = None, **inputs: Any) -> Any:
         """With `prompt_ids`, the adapted text encoders make the embeddings. With those alone, it returns them."""
-        text = [inputs.pop(name) for name in EMBEDDINGS] if prompt_ids is None else self.text(prompt_ids)
-        if not inputs:
-            return text
-        conditions = {"text_embeds": text[1], "time_ids": inputs.pop("time_ids")}
-        return super().forward(**inputs, encoder_hidden_states=text[0], added_cond_kwargs=conditions)
+        if prompt_ids is not None:
+            tokens, pooled = self.text(prompt_ids)
+            if not inputs:
+                return tokens, pooled
+            inputs["encoder_hidden_states"], inputs["added_cond_kwargs"]["text_embeds"] = tokens, pooled
+        return super().forward(**inputs)
 
 
 class SdxlModel(DenoiserModel):
@@ -83,13 +84,14 @@ class SdxlModel(DenoiserModel):
         target = torch.stack(
             [latents.new_full((len(latents),), VAE_STRIDE * side) for side in latents.shape[2:]], dim=1
         )
-        predicted = self(
-            sample=self.noise_schedule.add_noise(latents, noise, timesteps).to(dtype),
-            timestep=timesteps,
-            time_ids=size_conditioning(batch.get("original_size", target), target),
-            **{name: batch[name].to(dtype) for name in EMBEDDINGS if name in batch},
-            prompt_ids=batch.get("prompt_ids"),
-        )
+        conditions = {"time_ids": size_conditioning(batch.get("original_size", target), target)}
+        if "prompt_ids" in batch:
+            text = {"prompt_ids": batch["prompt_ids"]}
+        else:
+            text = {"encoder_hidden_states": batch["prompt_embeds"].to(dtype)}
+            conditions["text_embeds"] = batch["pooled_prompt_embeds"].to(dtype)
+        noised = self.noise_schedule.add_noise(latents, noise, timesteps).to(dtype)
+        predicted = self(sample=noised, timestep=timesteps, added_cond_kwargs=conditions, **text)
         is_v = self.plan.data.objective == "v"
         return self.loss(
             predicted, self.noise_schedule.get_velocity(latents, noise, timesteps) if is_v else noise, batch

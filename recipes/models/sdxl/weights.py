@@ -52,11 +52,6 @@ class PublishedSdxl(PublishedDenoiser):
     def sampling(self) -> dict[str, Any]:
         return {}
 
-    def predict(self, model: nn.Module, **inputs: Any) -> Tensor:
-        added, kept = inputs["added_cond_kwargs"], {name: inputs[name] for name in ("sample", "timestep")}
-        text = {"prompt_embeds": inputs["encoder_hidden_states"], "pooled_prompt_embeds": added["text_embeds"]}
-        return model(**kept, **text, time_ids=added["time_ids"])
-
     def sample(self, export: Path, request: Request) -> list[Image]:
         self.export = export
         return super().sample(export, request)

@@ -12,7 +12,6 @@ from transformers import Qwen3Config, Qwen3Model
 
 from recipes.backend.data.encoders import image_latents, small_decoder
 from recipes.backend.hf.flow import FlowAdapter
-from recipes.backend.transforms.context_parallel import split_sequence
 
 
 class ZImageAdapter(FlowAdapter):
@@ -42,12 +41,12 @@ class ZImageAdapter(FlowAdapter):
         captions = [each[:length] for each, length in zip(text, lengths, strict=True)]
         return -network(x=list(noised.unsqueeze(2)), t=1 - sigma, cap_feats=captions).squeeze(2)
 
-    def split(self, model: nn.Module) -> None:
+    def splitting(self, model: nn.Module) -> tuple[dict[str, Any], list[nn.Module]]:
         """diffusers has no plan for it. Each rank runs the few refiners on all tokens."""
         tokens = SimpleNamespace(split_dim=1, split_output=False)
         plan = {"layers.0": {"x": tokens}, "layers.*": {"attn_mask": tokens, "freqs_cis": tokens}}
         outputs = {"all_final_layer.*": SimpleNamespace(gather_dim=1)}
-        split_sequence(model, plan | outputs, [block.attention for block in model.layers])
+        return plan | outputs, [block.attention for block in model.layers]
 
     def kohya_name(self, layer: str) -> str:
         return re.sub("to_[qkv]$", "qkv", layer).replace("to_out.0", "out")

@@ -156,6 +156,8 @@ def quantize(plan: "Plan") -> Findings:
                 "--quantize-encoders takes its format from --quantize",
                 use(quantize="nf4") | drop("quantize_encoders"),
             )
+    elif plan.settings.get("quantize_encoders") and not (plan.data.path or plan.records.sample_prompt):
+        yield "--quantize-encoders has no effect on synthetic batches", drop("quantize_encoders"), "data"
     elif plan.tuning.finetune != "lora":
         yield "--quantize needs LoRA, since quantized weights cannot be trained", use(finetune="lora"), "finetune"
     elif max(plan.parallelism.tp, plan.parallelism.etp) > 1:

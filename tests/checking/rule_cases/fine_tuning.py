@@ -10,7 +10,7 @@ BROKEN = [
     ("lora", "diffusion --model tiny-dit --finetune lora --lora-targets mlp", "gates start at zero"),
     ("lora", "flux --finetune lora --lora-tokens 1", "needs a language model"),
     ("lora", "llm --model tiny --finetune lora --init-from some/model --lora-tokens 1,320", "from 0 to 319"),
-    ("sequence-split", "flux --cp 2 --text-length 31", "does not divide 31"),
+    ("token-split", "flux --cp 2 --text-length 31", "does not divide 31"),
     ("ema", "flux --ema 0.9 --no-save", "saves no checkpoint"),
     ("init-vision", "neva --init-vision some/clip", "needs a language model"),
 ]
