@@ -72,9 +72,7 @@ def references(plan: DenoiserPlan) -> Findings:
     if data.control_data and data.references != len(data.control_data):
         yield f"--references {data.references} is not the number of --control-data folders", drop("references")
     elif data.references < model.least_references:
-        fix = (
-            "give --control-data, or a column called control" if "control_data" in model.offers else drop("references")
-        )
+        fix = drop("references") if plan.was_given("references") else "give --control-data, or a column called control"
         yield f"{plan.model} starts from an image, and has none", fix, "data"
     elif data.references > model.most_references:
         yield (
