@@ -1,4 +1,7 @@
-"""One side of gpu.py, under torchrun: `card.py ours|peer CASE STEPS [twins]`. It leaves measured.json."""
+"""One side of gpu.py, under torchrun: `card.py ours|peer CASE STEPS [twins]`. It leaves measured.json.
+
+On the emulated GPU, it also leaves step.log, which has the work of the third step.
+"""
 
 import json
 import os
@@ -6,6 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,6 +18,7 @@ from torch import Tensor, nn
 
 from benchmarks.sides.cases import recipe_of
 from recipes.api.recipe import Recipe
+from recipes.spec.accelerators import is_emulated
 
 # The library's repeated blocks, and the layers in them that have adapters on our side.
 BLOCKS = ("TransformerBlock", "ResnetBlock2D", "DecoderLayer", "VisionBlock")
@@ -23,18 +28,25 @@ ADAPTED = {
     "flux": r".*transformer_blocks\..*(to_[qkv]|to_out\.0|add_[qkv]_proj|to_add_out|net\.0\.proj|net\.2|proj_mlp"
     r"|proj_out|norm\w*\.linear)",
 }
+CHUNKS = 4
+Outcome = tuple[Tensor, Tensor | None]  # where the backward pass starts, and the gradient there
 
 
 class Clock:
     """Times steps from one's end to the next one's, so that all the work between them counts."""
 
     def __init__(self, on_gpu: bool) -> None:
-        self.on_gpu, self.ends = on_gpu, []
+        self.on_gpu, self.ends, self.log = on_gpu, [], ExitStack()
 
     def end_step(self, *unused: object) -> None:
         if self.on_gpu:
             torch.cuda.synchronize()
         self.ends.append(time.time())
+        self.log.close()
+        if is_emulated() and len(self.ends) == 2:
+            from launchers.emulator.inside.work import logged
+
+            self.log.enter_context(logged(Path("step.log")))
         if self.on_gpu and len(self.ends) == 2:  # the peak of training, and not of building or compiling
             torch.cuda.reset_peak_memory_stats()
 
@@ -87,8 +99,8 @@ def peer(recipe: Recipe, clock: Clock) -> None:
         loss = (_language_loss if recipe.family in ("llm", "vlm") else _denoising_loss)(model, recipe)
     for _ in range(recipe.training.max_steps):
         with torch.autocast(device.type, torch.bfloat16, enabled=is_lora):
-            value = loss()
-        value.backward()
+            output, gradient = loss()
+        output.backward(gradient)
         nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -120,6 +132,8 @@ def _adapt(model: nn.Module, recipe: Recipe) -> None:
     peft.inject_adapter_in_model(
         peft.LoraConfig(r=recipe.tuning.lora_rank, target_modules=ADAPTED[recipe.family]), model
     )
+    for layer in model.modules():
+        layer.cast_input_dtype_enabled = False  # or peft would make fp32 copies of the inputs, in spite of autocast
     for name, weight in model.named_parameters():
         if weight.requires_grad or any(part in name for part in projector):
             weight.requires_grad_().data = weight.data.float()
@@ -134,9 +148,18 @@ def _shard(model: nn.Module, blocks: list[nn.Module], device: torch.device) -> N
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
 
 
-def _language_loss(model: nn.Module, recipe: Recipe) -> Callable[[], Tensor]:
-    def entropy(logits: Tensor, labels: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+def _language_loss(model: nn.Module, recipe: Recipe) -> Callable[[], Outcome]:
+    """The output layer and the loss are compiled together, and take a chunk of tokens at a time, as in torchtitan."""
+
+    def entropy(hidden: Tensor, labels: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(model.lm_head(hidden).float(), labels) / CHUNKS
+
+    def loss() -> Outcome:
+        hidden = model.model(tokens, use_cache=False, **images).last_hidden_state.flatten(0, 1)
+        chunks = [each.detach().requires_grad_() for each in hidden.chunk(CHUNKS)]
+        for chunk, wanted in zip(chunks, labels.flatten().chunk(CHUNKS), strict=True):
+            entropy(chunk, wanted).backward()
+        return hidden, torch.cat([each.grad for each in chunks])
 
     tokens, labels = torch.randint(256, (2, recipe.batch.micro_batch_size, recipe.data.seq_length))
     images, entropy = {}, torch.compile(entropy) if recipe.kernels.compile else entropy
@@ -145,10 +168,10 @@ def _language_loss(model: nn.Module, recipe: Recipe) -> Callable[[], Tensor]:
         tokens[:, 0], tokens[:, 1 : 1 + side**2] = model.config.vision_start_token_id, model.config.image_token_id
         patches = torch.randn(len(tokens) * 4 * side**2, 3 * 2 * 14**2, dtype=torch.bfloat16)
         images = {"pixel_values": patches, "image_grid_thw": torch.tensor([[1, 2 * side, 2 * side]] * len(tokens))}
-    return lambda: entropy(model(tokens, use_cache=False, **images).logits, labels)
+    return loss
 
 
-def _denoising_loss(model: nn.Module, recipe: Recipe) -> Callable[[], Tensor]:
+def _denoising_loss(model: nn.Module, recipe: Recipe) -> Callable[[], Outcome]:
     def drawn(*shape: int) -> Tensor:
         return torch.randn(recipe.batch.micro_batch_size, *shape, dtype=torch.bfloat16)
 
@@ -163,7 +186,7 @@ def _denoising_loss(model: nn.Module, recipe: Recipe) -> Callable[[], Tensor]:
         inputs |= {"img_ids": torch.zeros(noisy.shape[1], 3), "txt_ids": torch.zeros(recipe.data.text_length, 3)}
     elif "pooled_prompt_embeds" in shapes:
         inputs["added_cond_kwargs"] = {"text_embeds": drawn(*shapes["pooled_prompt_embeds"]), "time_ids": drawn(6)}
-    return lambda: nn.functional.mse_loss(model(noisy, **inputs).sample.float(), torch.randn_like(noisy).float())
+    return lambda: (nn.functional.mse_loss(model(noisy, **inputs).sample.float(), torch.randn_like(noisy).float()), None)
 
 
 if __name__ == "__main__":

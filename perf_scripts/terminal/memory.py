@@ -1,6 +1,5 @@
 """What the terminal says of memory beside the quick estimate: its reserve, earlier runs, and the trace."""
 
-from dataclasses import asdict
 from typing import Any
 
 from launchers.peaks import earlier_peaks
@@ -30,6 +29,7 @@ def show_context(verdict: Verdict, report: dict[str, Any]) -> None:
 def show_trace(verdict: Verdict, report: dict[str, Any]) -> None:
     from launchers.local import local_variables
     from launchers.trace import trace, traceable
+    from perf_scripts.terminal.work import work_as_json, work_as_text
 
     cluster, launch = verdict.cluster, verdict.launch
     with with_variables(launch.variables if cluster else local_variables(launch)):
@@ -38,7 +38,8 @@ def show_trace(verdict: Verdict, report: dict[str, Any]) -> None:
             f"tracing two steps of {recipe.model} on an emulated {recipe.hardware.gpu}; that takes minutes", flush=True
         )
         found = trace(recipe)
-    report["trace"] = asdict(found) | {"differences": differences}
+    report["trace"] = vars(found) | work_as_json(found.work) | {"differences": differences}
+    del report["trace"]["work"]
     rows = [
         ("tensors", found.tensor_bytes, found.estimated_tensor_bytes),
         ("peak", found.peak_bytes, found.estimated_peak_bytes),
@@ -48,7 +49,7 @@ def show_trace(verdict: Verdict, report: dict[str, Any]) -> None:
     outside = size(found.peak_bytes - found.reserved_bytes)
     for sentence in [f"the peak has an estimated {outside} for CUDA's context and NCCL's buffers", *differences]:
         print(f"  {sentence}")
-    print()
+    print(f"\n{work_as_text(found.work, recipe.hardware.gpu)}", end="\n\n")
     if (memory_gb := recipe.hardware.gpu_memory_gb) and found.peak_bytes > USABLE * memory_gb * GB:
         message = f"the traced peak is {size(found.peak_bytes)}, and {recipe.hardware.gpu} has {memory_gb:g} GB"
         warning = Fault("trace", message, "try --recompute full, --fsdp or a smaller micro batch, and trace again")

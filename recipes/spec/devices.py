@@ -30,6 +30,7 @@ class Device:
     rack_nodes: int | None = option(None, "nodes in one NVLink domain, where NVLink leaves the node", most=1024)
     vendor: str = option(NVIDIA, "its maker", choices=tuple(KINDS))
     nvlink_gpus: int | None = option(None, "devices that NVLink joins: 1 for none; the node's when unset", most=1024)
+    memory_gb_s: float = option(1000, "GB/s that its memory reads and writes")
 
     @property
     def has_nvlink(self) -> bool:
@@ -46,28 +47,28 @@ def in_gb(mib: int) -> float:
 
 
 BUILT_IN = {
-    "a100": Device(in_gb(81_920), 312, None, 8.0, 300, 25),
-    "h100": Device(in_gb(81_559), 989, 1979, 9.0, 450, 50),
-    "h200": Device(in_gb(143_771), 989, 1979, 9.0, 450, 50),
-    "b200": Device(in_gb(183_359), 2250, 4500, 10.0, 900, 50),
-    "gb200": Device(in_gb(189_471), 2450, 4900, 10.0, 900, 50, per_node=4, rack_nodes=18),
-    "gb300": Device(in_gb(284_208), 2450, 4900, 10.3, 900, 100, per_node=4, rack_nodes=18),
-    "gh200": Device(in_gb(97_871), 989, 1979, 9.0, 450, 50, per_node=1),
-    "a100-40gb": Device(in_gb(40_960), 312, None, 8.0, 300, 25),
+    "a100": Device(in_gb(81_920), 312, None, 8.0, 300, 25, memory_gb_s=2039),
+    "h100": Device(in_gb(81_559), 989, 1979, 9.0, 450, 50, memory_gb_s=3350),
+    "h200": Device(in_gb(143_771), 989, 1979, 9.0, 450, 50, memory_gb_s=4800),
+    "b200": Device(in_gb(183_359), 2250, 4500, 10.0, 900, 50, memory_gb_s=7700),
+    "gb200": Device(in_gb(189_471), 2450, 4900, 10.0, 900, 50, per_node=4, rack_nodes=18, memory_gb_s=8000),
+    "gb300": Device(in_gb(284_208), 2450, 4900, 10.3, 900, 100, per_node=4, rack_nodes=18, memory_gb_s=8000),
+    "gh200": Device(in_gb(97_871), 989, 1979, 9.0, 450, 50, per_node=1, memory_gb_s=4000),
+    "a100-40gb": Device(in_gb(40_960), 312, None, 8.0, 300, 25, memory_gb_s=1555),
     # These are cards on PCIe. A bridge can join the H100s in pairs.
-    "h100-pcie": Device(in_gb(81_559), 756, 1513, 9.0, 64, nvlink_gpus=2),
-    "h100-nvl": Device(in_gb(95_830), 835, 1670, 9.0, 64, nvlink_gpus=2),
-    "a10": Device(in_gb(23_028), 125, None, 8.6, nvlink_gpus=1),
-    "l4": Device(in_gb(23_034), 121, 242, 8.9, nvlink_gpus=1),
-    "l40s": Device(in_gb(46_068), 362, 733, 8.9, nvlink_gpus=1),
-    "rtx-6000-ada": Device(in_gb(49_140), 364, 728, 8.9, nvlink_gpus=1),
-    "rtx-pro-6000": Device(in_gb(97_887), 503, 1007, 12.0, 64, nvlink_gpus=1),
+    "h100-pcie": Device(in_gb(81_559), 756, 1513, 9.0, 64, nvlink_gpus=2, memory_gb_s=2000),
+    "h100-nvl": Device(in_gb(95_830), 835, 1670, 9.0, 64, nvlink_gpus=2, memory_gb_s=3900),
+    "a10": Device(in_gb(23_028), 125, None, 8.6, nvlink_gpus=1, memory_gb_s=600),
+    "l4": Device(in_gb(23_034), 121, 242, 8.9, nvlink_gpus=1, memory_gb_s=300),
+    "l40s": Device(in_gb(46_068), 362, 733, 8.9, nvlink_gpus=1, memory_gb_s=864),
+    "rtx-6000-ada": Device(in_gb(49_140), 364, 728, 8.9, nvlink_gpus=1, memory_gb_s=960),
+    "rtx-pro-6000": Device(in_gb(97_887), 503, 1007, 12.0, 64, nvlink_gpus=1, memory_gb_s=1792),
     # GeForce cards halve their rates when they sum in fp32, as training does.
-    "rtx-4090": Device(in_gb(24_564), 165, 330, 8.9, nvlink_gpus=1),
-    "rtx-5090": Device(in_gb(32_607), 209, 419, 12.0, 64, nvlink_gpus=1),
-    "mi300x": Device(in_gb(196_592), 1300, 2610, None, 448, 50, vendor=AMD),
-    "gaudi2": Device(in_gb(98_304), 432, 865, None, 262, 37, vendor=INTEL),
-    "gaudi3": Device(in_gb(131_072), 1677, 1677, None, 525, 75, vendor=INTEL),
+    "rtx-4090": Device(in_gb(24_564), 165, 330, 8.9, nvlink_gpus=1, memory_gb_s=1008),
+    "rtx-5090": Device(in_gb(32_607), 209, 419, 12.0, 64, nvlink_gpus=1, memory_gb_s=1792),
+    "mi300x": Device(in_gb(196_592), 1300, 2610, None, 448, 50, vendor=AMD, memory_gb_s=5300),
+    "gaudi2": Device(in_gb(98_304), 432, 865, None, 262, 37, vendor=INTEL, memory_gb_s=2460),
+    "gaudi3": Device(in_gb(131_072), 1677, 1677, None, 525, 75, vendor=INTEL, memory_gb_s=3700),
 }
 REQUIRED = ("memory_gb", "tflops")
 

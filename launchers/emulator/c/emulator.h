@@ -15,7 +15,7 @@
 #define NUMBER(name) atol(TEXT(name))
 
 /* counters.py reads these, in this order. */
-enum Counter { LAUNCHES, TRITON_LAUNCHES, PRODUCTS, COLLECTIVES, WAITS, GRAPH_LAUNCHES, CUDNN_PLANS, COUNTERS };
+enum Counter { LAUNCHES, TRITON_LAUNCHES, PRODUCTS, COPIES, COLLECTIVES, WAITS, GRAPH_LAUNCHES, CUDNN_PLANS, COUNTERS };
 extern long emulator_counters[COUNTERS];
 static inline void tally(enum Counter which) { __atomic_add_fetch(&emulator_counters[which], 1, __ATOMIC_RELAXED); }
 
@@ -37,3 +37,7 @@ bool emulator_moves(size_t size); /* whether a copy or a collective of so many b
 
 /* streams.c */
 cudaError_t emulator_wait(void); /* counts a wait for the whole device */
+#define STREAM(stream) ((uintptr_t)(stream) > (uintptr_t)cudaStreamPerThread ? (uintptr_t)(stream) : 0) /* in the log */
+
+/* log.c */
+void emulator_log(const char *format, ...) __attribute__((format(printf, 1, 2)));

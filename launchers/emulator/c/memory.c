@@ -160,6 +160,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle size) { give_back(size, emula
 bool emulator_moves(size_t size) { return size <= MOST_MOVED || NUMBER("VALUES"); }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t on) {
+    tally(COPIES);
     if (emulator_moves(size)) memmove(to, from, size);
     return 0;
 }
@@ -174,6 +175,7 @@ cudaError_t cudaMemcpyPeerAsync(void *to, int to_device, const void *from, int f
 }
 
 cudaError_t cudaMemset(void *to, int value, size_t size) {
+    tally(COPIES);
     if (emulator_moves(size)) memset(to, value, size);
     return 0;
 }

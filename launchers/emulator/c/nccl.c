@@ -198,8 +198,10 @@ ncclResult_t ncclGroupEnd(void) {
 }
 
 static ncclResult_t ask(int kind, const void *from, void *to, size_t count, int type, int operation, int peer,
-                        ncclComm_t comm) {
+                        ncclComm_t comm, cudaStream_t stream) {
     tally(COLLECTIVES);
+    emulator_log("collective %lu %s %zu %lu %d %d %d\n", STREAM(stream), NAMES[kind], count * width_of(type),
+                 (uintptr_t)comm, comm->size, comm->rank, peer);
     ncclGroupStart();
     calls = realloc(calls, (call_count + 1) * sizeof *calls);
     calls[call_count++] = (Call){{kind, type, count}, from, to, operation, peer, comm};
@@ -208,7 +210,7 @@ static ncclResult_t ask(int kind, const void *from, void *to, size_t count, int 
 
 #define DATA const void *from, void *to, size_t count, ncclDataType_t type
 #define ON ncclComm_t comm, cudaStream_t stream
-#define ASK(kind, operation, peer) return ask(kind, from, to, count, type, operation, peer, comm)
+#define ASK(kind, operation, peer) return ask(kind, from, to, count, type, operation, peer, comm, stream)
 ncclResult_t ncclAllReduce(DATA, ncclRedOp_t operation, ON) { ASK(ALL_REDUCE, operation, 0); }
 ncclResult_t ncclReduce(DATA, ncclRedOp_t operation, int root, ON) { ASK(REDUCE, operation, root); }
 ncclResult_t ncclReduceScatter(DATA, ncclRedOp_t operation, ON) { ASK(REDUCE_SCATTER, operation, 0); }
@@ -218,15 +220,15 @@ ncclResult_t ncclGather(DATA, int root, ON) { ASK(GATHER, 0, root); }
 ncclResult_t ncclBroadcast(DATA, int root, ON) { ASK(BROADCAST, 0, root); }
 
 ncclResult_t ncclBcast(void *data, size_t count, ncclDataType_t type, int root, ON) {
-    return ask(BROADCAST, data, data, count, type, 0, root, comm);
+    return ask(BROADCAST, data, data, count, type, 0, root, comm, stream);
 }
 
 ncclResult_t ncclSend(const void *from, size_t count, ncclDataType_t type, int peer, ON) {
-    return ask(SEND, from, NULL, count, type, 0, peer, comm);
+    return ask(SEND, from, NULL, count, type, 0, peer, comm, stream);
 }
 
 ncclResult_t ncclRecv(void *to, size_t count, ncclDataType_t type, int peer, ON) {
-    return ask(RECEIVE, NULL, to, count, type, 0, peer, comm);
+    return ask(RECEIVE, NULL, to, count, type, 0, peer, comm, stream);
 }
 
 /* ---- Communicators ---- */

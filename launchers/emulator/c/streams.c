@@ -21,10 +21,22 @@ static cudaError_t wait_for(bool is_captured) {
     return cudaSuccess;
 }
 
-cudaError_t emulator_wait(void) { return wait_for(open_capture); }
+cudaError_t emulator_wait(void) {
+    emulator_log("synchronize device\n");
+    return wait_for(open_capture);
+}
+
 cudaError_t cudaDeviceSynchronize(void) { return emulator_use_device() ?: emulator_wait(); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for(is_capturing(stream)); }
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for(is_open(event->capture)); }
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    emulator_log("synchronize %lu\n", STREAM(stream));
+    return wait_for(is_capturing(stream));
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    emulator_log("synchronize %p\n", event);
+    return wait_for(is_open(event->capture));
+}
 
 /* ---- Streams ---- */
 
@@ -43,6 +55,7 @@ cudaError_t cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t func
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+    emulator_log("wait %lu %p\n", STREAM(stream), event);
     if (event && is_open(event->capture) && !is_default(stream)) stream->capture = open_capture;
     return 0;
 }
@@ -55,6 +68,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) { free(event); return 0; }
 cudaError_t cudaEventElapsedTime(float *time, cudaEvent_t from, cudaEvent_t to) { *time = SPAN_MILLISECONDS; return 0; }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    emulator_log("record %lu %p\n", STREAM(stream), event);
     event->capture = is_capturing(stream) ? open_capture : 0;
     return 0;
 }

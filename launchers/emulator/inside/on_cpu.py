@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
+ATTENTION = ["_flash_attention_forward", "_flash_attention_backward"] + [
+    f"_scaled_dot_product_{kernel}_attention{end}" for kernel in ("cudnn", "efficient") for end in ("", "_backward")
+]
 
 
 def computed(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -59,23 +62,28 @@ class _Attention:
         return [of_scores @ self.key, *(each.unflatten(1, (self.groups, -1)).sum(2) for each in of_keys_and_values)]
 
 
-def _attention(kernel: str) -> dict[str, Callable]:
-    """One of CUDA's three kernels of attention, and its backward pass."""
+def _attention(name: str) -> Callable:
+    """One of CUDA's kernels of attention, or its backward pass."""
+    names = [each.name for each in getattr(aten, name).default._schema.arguments]
+    is_flash = name.startswith("_flash")  # which takes [batch, token, head, channel]
 
-    def rewritten(operator: Any) -> Callable:
-        names = [each.name for each in operator._schema.arguments]
+    def attend(given: dict[str, Any], *inputs: Tensor) -> list[Tensor]:
+        inputs = tuple(each.transpose(1, 2) for each in inputs) if is_flash else inputs
+        settings = given.get("attn_bias"), given.get("is_causal", False), given.get("scale"), is_flash
+        attention = _Attention(inputs[:3], *settings)
+        results = attention.gradients(inputs[3]) if inputs[3:] else [attention.output()]
+        return [each.transpose(1, 2) for each in results] if is_flash else results
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            given = dict(zip(names, args, strict=False)) | kwargs
-            inputs = [given[name] for name in ("query", "key", "value")]
-            settings = given.get("attn_bias"), given.get("is_causal", False), given.get("scale"), kernel == "flash"
-            attention = _Attention(inputs, *settings)
-            return attention.gradients(args[0]) if names[0].startswith("grad_out") else attention.output()
+    def run(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        inputs = [given[name] for name in ("query", "key", "value")] + ([args[0]] if "backward" in name else [])
+        if inputs[0].ndim == 4:
+            return attend(given, *inputs)
+        # Samples of any lengths, one after another.
+        samples = zip(*(each[None].split(given["cum_seq_q"].diff().tolist(), 1) for each in inputs), strict=True)
+        return [torch.cat(parts, 1)[0] for parts in zip(*(attend(given, *each) for each in samples), strict=True)]
 
-        return run
-
-    both = (getattr(aten, f"_scaled_dot_product_{kernel}_attention{end}").default for end in ("", "_backward"))
-    return {operator.name(): rewritten(operator) for operator in both}
+    return run
 
 
 def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> tuple[Tensor, Tensor]:
@@ -102,9 +110,7 @@ def _convolution(x: Tensor, weight: Tensor, padding: Any, stride: Any, dilation:
 
 # Operators that the CPU lacks, or has for other types. Each gives its first results, in any type.
 REWRITTEN: dict[str, Callable] = {
-    **_attention("flash"),
-    **_attention("cudnn"),
-    **_attention("efficient"),
+    **{f"aten::{name}": _attention(name) for name in ATTENTION},
     "aten::cudnn_convolution": _convolution,
     "aten::_fused_rms_norm": _rms_norm,
     "aten::_fused_rms_norm_backward": _rms_norm_backward,

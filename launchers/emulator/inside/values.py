@@ -9,6 +9,7 @@ numbers. Where these come from a tensor that has no values, they are zero.
 """
 
 import re
+import time
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -18,13 +19,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from launchers.emulator.inside import work
 from launchers.emulator.inside.on_cpu import computed
+from launchers.emulator.inside.tensors import on_host, tensors_in
 
 MOST_FLOATS, MOST_INTEGERS = 256, 2**22  # in a tensor that gets values, unless all do
 # These compute nothing, or call others that do. That form of pow is handed a number on the device.
 LEFT_ALONE = re.compile(
     r"aten::(_?empty|new_empty|set_|_?resize|record_stream|is_|_local_scalar|_fused_sdp_choice|_efficientzero"
-    r"|_(cudnn|flash|efficient)_attention_|_pin_memory|_assert|_to_sparse|_nested|pow.Tensor_Tensor_out)"
+    r"|_(cudnn|efficient)_attention_|_scaled_dot_product_flash|_pin_memory|_assert|_to_sparse|_nested|pow.Tensor_Tensor_out)"
 )
 SIZED_BY_VALUES = re.compile(r"aten::(nonzero$|_?unique|bincount|repeat_interleave|equal)")
 _library = torch.library.Library("aten", "IMPL")
@@ -52,15 +55,19 @@ class _Kernel:
 
     def run(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
         with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableFuncTorch():
+            started = time.perf_counter()
             given = self._with_wrapped_numbers(args)
             values = self._values(given, kwargs)
             if values is not None and SIZED_BY_VALUES.match(self.operator.name()):
                 return self._sent(values)
-            result = self.on_cuda.call_boxed(keys, *given, **kwargs)
+            work.emulating(started)
+            result = work.run_operator(self.operator, partial(self.on_cuda.call_boxed, keys), given, kwargs)
+            started = time.perf_counter()
             if values is None:
                 self._make_up(result, given)
             else:
                 self._write(self._written(given, kwargs) or tree_leaves(result), values)
+            work.emulating(started)
             return result
 
     def _with_wrapped_numbers(self, args: Sequence[Any]) -> list[Any]:
@@ -71,18 +78,18 @@ class _Kernel:
         ]
 
     def _written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-        return _tensors([args[place] if place < len(args) else kwargs.get(name) for place, name in self.writes])
+        return tensors_in([args[place] if place < len(args) else kwargs.get(name) for place, name in self.writes])
 
     def _has_values(self, tensor: Tensor) -> bool:
         return self.everything or tensor.numel() <= (MOST_FLOATS if tensor.is_floating_point() else MOST_INTEGERS)
 
     def _values(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any] | None:
         """The values of the results, or of the arguments that are written. None where they are not worth having."""
-        if not all(map(self._has_values, _tensors([args, [*kwargs.values()]]))):
+        if not all(map(self._has_values, tensors_in([args, [*kwargs.values()]]))):
             return None
         written = set(map(id, self._written(args, kwargs)))
         args, kwargs = tree_map_only(
-            Tensor, lambda each: _on_host(each).clone() if id(each) in written else _on_host(each), (args, kwargs)
+            Tensor, lambda each: on_host(each).clone() if id(each) in written else on_host(each), (args, kwargs)
         )
         try:
             results = computed(self.operator, args, kwargs)
@@ -99,47 +106,21 @@ class _Kernel:
                 finite = (
                     values if self.everything or not values.is_floating_point() else values.float().nan_to_num(0, 0, 0)
                 )
-                _on_host(target).copy_(finite.reshape(target.shape))
+                on_host(target).copy_(finite.reshape(target.shape))
 
     def _make_up(self, result: Any, args: Sequence[Any]) -> None:
         """Make the results zero that could be read. But rows take turns at being largest, so experts are even."""
-        for target in _tensors([result]):
+        for target in tensors_in([result]):
             if target.is_cuda and self._has_values(target):
-                _on_host(target).zero_()
+                on_host(target).zero_()
         if self.operator is torch.ops.aten.topk.default and self._has_values(indices := result[1]):
-            _on_host(indices).copy_(torch.arange(indices.numel(), device="cpu").view(indices.shape) % args[0].shape[-1])
+            on_host(indices).copy_(torch.arange(indices.numel(), device="cpu").view(indices.shape) % args[0].shape[-1])
 
     def _sent(self, values: list[Any]) -> Any:
         """Results whose size only their values tell. As the operator does, this waits for the device."""
         torch.cuda.current_stream().synchronize()
         sent = [each.cuda(non_blocking=True) if isinstance(each, Tensor) else each for each in values]
         return sent[0] if len(self.operator._schema.returns) == 1 else tuple(sent)
-
-
-def _tensors(values: Sequence[Any]) -> list[Tensor]:
-    """The tensors in nested lists. Each operator calls this, and torch's general function is too slow for that."""
-    found = []
-    for each in values:
-        if isinstance(each, Tensor):
-            found.append(each)
-        elif isinstance(each, list | tuple):
-            found += _tensors(each)
-    return found
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    """A CPU tensor on the same memory."""
-    if not tensor.is_cuda:
-        return tensor
-    storage = tensor.untyped_storage()
-    if tensor.numel() and not storage.nbytes():
-        raise RuntimeError(f"illegal memory access: a tensor of {tuple(tensor.shape)} whose storage has been freed")
-    host = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
-    empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    alias = empty.set_(host, tensor.storage_offset(), tensor.shape, tensor.stride())
-    torch._C._set_conj(alias, tensor.is_conj())  # torch conjugates and negates lazily, by a flag
-    torch._C._set_neg(alias, tensor.is_neg())
-    return alias
 
 
 def _wrapped(number: float, beside: Sequence[Any]) -> Tensor:

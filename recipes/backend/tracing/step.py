@@ -1,7 +1,13 @@
-"""Trains for two steps, and writes down the allocator's peaks or the cause of the failure."""
+"""Trains for two steps, and writes down the allocator's peaks or the cause of the failure.
 
+The emulator logs the work of the second step. A third may follow, with half its micro batches.
+"""
+
+import pkgutil
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from heapq import nlargest
 from pathlib import Path
 from typing import Any
@@ -28,11 +34,14 @@ def with_lengths() -> Changes:
     yield sources, "pads_by_step", lambda plan: True
 
 
-def traced(plan: Plan, record_step: Any, result: str) -> None:
-    """The work of a traced rank. No step is recorded, since neither its time nor its loss means anything."""
+def traced(plan: Plan, record_step: Any, result: str, logger: str, logs: list[str]) -> None:
+    """The work of a traced rank. No step is recorded, since neither its time nor its loss means anything.
+
+    `logger` names the emulator's function that logs work, and `logs` has a file for each step from the second on.
+    """
     try:
         with without_weights, shards_unchecked, with_lengths:
-            train(plan, Path(result).parent, lambda step: None, [_Short(plan)])
+            train(plan, Path(result).parent, lambda step: None, [_Short(plan, pkgutil.resolve_name(logger), logs)])
         found: dict[str, Any] = {
             "tensor_bytes": torch.cuda.max_memory_allocated(),
             "reserved_bytes": torch.cuda.max_memory_reserved(),
@@ -49,17 +58,31 @@ def traced(plan: Plan, record_step: Any, result: str) -> None:
 class _Short(pl.Callback):
     """Ends the run early. Its few samples are the longest, which take the most memory."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.batch, self.started = plan.batch.global_batch_size, 0
+    def __init__(self, plan: Plan, logged: Callable, logs: list[str]) -> None:
+        self.batch, self.started, self.logged, self.logs = plan.batch.global_batch_size, 0, logged, logs
 
     def setup(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         trainer.datamodule.use_samples(lambda all: _Few(all, self.batch) if getattr(all, "lengths", None) else all)
         for validator in (each for each in trainer.callbacks if isinstance(each, Validator)):
             validator.samples = _Few(validator.samples, 1)
 
+    def on_train_start(self, trainer: pl.Trainer, *args: Any) -> None:
+        sampler, step = trainer.datamodule.data_sampler, trainer.strategy.optimizer_step
+        start = sampler.on_megatron_step_start
+
+        def logged_step(*args: Any, **kwargs: Any) -> Any:
+            with self.logged(Path(self.logs[self.started - STEPS])) if self.started >= STEPS else nullcontext():
+                return step(*args, **kwargs)
+
+        def halved_start(step: Any) -> Any:
+            step = start(step)
+            return replace(step, num_microbatches=step.num_microbatches // 2) if self.started > STEPS else step
+
+        trainer.strategy.optimizer_step, sampler.on_megatron_step_start = logged_step, halved_start
+
     def on_train_batch_start(self, trainer: pl.Trainer, *args: Any) -> None:
         self.started += 1
-        trainer.should_stop = self.started == STEPS  # the step still ends, with its sample and its save
+        trainer.should_stop = self.started > len(self.logs)  # the step still ends, with its sample and its save
 
 
 class _Few:
