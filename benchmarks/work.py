@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from operator import le
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -22,6 +23,8 @@ from recipes.spec.devices import BUILT_IN, GB  # noqa: E402
 GPU = "h100"
 ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "GROUP_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 ONE_RANK |= {"TORCHELASTIC_RUN_ID": "0"}
+HEADER = "| case | TFLOP | GB moved | launches | modelled s | of products and attention | host s | peak GB |\n"
+HEADER += "| --- " * 8 + "|"
 
 
 def side(name: str, case: str) -> tuple[Work, int]:
@@ -43,6 +46,14 @@ def row(name: str, work: Work, peak: float) -> str:
     return f"| {name} | {' | '.join(cells)} | {peak / GB:.1f} |"
 
 
+def ratios_row(ours: tuple[Work, int], peer: tuple[Work, int], targets: tuple[float, float]) -> bool:
+    """Print the ratios of the step and the peak. Returns whether both targets are met, and the host keeps ahead."""
+    ratios = ours[0].modelled_seconds / peer[0].modelled_seconds, ours[1] / peer[1]
+    step, peak = (f"{ratio:.2f} (at most {most})" for ratio, most in zip(ratios, targets, strict=True))
+    print(f"| ratio | | | | {step} | | | {peak} |", flush=True)
+    return all(map(le, (*ratios, ours[0].host_seconds), (*targets, ours[0].modelled_seconds)))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", default=list(CASES), help=", ".join(CASES))
@@ -50,21 +61,14 @@ def main() -> int:
     parsed, held = parser.parse_args(), []
     if unknown := set(parsed.cases) - set(CASES):
         parser.error(f"there is no case {min(unknown)}")
-    print("| case | TFLOP | GB moved | launches | modelled s | of products and attention | host s | peak GB |")
-    print("| --- " * 8 + "|")
+    print(HEADER)
     for case in parsed.cases:
         sides = {name: side(name, case) for name in ("ours", "peer")}
         for name, (work, peak) in sides.items():
             print(row(f"{case}, {name}", work, peak))
-            for kernel in sorted(work.by_kernel, key=work.by_kernel.get)[: -16 : -1] if parsed.kernels else ():
+            for kernel in sorted(work.by_kernel, key=work.by_kernel.get)[:-16:-1] if parsed.kernels else ():
                 print(f"    {1000 * work.by_kernel[kernel]:7.1f} ms  {kernel[:110]}")
-        (ours, our_peak), (peer, their_peak) = sides.values()
-        ratios = ours.modelled_seconds / peer.modelled_seconds, our_peak / their_peak
-        targets = (0.9, 0.9) if case.endswith("lora") else (0.95, 1)
-        step, peak = (f"{ratio:.2f} (at most {most})" for ratio, most in zip(ratios, targets, strict=True))
-        print(f"| ratio | | | | {step} | | | {peak} |", flush=True)
-        held += [ratio <= most for ratio, most in zip(ratios, targets, strict=True)]
-        held.append(ours.host_seconds < ours.modelled_seconds)
+        held.append(ratios_row(*sides.values(), (0.9, 0.9) if case.endswith("lora") else (0.95, 1)))
     return int(not all(held))
 
 

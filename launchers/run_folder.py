@@ -21,8 +21,9 @@ from recipes.stored.objects import Kinds, read_object
 from recipes.stored.plans import plan_as_json, read_plan
 
 VERSION = 1  # of every file here but the plan, which has its own
-CUT_SHORT = "cut-short"  # an empty file: a signal made the run save and stop before its end
+CUT_SHORT = "cut-short"  # an empty file: a signal or a hang stopped the run before its end, and it can be requeued
 SUCCEEDED = "succeeded"  # an empty file: a user's own task has ended well on every rank
+HUNG = "the job hung"  # opens the error of a run that its watchdog ended
 START = "megarecipes: start"  # opens each start's part of a log
 # These come after their cause, whatever the nodes' clocks say.
 LOST_PEER = re.compile(
@@ -180,6 +181,10 @@ class RunFolder:
         errors = (self._read(path) for path in self.path.glob("logs/rank-*.error.json"))
         ordered = sorted(filter(None, errors), key=lambda e: (bool(LOST_PEER.search(e["message"])), e["time"]))
         return [{"rank": e["rank"], "message": e["message"], "log": str(self.log(e["rank"]))} for e in ordered]
+
+    def slow_ranks(self) -> list[str]:
+        """A sentence on each rank that was steadily slower than the others."""
+        return [file.read_text().strip() for file in sorted(self.path.glob("logs/rank-*.slow.txt"))]
 
     def finish(self, state: str, **details: Any) -> dict[str, Any]:
         """Record how the run ended, and return its result. A failure is returned even if it cannot be written down."""

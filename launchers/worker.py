@@ -77,8 +77,10 @@ def _work(folder: RunFolder, recipe: Recipe, record_step: Callable[[dict[str, An
         return pkgutil.resolve_name(work.pop("function"))(recipe, record_step, **work)
     if folder.has_ended():  # it lost a node after its last save, and was requeued
         return None
+    from launchers.watchdog import Watchdog
     from recipes.backend.train import train
 
+    Watchdog(folder, int(os.environ["RANK"]), recipe.communication.hang_minutes).start()
     return train(recipe, folder.path, record_step)
 
 

@@ -186,7 +186,10 @@ def _denoising_loss(model: nn.Module, recipe: Recipe) -> Callable[[], Outcome]:
         inputs |= {"img_ids": torch.zeros(noisy.shape[1], 3), "txt_ids": torch.zeros(recipe.data.text_length, 3)}
     elif "pooled_prompt_embeds" in shapes:
         inputs["added_cond_kwargs"] = {"text_embeds": drawn(*shapes["pooled_prompt_embeds"]), "time_ids": drawn(6)}
-    return lambda: (nn.functional.mse_loss(model(noisy, **inputs).sample.float(), torch.randn_like(noisy).float()), None)
+    return lambda: (
+        nn.functional.mse_loss(model(noisy, **inputs).sample.float(), torch.randn_like(noisy).float()),
+        None,
+    )
 
 
 if __name__ == "__main__":

@@ -39,7 +39,9 @@ class Work:
     flops: float = 0
     bytes_moved: float = 0  # read from the device's memory, and written to it
     launches: float = 0
-    seconds: dict[str, float] = field(default_factory=_totals)  # of each kind of kernel, and of each wait that none hides
+    seconds: dict[str, float] = field(
+        default_factory=_totals
+    )  # of each kind of kernel, and of each wait that none hides
     sent: dict[str, float] = field(default_factory=_totals)  # bytes, by the kind of collective
     by_kernel: dict[str, float] = field(default_factory=_totals)  # seconds
     host_seconds: float = 0  # that this machine took to queue it

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launchers.run_folder import CUT_SHORT, START, RunFolder
+from launchers.run_folder import CUT_SHORT, HUNG, START, RunFolder
 from launchers.settings import Launch
 from launchers.slurm.checks import job_faults
 from launchers.slurm.cluster import Cluster
@@ -158,7 +158,9 @@ class Job:
             if state == ending or re.search(pattern, said, re.IGNORECASE):
                 error: dict[str, Any] = {"rank": None, "message": message, "log": str(log)}
                 return self.folder.finish("cancelled" if ending == "CANCELLED" else "failed", error=error)
-        if (self.folder.path / CUT_SHORT).exists():
+        if hung := [each for each in self.folder.errors() if each["message"].startswith(HUNG)]:
+            error = hung[0]
+        elif (self.folder.path / CUT_SHORT).exists():
             message = "the job was cut short, and has no --requeues left; carry on with --resume"
             error = {"rank": None, "message": message, "log": str(log)}
         # A rank that a signal kills leaves no word of its own, and the others then fail for want of it.

@@ -30,6 +30,7 @@ def rows_as_text(rows: list[tuple[str, str]]) -> str:
 
 def sharding_of(flags: dict[str, Any]) -> str:
     base = "FSDP" if flags["fsdp"] else "DDP, distributed optimizer" if flags["distributed_optimizer"] else "DDP"
+    base += f" within {flags['fsdp_shard_size']} ranks" if flags["fsdp"] and flags.get("fsdp_shard_size") else ""
     extras = {"fsdp_double_buffer": "double buffering", "nccl_ub": "NCCL user buffers"}
     return ", ".join([base, *(text for name, text in extras.items() if flags[name])])
 

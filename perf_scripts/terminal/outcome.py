@@ -79,6 +79,8 @@ def outcome(result: dict[str, Any], folder: RunFolder) -> str:
         rows += _measured(result, steps)
     if steps and result["effective"]:
         rows += _in_effect(result["effective"])
+    if slow := folder.slow_ranks():
+        rows.append(("slow", slow[0] + (f"; logs/ names {len(slow) - 1} more" if slow[1:] else "")))
     if profiles := sorted(path.name for path in Path(result["run_dir"], "profiles").glob("*")):
         rows.append(("profiles/", some(profiles, most=4)))
     if sampled := [str(step) for step in samples_in(folder.path)]:

@@ -22,11 +22,13 @@ class DataKeywords(TypedDict, total=False):
     double_buffer_pool: str | None
     nccl_ub: bool | None
     distributed_optimizer: bool | None
+    fsdp_shard_size: int | None
     overlap_grad_reduce: bool | None
     overlap_param_gather: bool | None
     tp_comm_overlap: bool | None
     sharp: bool | None
     nccl_communicator_config: str | PathLike[str] | None
+    hang_minutes: float | None
     micro_batch_size: int | Literal["auto"] | None
     global_batch_size: int | None
     per_device_batch_size: float | None

@@ -11,6 +11,7 @@ from megatron.core.transformer.module import Float16Module
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from recipes.backend.patches.megatron_fsdp.experts import mesh_for_experts
 from recipes.backend.patches.megatron_fsdp.hooks import (
     Root,
     count_parameters_once,
@@ -38,6 +39,7 @@ class BlockwiseFSDP(FullyShardedDataParallel):
         root = module if isinstance(module, Float16Module) else Root(module)
         pool = pool_for_all_blocks if getattr(config, "pool_all_blocks", False) else nullcontext()
         swapped = {weight for weight in root.parameters() if hasattr(weight, ON_HOST)}
+        mesh_for_experts.apply()  # and not for a while: each step makes the gradients' DTensors
         with count_parameters_once, pool, shards_on_host(swapped):
             super().__init__(config, ddp_config, root, getattr(config, "block_types", None), **options)
         self.blocks: list[Any] = [block for block in root.modules() if isinstance(block, tuple(self.fsdp_unit_modules))]

@@ -53,7 +53,8 @@ def _import_and_patch() -> None:
         import_module("megatron.core")
     from recipes.backend import fsdp
     from recipes.backend.kernels import quantized
-    from recipes.backend.patches import lightning, megatron, nccl, nemo
+    from recipes.backend.kernels.column_linear import column_linear
+    from recipes.backend.patches import lightning, megatron, megatron_tp, nccl, nemo
 
     patches = [nemo.wrapping_in(fsdp.BlockwiseFSDP), nemo.wait_around_wrapping, nemo.steps_without_modelopt]
     patches += [nemo.reduce_on_every_stage, lightning.state_stays_on_the_device]
@@ -61,6 +62,7 @@ def _import_and_patch() -> None:
     patches += [megatron.torch_adam, megatron.fused_l2_norm, megatron.gather_before_blocks]
     patches += [
         megatron.plain_linears(quantized.linear),
+        megatron_tp.traceable_tensor_parallel(column_linear),
         megatron.rotation_without_copies,
         megatron.traceable_balance_loss,
     ]

@@ -12,6 +12,7 @@ from nemo.lightning.pytorch.optim.lr_scheduler import WarmupHoldAnnealScheduler
 from recipes.backend.device import dtype_of
 from recipes.backend.optim.step import ShardedOptimizer
 from recipes.backend.patches.nccl import can_register_symmetrically
+from recipes.spec.features.fsdp import shard_size
 from recipes.spec.features.optimizer import WSD_DECAY
 from recipes.spec.plan import Plan
 
@@ -62,6 +63,7 @@ def make_strategy(plan: Plan) -> nl.MegatronStrategy:
     return nl.MegatronStrategy(
         **layout_of(plan),
         ddp=ddp,
+        num_distributed_optimizer_instances=plan.data_parallel_size * plan.parallelism.cp // shard_size(plan),
         fsdp="megatron" if sharding.fsdp else None,
         save_ckpt_format="fsdp_dtensor" if sharding.fsdp else "torch_dist",
         use_sharp=communication.sharp,

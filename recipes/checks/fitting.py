@@ -28,6 +28,7 @@ OBSTACLES = (
     FSDP_NEEDS,
     ("encode_once",),
     ("tp", "pp", "vp", "cp", "ep", "etp", "sequence_parallel", "fsdp_double_buffer"),
+    ("fsdp_shard_size",),
 )
 LEAST_SEQUENCE, LEAST_SIDE = 1024, 512  # below which no suggestion goes
 

@@ -83,7 +83,8 @@ def _drafts(base: Plan, share: float) -> Iterator[Plan]:
         if gpus % layout.replica_size or gpus % layout.expert_replica_size:
             continue
         free = [False, True] if layout.pp == layout.ep == 1 and gpus > layout.tp else [False]
-        for fsdp in [base.sharding.fsdp] if base.was_given("fsdp") or base.sharding.fsdp_double_buffer else free:
+        is_chosen = base.was_given("fsdp") or base.sharding.fsdp_double_buffer or base.sharding.fsdp_shard_size
+        for fsdp in [base.sharding.fsdp] if is_chosen else free:
             draft = replace(base, parallelism=layout, sharding=replace(base.sharding, fsdp=fsdp), memory=memory)
             if (sizes := _micro_batches(draft)) and state_within(draft, share):
                 yield with_micro_batch(draft, sizes[-1])

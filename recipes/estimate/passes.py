@@ -67,7 +67,9 @@ def _work(
     for group, (trained, lora_rank, separate) in zip(model.groups, tuning, strict=True):
         backward = backward or group.tower in learning  # and so through every later tower
         compiled = kernels.compile and bool(group.blocks)
-        work[group.name] = Work(layout, width, fused, trained, backward, lora_rank, separate, compiled, gathers_keys)
+        frugal = compiled and group.tower in model.frugal_towers
+        how = lora_rank, separate, compiled, gathers_keys, frugal
+        work[group.name] = Work(layout, width, fused, trained, backward, *how)
     model.count_work(data, work)
     return work
 

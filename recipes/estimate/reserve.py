@@ -72,6 +72,8 @@ def _nccl_bytes(plan: Plan, device: Device) -> int:
         experts = layout.ep * layout.etp
         rings += [(layout.etp, 1), (experts, 1), (hardware.num_gpus // layout.expert_replica_size, experts)]
         peers += in_node(layout.ep, layout.etp) - 1
+    if size := plan.sharding.fsdp_shard_size:
+        rings += [(size, layout.tp), (plan.data_parallel_size * layout.cp // size, layout.tp * size)]
     total = peers * connection
     for ranks, stride in rings:
         near = in_node(ranks, stride)

@@ -6,6 +6,7 @@ from math import ceil
 
 from recipes.spec.architecture import Weights
 from recipes.spec.devices import GB
+from recipes.spec.features.fsdp import shard_size
 from recipes.spec.plan import Plan
 from recipes.spec.work import FP32
 
@@ -176,9 +177,11 @@ def fp8_weight_bytes(plan: Plan, stage: int) -> float:
 
 
 def _held(plan: Plan, stage: int) -> Iterator[tuple[Weights, float, int, bool]]:
-    """A stage's unsharded parameters: their group, their number, the ranks with copies, and if they are LoRA's."""
-    dense_copies = plan.data_parallel_size * plan.parallelism.cp
-    expert_copies = max(plan.hardware.num_gpus // plan.parallelism.expert_replica_size, 1)
+    """A stage's unsharded parameters: their group, their number, the ranks that share them, and if they are LoRA's."""
+    dense_copies = shard_size(plan)
+    expert_copies = plan.sharding.fsdp_shard_size or max(
+        plan.hardware.num_gpus // plan.parallelism.expert_replica_size, 1
+    )
     for group, count in on_stage(plan, stage):
         dense, experts, adapters = local_weights(plan, group)
         yield group, dense * count, dense_copies, False

@@ -14,6 +14,7 @@ from recipes.estimate.state import (
 )
 from recipes.spec.devices import GB, Device, devices
 from recipes.spec.faults import plural
+from recipes.spec.features.fsdp import shard_size
 from recipes.spec.plan import Plan
 
 # These are assumed, not fitted.
@@ -41,6 +42,7 @@ def step_time(plan: Plan, device: Device) -> StepTime:
     compute, exchanges = slowest.compute, slowest.exchanges
     if plan.sharding.fsdp:  # for each microbatch, two gathers and a reduction, behind its compute
         waits = count * max(2 * slowest.gather + slowest.reduce - compute, 0)
+        waits += max(slowest.across_replicas - compute, 0)  # once a step, behind the last
     else:  # once a step, behind the last microbatch
         waits = max(slowest.gather + slowest.reduce - compute, 0)
     # Swapped blocks come in twice for each microbatch, behind its compute. An offloaded state comes and goes once.
@@ -68,8 +70,9 @@ class _Stage:
 
     def __init__(self, plan: Plan, device: Device, stage: int) -> None:
         layout, samples, work = plan.parallelism, plan.batch.micro_batch_size, work_of(plan)
-        width, copies = weight_bytes(plan), plan.data_parallel_size * layout.cp
-        expert_copies = plan.hardware.num_gpus // layout.expert_replica_size
+        width, copies = weight_bytes(plan), shard_size(plan)
+        expert_copies = plan.sharding.fsdp_shard_size or plan.hardware.num_gpus // layout.expert_replica_size
+        replicas = plan.data_parallel_size * layout.cp // copies  # under hybrid sharding
         tflops = {"fp8": device.fp8_tflops or device.tflops}.get(plan.training.precision, device.tflops)
         linked = plan.hardware.gpus_per_node * (device.rack_nodes or 1)
 
@@ -81,7 +84,7 @@ class _Stage:
             speed = device.link_gb_s if ranks <= cards else min(device.link_gb_s, cards * device.network_gb_s)
             return whole * (ranks - 1) / ranks / (speed * GB)
 
-        self.compute = self.exchanges = self.gather = self.reduce = 0.0
+        self.compute = self.exchanges = self.gather = self.reduce = self.across_replicas = 0.0
         for group, count, recomputed, _ in managed(plan, stage):
             each, (dense, experts, adapters) = work[group.name], local_weights(plan, group)
             again = recomputed if plan.memory.recompute == "full" and each.backward else 0
@@ -102,3 +105,5 @@ class _Stage:
             trained = (moved if is_trained(plan, group) else 0) + count * ring(adapters, copies, layout.tp)
             self.gather += (moved if plan.sharding.fsdp else trained) * width
             self.reduce += trained * gradient_bytes(plan)
+            shard = count * ((dense + experts) * is_trained(plan, group) + adapters) / copies * gradient_bytes(plan)
+            self.across_replicas += 2 * ring(shard, replicas, layout.tp * copies)

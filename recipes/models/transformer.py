@@ -25,6 +25,11 @@ def held_tokens(work: Work, tokens: float, decoder: bool = True) -> float:
     return tokens / work.layout.tp if decoder and work.layout.sequence_parallel else tokens
 
 
+def kept_input(work: Work, tokens: float, held: float) -> float:
+    """The tokens that a layer after a norm keeps. Under sequence parallelism, an adapter keeps all that it gathers."""
+    return tokens if work.lora_rank and held < tokens else work.cheap(held)
+
+
 @dataclass(frozen=True)
 class Stack:
     """A run of Megatron's transformer layers. The defaults are those of a modern decoder."""
@@ -85,9 +90,8 @@ class Stack:
         outer, kv = held_tokens(work, tokens, decoder), self.kv_groups * self.head_size / tp
         work.stream, work.keys = outer * h, 2 * keys * kv if decoder else 0
         self.normalize(work, outer)
-        # Under sequence parallelism a layer gathers its input again for backward, and an adapter keeps it whole.
         adapters = 3 if "attention" in work.separate else 1
-        work.linear(tokens, h, part + 2 * kv, keeps=(tokens if work.lora_rank else outer) * h, adapters=adapters)
+        work.linear(tokens, h, part + 2 * kv, keeps=kept_input(work, tokens, outer) * h, adapters=adapters)
         work.attention(tokens, keys, part, causal=decoder)
         work.keep(tokens * 2 * (part + kv))  # queries, keys, values and the output
         if rotary and not work.compiled:
@@ -106,10 +110,10 @@ class Stack:
         outer, ffn = held_tokens(work, tokens, decoder), self.ffn / work.layout.tp
         with work.inside("mlp", inputs=outer * self.hidden):
             self.normalize(work, outer)
-            keeps, adapters = (tokens if work.lora_rank else outer) * self.hidden, 2 if "mlp" in work.separate else 1
+            keeps, adapters = kept_input(work, tokens, outer) * self.hidden, 2 if "mlp" in work.separate else 1
             work.linear(tokens, self.hidden, self.up / work.layout.tp, keeps=keeps, adapters=adapters)
             work.keep(tokens * (self.up / work.layout.tp if work.compiled else ffn * copies))
-            work.linear(tokens, ffn, self.hidden)
+            work.linear(tokens, ffn, self.hidden, keeps=work.cheap(tokens * ffn))
 
     def published(self, **more: Any) -> dict[str, Any]:
         """Its dimensions under the names that transformers gives them."""
@@ -183,6 +187,7 @@ class Language(Architecture):
         "attention": ("[qkv]_proj|qkv", "o_proj|out_proj|attn.proj"),
         "mlp": ("(mlp|feed_forward).(gate_proj|up_proj|fc1)", "(mlp|feed_forward).(down_proj|fc2)"),
     }
+    frugal_towers: ClassVar = ("language",)
     init_std: ClassVar[float] = 0.02
     mlp_copies: ClassVar[int] = 2  # what Megatron's fused SwiGLU keeps
     frames_in_a_slice: ClassVar[int] = 0  # of a clip; none if it takes no clips

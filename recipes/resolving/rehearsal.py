@@ -37,6 +37,7 @@ def rehearsal_of(plan: P) -> P:
     # Two ranks on an axis run the same code as eight, and two blocks the same as twenty.
     for name in (
         *(option.name for option in options_of(Parallelism)),
+        "fsdp_shard_size",
         "recompute_layers",
         "offload_layers",
         "swap_blocks",

@@ -104,6 +104,8 @@ class Architecture(ABC):
     unsupported: ClassVar[Mapping[str, str]] = {}
     # The options marked `offered` that its adapter hands on, and "fp8" if it can compute in that.
     offers: ClassVar[frozenset[str]] = frozenset()
+    # The towers whose compiled blocks make the outputs of norms and activation functions again in backward.
+    frugal_towers: ClassVar[tuple[str, ...]] = ()
 
     # By target, how the names of the published layers end that can take adapters. A pattern is one layer of ours.
     adaptable: ClassVar[Mapping[str, tuple[str, ...]]] = {}

@@ -29,6 +29,7 @@ class Work:
     separate: Container[str] = ()  # the targets of LoRA whose joined layers have an adapter for each part
     compiled: bool = False  # then backward computes again what is cheap, and less is kept
     gathers_keys: bool = True  # under CP. Transformer Engine passes them round a ring instead.
+    frugal: bool = False  # then backward also makes the outputs of norms and activation functions again
 
     forward_flops: float = 0
     flops: float = 0  # of forward and backward
@@ -80,6 +81,10 @@ class Work:
     def keep(self, values: float, fp32: bool = False) -> None:
         if self.backward:
             self.kept[self._module] += round(values * (FP32 if fp32 else self.width))
+
+    def cheap(self, values: float) -> float:
+        """What is kept of a norm's or an activation function's output."""
+        return 0 if self.frugal else values
 
     def rms_norm(self, values: float) -> None:
         if self.fused:

@@ -1,8 +1,9 @@
-"""The signals that make a run save and stop."""
+"""What makes a run stop early: a signal, or a wait that does not end."""
 
 import os
 import signal
 import threading
+import time
 from typing import Any
 
 # A variable that a batch script sets if it can requeue a job that has saved and stopped.
@@ -10,6 +11,25 @@ SAVES_ON_SIGNAL = "MEGARECIPES_SAVES_ON_SIGNAL"
 NOTICES = (signal.SIGUSR1, signal.SIGTERM)  # Slurm sends the first near the time limit, and the second on preemption
 # Set on any rank, this makes all of them save and stop after the step that is under way.
 stop_requested = threading.Event()
+
+
+class Wait:
+    """A context that other threads can time."""
+
+    since: float | None = None
+
+    def __enter__(self) -> None:
+        self.since = time.monotonic()
+
+    def __exit__(self, *error: object) -> None:
+        self.since = None
+
+    def seconds(self) -> float:
+        """Of the wait that is under way, or else 0."""
+        return time.monotonic() - since if (since := self.since) else 0
+
+
+data_wait = Wait()  # the training thread's, for a batch
 
 
 def stop_on_notice() -> None:

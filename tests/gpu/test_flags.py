@@ -51,6 +51,7 @@ COMPILED = [
     ("diffusion", {"model": "tiny-dit", "offload_layers": 2, "optimizer": "muon"}),
     ("llm", SMALL | {"model": "tiny-qwen3-moe", "quantize": "nf4", "optimizer": "adamw8bit", "recompute": "full"}),
     ("llm", SMALL | PAIR | {"quantize": "fp8", "fsdp_double_buffer": True}),
+    ("llm", PAIR | {"tp": 2, "finetune": "lora"}),
 ]
 
 

@@ -60,6 +60,10 @@ LAYOUTS = [
     ([TIED], {"fsdp": True, "cp": 2, "offload_layers": 2}),
     ([WAN], {"cp": 2, "finetune": "lora", "recompute": "full"}),
     ([LANGUAGE[0]], {"pp": 2}),
+    ([LANGUAGE[0], FLUX, DIT, LANGUAGE[3]], {"tp": 2}),
+    ([LANGUAGE[0]], {"tp": 2, "finetune": "lora"}),
+    ([LANGUAGE[2]], {"ep": 2, "precision": "bf16"}),
+    ([LANGUAGE[2]], {"ep": 2, "tp": 2, "precision": "bf16", "recompute": "full"}),
 ]
 
 

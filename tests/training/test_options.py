@@ -46,7 +46,7 @@ CONTEXT = {
 }
 # A value for the options whose kind suggests none.
 VALUES = {"gpu": "gb200", "gpus_per_node": 4, "frames": 9, "min_lr": 1e-5, "freeze": "vision", "warmup_steps": 3}
-VALUES |= {"profile_steps": "2-3", "profile_ranks": "1"}
+VALUES |= {"fsdp_shard_size": 2, "profile_steps": "2-3", "profile_ranks": "1"}
 VALUES |= {"ema": 0.9, "lora_dropout": 0.1, "adam_beta1": 0.8, "adam_beta2": 0.9, "lr_schedule": "linear"}
 VALUES |= {"data_encoding": "cp1252", "pack": True, "val_fraction": 0.5}
 VALUES |= {"lora_tokens": "1", "warmup_ratio": 0.5, "max_tokens": 10**6}
@@ -70,7 +70,9 @@ CUSTOM = {option.name for option in options_of(Custom)}
 SAVING = {option.name for option in options_of(Saving)} | {"lora_tokens"}
 # test_pipelines.py and test_text_encoders.py train with each of these.
 LOADED |= {"control_data", "train_text_encoder"}
-ELSEWHERE = CHECKS_ONLY | FOR_THE_PROCESS | LOADED | OF_THE_STEP | SAMPLING | SAVING
+# tests/launching/test_hangs.py runs with this.
+WATCHING = {"hang_minutes"}
+ELSEWHERE = WATCHING | CHECKS_ONLY | FOR_THE_PROCESS | LOADED | OF_THE_STEP | SAMPLING | SAVING
 
 
 def other_value(option, current):

@@ -34,7 +34,7 @@ class EffectiveReader(pl.Callback):
         chunks = list(trainer.strategy.megatron_parallel)
         wrapper, optimizer = chunks[0].module, trainer.optimizers[0].mcore_optimizer
         is_fsdp = isinstance(wrapper, FullyShardedDataParallel)
-        pool = _pool(wrapper) if is_fsdp else None
+        pool, index = (_pool(wrapper), wrapper.megatron_fsdp_dist_index) if is_fsdp else (None, None)
         weights = wrapper.param_and_grad_buffer.params if is_fsdp else list(wrapper.parameters())
         decoder = chunks[0].towers[-1].root.config
         layers = {type(module).__module__.rpartition(".")[2] for module in wrapper.modules()}
@@ -52,6 +52,7 @@ class EffectiveReader(pl.Callback):
             "overlap_param_gather": wrapper.ddp_config.overlap_param_gather,
             "transformer_engine": "transformer_engine" in layers,
             "fsdp": is_fsdp and wrapper.module.data_parallel_sharding_strategy == "optim_grads_params",
+            "fsdp_shard_size": index.get_fsdp_group().size() if index and index.use_hybrid_fsdp else None,
             "fsdp_double_buffer": pool is not None,
             "allocator": type(wrapper.param_and_grad_buffer.weight_alloc).__name__ if is_fsdp else None,
             **(pool or {"pool_bytes": 0, "pooled_blocks": [], "pooled_fraction": 0.0}),
@@ -93,9 +94,11 @@ def _compiled_fraction(chunks: list[Any]) -> float:
     """The share of the blocks' parameters, on all ranks, whose last pass ran compiled."""
     counts = [0, 0]
     for tower in (tower for chunk in chunks for tower in chunk.towers):
-        for block in tower.blocks:
-            ran_compiled = block in tower.compiled and tower.compiled[block].ran_compiled
-            counts[ran_compiled] += sum(weight.numel() for weight in block.parameters())
+        compiled = {
+            weight for part, each in tower.compiled.items() if each.ran_compiled for weight in part.parameters()
+        }
+        for weight in (weight for block in tower.blocks for weight in block.parameters()):
+            counts[weight in compiled] += weight.numel()
     totals = torch.tensor(counts, device=torch.cuda.current_device())
     torch.distributed.all_reduce(totals)
     eager, compiled = totals.tolist()

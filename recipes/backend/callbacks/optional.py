@@ -6,6 +6,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from recipes.backend.callbacks.profiles import MemorySnapshot, NsysProfile, TorchProfile
+from recipes.backend.callbacks.stragglers import Stragglers
 from recipes.backend.patches.nemo import tensor_parallel_buffers
 from recipes.backend.transforms.compiling import CompileCache
 from recipes.spec.accelerators import is_emulated
@@ -18,6 +19,8 @@ def make_callbacks(plan: Plan, folder: Path) -> list[Callback]:
     callbacks = [profile(plan, folder / "profiles") for profile, is_on in profiles.items() if is_on]
     if plan.kernels.compile:
         callbacks.append(CompileCache(plan, folder))
+    if plan.hardware.num_gpus > plan.parallelism.pp and not plan.kernels.cuda_graphs:  # those replay no hooks
+        callbacks.append(Stragglers(folder))
     if plan.communication.tp_comm_overlap:
         callbacks.append(tensor_parallel_buffers())
     return callbacks

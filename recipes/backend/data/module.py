@@ -1,6 +1,5 @@
 """One data module for every family. Sample n of a run is the same whatever the layout."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -27,6 +26,7 @@ from recipes.models.transformer import padded_length
 from recipes.spec.data import Text
 from recipes.spec.plan import Plan
 from recipes.spec.seeds import seed_for
+from recipes.stored.stopping import data_wait
 
 Sample = dict[str, Any]
 Noise = Callable[[int, Sample], Sample]  # the random fields that a seed adds to a sample
@@ -130,9 +130,9 @@ class RecipeData(pl.LightningDataModule):
 
     def next_fault(self) -> BaseException | None:
         """Wait for this rank's batches of the next step. Returns the error of one that cannot be loaded."""
-        started = time.perf_counter()
-        fault = self.prefetcher.fault_within(microbatches(self.plan)) if self.prefetcher else None
-        self.waited_seconds += time.perf_counter() - started
+        with data_wait:
+            fault = self.prefetcher.fault_within(microbatches(self.plan)) if self.prefetcher else None
+            self.waited_seconds += data_wait.seconds()
         return fault
 
     def train_dataloader(self) -> Iterator[Sample]:
@@ -179,9 +179,9 @@ class RecipeData(pl.LightningDataModule):
         self.prefetcher = Prefetcher(loaded, self.batches_ahead, on_host, f"--data {plan.data.path}")
         with closing(self.prefetcher) as batches:
             while True:
-                started = time.perf_counter()
-                batch = next(batches)
-                self.waited_seconds += time.perf_counter() - started
+                with data_wait:
+                    batch = next(batches)
+                    self.waited_seconds += data_wait.seconds()
                 self.position += stride
                 for lengths in batch.get("lengths", ()):
                     self.taken.update(samples=len(lengths), tokens=sum(lengths))

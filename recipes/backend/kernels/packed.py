@@ -1,7 +1,7 @@
 """Causal attention within each of the samples that are packed into a sequence, with no mask.
 
-Samples of about one length are gathered into a batch for the fused kernel, so a layer makes a few calls however many
-samples there are. That changes with each micro batch, so it is an operator of its own, which the compiler leaves whole.
+Where `varlen` has no kernel, samples of about one length are gathered into a batch for the usual one, so a layer makes
+a few calls. That changes with each micro batch, so it is an operator of its own, which the compiler leaves whole.
 """
 
 from functools import lru_cache, partial
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from recipes.backend.device import sent
+from recipes.backend.kernels import varlen
 from recipes.backend.kernels.fused_attention import attend, attend_to_past
 
 
@@ -77,8 +78,17 @@ def _attend(layout: _Layout, scale: float | None, query: Tensor, key: Tensor, va
     return joined.index_select(0, layout.outputs).unflatten(0, query.shape[:2])
 
 
-@torch.library.custom_op("megarecipes::attend_packed", mutates_args=())
 def attend_packed(
+    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, first: int, scale: float | None
+) -> Tensor:
+    """The queries are those of the tokens from `first` on."""
+    if varlen.takes(query, key):
+        return varlen.attend_varlen(query, key, value, positions, scale)
+    return _in_batches(query, key, value, positions, first, scale)
+
+
+@torch.library.custom_op("megarecipes::attend_packed", mutates_args=())
+def _in_batches(
     query: Tensor, key: Tensor, value: Tensor, positions: Tensor, first: int, scale: float | None
 ) -> Tensor:
     return _attend(_layout_for(query, positions, first), scale, query, key, value)
@@ -98,9 +108,9 @@ def _keep(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.settings = inputs[4:]
 
 
-attend_packed.register_fake(lambda query, *_: query.new_empty(*query.shape[:2], query.shape[2] * query.shape[3]))
+_in_batches.register_fake(lambda query, *_: query.new_empty(*query.shape[:2], query.shape[2] * query.shape[3]))
 _gradients.register_fake(lambda _, *inputs: [each.new_empty(each.shape) for each in inputs[:3]])
-attend_packed.register_autograd(
+_in_batches.register_autograd(
     lambda ctx, gradient: (*_gradients(gradient, *ctx.saved_tensors, *ctx.settings), None, None, None),
     setup_context=_keep,
 )

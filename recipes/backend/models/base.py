@@ -157,7 +157,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
             sharded_init.finish(block, block in tower.swapped)
         recompute(tower, memory)  # within the graph, which then skips what backward does not need
         if self.is_compiled(tower.name):
-            compile_blocks(tower, dynamic=self.varies_in_size(tower.name))
+            compile_blocks(tower, self.varies_in_size(tower.name), tower.name in self.plan.architecture.frugal_towers)
         if tower.offloaded:
             Offloader(tower.blocks[: memory.offload_layers])
         if self.plan.sharding.fsdp:

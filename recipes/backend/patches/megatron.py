@@ -82,12 +82,13 @@ def traceable_balance_loss() -> Changes:
 def plain_linears(multiply: Callable[[nn.Module, Tensor, Tensor | None], Tensor]) -> Patch:
     """Megatron's linear layers run their backward in Python, and torch cannot trace them.
 
-    Without TP a plain one does the same, unless it is to add its gradient in place. Blocks compile only without TP.
+    Without TP a plain one does the same, unless it is to add its gradient in place.
     """
 
     def plainly(forward: Callable) -> Callable:
         def plain(self: Any, input_: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-            if not torch.compiler.is_compiling() and (args or kwargs or _needs_megatrons(self)):
+            is_special = not torch.compiler.is_compiling() and (args or kwargs or _needs_megatrons(self))
+            if is_special or get_pg_size(self.tp_group) > 1:
                 return forward(self, input_, *args, **kwargs)
             added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
             return multiply(self, input_, added), returned
@@ -108,7 +109,7 @@ def plain_linears(multiply: Callable[[nn.Module, Tensor, Tensor | None], Tensor]
 
 def _needs_megatrons(layer: Any) -> bool:
     adds_in_place = layer.gradient_accumulation_fusion and layer.weight.requires_grad
-    return get_pg_size(layer.tp_group) > 1 or layer.config.cpu_offloading or adds_in_place
+    return layer.config.cpu_offloading or adds_in_place
 
 
 @Patch

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as partitioning
 from torch.fx.experimental import _config as shapes
 from torch.utils._pytree import tree_leaves
 
@@ -68,6 +69,27 @@ class ManyTensors:
 def independent_sizes() -> AbstractContextManager:
     """Sizes that are equal when a graph is traced count as one, so it compiles again on the day that they differ."""
     return shapes.patch(use_duck_shape=False)
+
+
+def redo_cheap_operations() -> AbstractContextManager:
+    """A compiled block keeps each input of a product for backward, even a norm's or an activation function's output.
+
+    In here, backward makes those again from what it keeps anyway. It never repeats a product or attention.
+    """
+    return partitioning.patch(ban_recompute_materialized_backward=False)
+
+
+def flash_attention_of_samples(inputs: list[Tensor], ends: Tensor, longest: int, scale: float | None) -> list[Tensor]:
+    """Causal attention within samples that lie one after another: its output, and the logs of its sums.
+
+    torch 2.9 has no public name for it, and the later one may choose cuDNN, which plans again for each length.
+    `inputs` are the queries, keys and values. Between the output's gradient and both results, they give the gradients.
+    """
+    settings = ends, ends, longest, longest, 0.0, True
+    if len(inputs) == 3:
+        return list(torch.ops.aten._flash_attention_forward(*inputs, *settings, False, scale=scale)[:2])
+    no_dropout = ends.new_empty(2, dtype=torch.uint64), ends.new_empty(0)
+    return list(torch.ops.aten._flash_attention_backward(*inputs, *settings, *no_dropout, scale=scale))
 
 
 def expand_segments() -> None:

@@ -7,16 +7,20 @@ import os
 import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
 from megatron.core import parallel_state
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.moe.router import Router
 from torch import Tensor, nn
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from recipes.backend.patches.torch import allow_graphs, independent_sizes
+from recipes.backend.kernels.experts import GroupedExperts, LocalMixture
+from recipes.backend.patches.torch import allow_graphs, independent_sizes, redo_cheap_operations
 from recipes.backend.towers import Tower
 from recipes.files.access import PRIVATE_FOLDER, is_ours_alone
 from recipes.files.atomic import write_bytes
@@ -36,9 +40,10 @@ def _traced(forward: Callable, block: nn.Module, args: tuple, kwargs: dict[str, 
 class Compiled:
     """A block's `forward`, compiled whole."""
 
-    def __init__(self, block: nn.Module, dynamic: bool) -> None:
+    def __init__(self, block: nn.Module, dynamic: bool, redo_cheap: bool = False) -> None:
         self.block, self.run = block, torch.compile(_traced, fullgraph=True, dynamic=dynamic)
         self.tracing = independent_sizes if dynamic else nullcontext
+        self.keeping = redo_cheap_operations if redo_cheap else nullcontext
         self.is_trained = any(weight.requires_grad for weight in block.parameters())
         self.ran_compiled = False  # a variable can turn torch's compiler off, without a word
 
@@ -46,7 +51,7 @@ class Compiled:
         # The first block's inputs may have other strides, or need no gradient. Either would take a graph of its own.
         args = tuple(self._as_usual(value, is_stream=index == 0) for index, value in enumerate(args))
         kwargs = {name: self._as_usual(value, is_stream=name in STREAMS) for name, value in kwargs.items()}
-        with self.tracing():
+        with self.tracing(), self.keeping():
             output, is_compiled = self.run(type(self.block).forward, self.block, args, kwargs)
         if torch.is_grad_enabled():  # samples are made eagerly
             self.ran_compiled = is_compiled
@@ -60,11 +65,34 @@ class Compiled:
         return value.detach().requires_grad_() if is_stream and self.is_trained and not value.requires_grad else value
 
 
-def compile_blocks(tower: Tower, dynamic: bool) -> None:
+class CompiledExperts(Compiled):
+    """For a rank's experts, which get another number of tokens each time."""
+
+    def __call__(self, tokens: Tensor, *rest: Tensor) -> Any:
+        if len(tokens) < 2:  # torch would compile these two sizes apart
+            return type(self.block).forward(self.block, tokens, *rest)
+        return super().__call__(tokens, *rest)
+
+
+def compile_blocks(tower: Tower, dynamic: bool, redo_cheap: bool = False) -> None:
     """`dynamic` is for a tower whose number of tokens changes from one batch to the next."""
     allow_graphs(MOST_GRAPHS)
-    for block in tower.blocks:
-        block.forward = tower.compiled[block] = Compiled(block, dynamic)
+    for part in chain(*map(_parts, tower.blocks)):
+        is_experts = isinstance(part, GroupedExperts)
+        compiled = (CompiledExperts if is_experts else Compiled)(part, dynamic or is_experts, redo_cheap)
+        part.forward = tower.compiled[part] = compiled
+
+
+def _parts(module: nn.Module) -> list[nn.Module]:
+    """A block is compiled whole, unless it sends tokens to the experts of other ranks.
+
+    The host must read from the router how many it sends, so then the other layers are compiled one by one.
+    """
+    if isinstance(module, Router):
+        return []
+    if not any(isinstance(each, MoELayer) and not isinstance(each, LocalMixture) for each in module.modules()):
+        return [module]
+    return [part for child in module.children() if list(child.parameters()) for part in _parts(child)]
 
 
 class CompileCache(pl.Callback):
@@ -83,7 +111,8 @@ class CompileCache(pl.Callback):
     def on_train_batch_end(self, *args: Any) -> None:
         if self.plan.saving.save and not self.is_written:
             self.is_written = True
-            is_first = parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
+            replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+            is_first = replica == parallel_state.get_tensor_model_parallel_rank() == 0
             if is_first and (saved := torch.compiler.save_cache_artifacts()):
                 with suppress(PermissionError):  # the folder is someone else's
                     _file_in(self.folder).parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)

@@ -53,7 +53,10 @@ def _place(tower: Tower, path: str, parameter: nn.Parameter, local: tuple[int, .
     column = group.rank() * local[-1] if axis == 1 else 0
     rows = tuple((half * shape[0] + row) // halves for half in range(halves))
     name = f"{tower.name}.{_global_name(tower.root, path)}"
-    return ShardMetadata(name, shape, local, rows, column, axis < 0 < group.rank(), replica > 0)
+    # Under hybrid sharding, each set of shards but the first repeats it.
+    sharing = parallel_state.get_data_parallel_group(with_context_parallel=True, partial_data_parallel=True)
+    is_repeated = parallel_state.get_data_parallel_rank(with_context_parallel=True) >= sharing.size()
+    return ShardMetadata(name, shape, local, rows, column, axis < 0 < group.rank() or is_repeated, replica > 0)
 
 
 def _global_name(root: nn.Module, path: str) -> str:

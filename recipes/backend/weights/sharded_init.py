@@ -57,7 +57,7 @@ class ShardedInit:
         if self.keeps and parameter is not None and parameter in self.hollow:
             values = parameter.detach().to(self.dtype)
             values = (pack(values, str(self.format)) if parameter in self.packed else values).flatten()
-            ranks, rank = (_group().size(), _group().rank()) if self.shards else (1, 0)
+            ranks, rank = (_group(parameter).size(), _group(parameter).rank()) if self.shards else (1, 0)
             share = values.new_zeros(-(-len(values) // ranks))
             own = values[rank * len(share) :][: len(share)]
             share[: len(own)] = own
@@ -92,10 +92,13 @@ def first_values(parameter: nn.Parameter) -> Tensor | None:
     if (share := vars(parameter).pop(SHARE, None)) is None:
         return None
     share = share.cuda()  # Transformer Engine's layers can be made on the host
-    whole = share.new_empty(len(share) * _group().size())
-    torch.distributed.all_gather_into_tensor(whole, share, group=_group())
+    whole = share.new_empty(len(share) * _group(parameter).size())
+    torch.distributed.all_gather_into_tensor(whole, share, group=_group(parameter))
     return whole[: parameter.numel()]
 
 
-def _group() -> torch.distributed.ProcessGroup:
+def _group(parameter: nn.Parameter) -> torch.distributed.ProcessGroup:
+    """The ranks that have the same parameter."""
+    if not getattr(parameter, "allreduce", True):  # Megatron's mark of an expert under EP
+        return parallel_state.get_expert_data_parallel_group()
     return parallel_state.get_data_parallel_group(with_context_parallel=True)

@@ -1,4 +1,4 @@
-"""Overlapping collectives with compute, SHARP, and the communicator file."""
+"""Overlapping collectives with compute, SHARP, the communicator file, and the longest wait."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +34,13 @@ class Communication:
         path=True,
         needs="gpu",
         aliases=("--nccl_communicator_config_path",),
+    )
+    hang_minutes: float = option(
+        30.0,
+        "end the job once a rank has waited this long for a collective or for data",
+        least=0.1,
+        most=600,
+        affects="nothing",
     )
 
 

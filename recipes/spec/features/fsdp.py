@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from recipes.spec.faults import Findings
-from recipes.spec.fixes import drop, use
-from recipes.spec.options import option
-from recipes.spec.rules import rule, warning
+from recipes.spec.faults import Findings, Fix
+from recipes.spec.fixes import drop, one_of, use
+from recipes.spec.options import flag, option
+from recipes.spec.rules import divisors, rule, warning
 
 if TYPE_CHECKING:
     from recipes.spec.plan import Plan
     from recipes.spec.settings import Settings
+
+IMPLY_FSDP = ("fsdp_shard_size", "fsdp_double_buffer")
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,25 @@ class Sharding:
         aliases=("-ubr", "--use_user_buffer_registration"),
     )
     distributed_optimizer: bool = option(True, "shard the optimizer state across data parallel ranks")
+    fsdp_shard_size: int | None = option(
+        None, "shard within each N data parallel ranks, and replicate across them; turns FSDP on", least=2
+    )
+
+
+def shard_size(plan: "Plan") -> int:
+    """The ranks among which FSDP, or else the distributed optimizer, shares out the dense weights' state."""
+    copies = plan.data_parallel_size * plan.parallelism.cp
+    return min(plan.sharding.fsdp_shard_size or copies, copies)
+
+
+def without_fsdp(plan: "Plan") -> Fix:
+    """Drops the flag that turned FSDP on."""
+    return drop(next((name for name in IMPLY_FSDP if plan.implied_by("fsdp") == flag(name)), "fsdp"))
 
 
 def imply_sharding(settings: "Settings") -> None:
-    if settings["fsdp_double_buffer"]:
-        settings.imply("fsdp", True, "--fsdp-double-buffer")
+    for name in filter(settings.get, IMPLY_FSDP):
+        settings.imply("fsdp", True, flag(name))
     if settings["fsdp"] and settings["nccl_ub"]:
         settings.imply("fsdp_double_buffer", True, "--nccl-ub under FSDP")
     if settings["fsdp"]:
@@ -82,20 +98,29 @@ def fsdp_optimizer(plan: "Plan") -> Findings:
 
 @rule
 def fsdp_layout(plan: "Plan") -> Findings:
-    """In megatron-core 0.15, FSDP runs with TP and CP only, and shards experts as it does dense layers."""
+    """FSDP runs with TP, CP and EP. Without EP, it shards experts as it does dense layers."""
     layout = plan.parallelism
     if not plan.sharding.fsdp:
         return
-    off = drop("fsdp_double_buffer" if plan.implied_by("fsdp") else "fsdp")
     if layout.pp > 1:
-        yield f"FSDP cannot run with --pp {layout.pp}: Megatron's FSDP mesh has no pipeline axis", use(pp=1) | off
-    if layout.ep > 1:
-        yield (
-            f"FSDP cannot run with --ep {layout.ep}: megatron-core 0.15 has no FSDP group for experts",
-            use(ep=1) | off,
-        )
-    if plan.architecture.expert_dimensions() and layout.etp != layout.tp:
+        message = f"FSDP cannot run with --pp {layout.pp}: Megatron's FSDP mesh has no pipeline axis"
+        yield message, use(pp=1) | without_fsdp(plan)
+    if plan.architecture.expert_dimensions() and layout.etp != layout.tp and layout.ep == 1:
         yield f"FSDP shards experts on the --tp {layout.tp} mesh, not on --etp {layout.etp}", use(etp=layout.tp), "tp"
+
+
+@rule
+def hybrid_sharding(plan: "Plan") -> Findings:
+    """--fsdp-shard-size needs FSDP, divides the ranks that hold copies of a weight, and does not run with EP."""
+    size, copies = plan.sharding.fsdp_shard_size, plan.data_parallel_size * plan.parallelism.cp
+    if size and not plan.sharding.fsdp:
+        yield "--fsdp-shard-size needs FSDP, which --no-fsdp turns off", drop("fsdp", False)
+    elif size and copies % size:
+        sizes = divisors(copies)[1:]
+        message = f"--fsdp-shard-size {size} does not divide the {copies} data and context parallel ranks"
+        yield message, one_of("fsdp_shard_size", sizes) if sizes else drop("fsdp_shard_size"), "num_gpus"
+    elif size and plan.parallelism.ep > 1:
+        yield f"--fsdp-shard-size cannot run with --ep {plan.parallelism.ep}", drop("fsdp_shard_size") | use(ep=1)
 
 
 @warning

@@ -57,7 +57,9 @@ class Hardware:
 
 def imply_hardware(settings: "Settings") -> None:
     needed = lcm(settings["tp"] * settings["cp"], settings["etp"] * settings["ep"]) * settings["pp"]
-    if settings["fsdp"] and settings["cp"] == 1:
+    if size := settings["fsdp_shard_size"]:
+        needed = lcm(needed, settings["tp"] * size * 2)  # two sets of shards
+    elif settings["fsdp"] and settings["cp"] == 1:
         needed *= 2  # FSDP needs two replicas to shard between
     count, known = round_up(settings["num_gpus"], needed), table.devices().get(settings["gpu"])
     per_node = known.per_node if known else 8

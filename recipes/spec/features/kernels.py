@@ -91,19 +91,13 @@ def transformer_engine_flag(settings: Mapping[str, Any], options: Mapping[str, O
 
 
 def compile_obstacle(settings: Mapping[str, Any], architecture: "Architecture") -> tuple[str, str] | None:
-    """The option that keeps a block from being compiled as one graph, and the reason."""
+    """The option that keeps a block from being compiled, and the reason."""
     if settings["kernels"] == "te":
         return "kernels", "torch cannot trace Transformer Engine's layers"
     if reason := architecture.compile_obstacle():
         return "init_from", reason
-    if settings["tp"] > 1:
-        return "tp", "Megatron overlaps its collectives by hand, in a way that torch cannot trace"
-    if architecture.expert_dimensions():
-        for name in ("ep", "etp"):
-            if settings[name] > 1:
-                return name, "the number of tokens that ranks exchange changes with every batch"
-        if settings["precision"] == "fp32":
-            return "precision", "torch compiles the experts' grouped products only in bf16"
+    if architecture.expert_dimensions() and settings["precision"] == "fp32":
+        return "precision", "torch compiles the experts' grouped products only in bf16"
     return None
 
 
@@ -130,7 +124,7 @@ def kernels(plan: "Plan") -> Findings:
 
 @rule
 def compiling(plan: "Plan") -> Findings:
-    """A block compiles with torch's kernels, and without TP, EP or ETP. Experts compile in bf16."""
+    """A block compiles with torch's kernels. Experts compile in bf16."""
     if plan.kernels.compile and (obstacle := compile_obstacle(plan.settings, plan.architecture)):
         name, reason = obstacle
         yield f"--compile cannot run with {as_typed(name, plan.settings[name])}: {reason}", drop("compile"), name

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from recipes.spec.faults import Findings
+from recipes.spec.features.fsdp import without_fsdp
 from recipes.spec.fixes import drop, use
 from recipes.spec.options import flag, option
 from recipes.spec.rules import rule
@@ -114,7 +115,7 @@ def swap_blocks(plan: "Plan") -> Findings:
     elif plan.memory.swap_blocks and plan.sharding.fsdp and plan.data_parallel_size * plan.parallelism.cp == 1:
         yield (
             "FSDP has no shards to swap on one replica",
-            drop("fsdp_double_buffer" if plan.implied_by("fsdp") else "fsdp"),
+            without_fsdp(plan),
         )
 
 

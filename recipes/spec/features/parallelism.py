@@ -66,7 +66,8 @@ def imply_layout(settings: "Settings") -> None:
         settings.imply(name, 1, "DPO")
     if settings["fsdp"]:
         settings.imply("pp", 1, "FSDP")
-        settings.imply("ep", 1, "FSDP")
+    if settings["fsdp_shard_size"]:
+        settings.imply("ep", 1, "--fsdp-shard-size")
     for name, axis in (("offload_layers", "pp"), ("swap_blocks", "pp"), ("quantize", "tp")):
         if settings[name]:
             settings.imply(axis, 1, flag(name))

@@ -1,0 +1,82 @@
+"""The work of a step on many emulated H100s: a preset's, beside torchtitan's. Times are modelled from the counts.
+
+`python benchmarks/scale.py [PRESET ...]`. docs/work.md says how to install torchtitan for it.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks.work import GPU, HEADER, ONE_RANK, ratios_row, row
+from launchers.emulator.build import library
+from launchers.emulator.machine import Machine
+from launchers.emulator.timeline import Work, replay
+from launchers.trace import trace
+from recipes.llm import pretrain_recipe
+from recipes.spec.devices import BUILT_IN, GB, Device
+
+# For each preset, torchtitan's name for it, and the settings to try: TP, the micro batch, and what is recomputed.
+PEERS = {
+    "llama3-8b": ("8B", [(1, 2, "selective"), (1, 1, "none")]),
+    "llama3-70b": ("70B", [(8, 8, "full"), (8, 1, "none"), (4, 1, "selective")]),
+}
+LENGTH = 8192
+# torchtitan's published runs, with their tokens a second on each GPU. Those H100s have 96 GB of slower memory.
+PUBLISHED = {("8B", 8, (1, 2, "selective")): 6667, ("70B", 256, (8, 16, "full")): 597.3}
+PUBLISHED_GPU = replace(BUILT_IN[GPU], memory_gb=96 * 2**30 / GB, memory_gb_s=2400)
+
+
+def titan(
+    flavor: str, gpus: int, setting: tuple[int, int, str], samples: int, device: Device
+) -> tuple[Work, int] | None:
+    """The work of a step of so many samples, and the peak of its tensors. None if it does not fit."""
+    tp, batch, recompute = setting
+    flags = ["--model.name=llama3", f"--model.flavor={flavor}", f"--parallelism.tensor_parallel_degree={tp}"]
+    flags += [f"--training.local_batch_size={batch}", f"--training.seq_len={LENGTH}"]
+    flags += [f"--activation_checkpoint.mode={recompute}", "--activation_checkpoint.selective_ac_option=op"]
+    with tempfile.TemporaryDirectory() as folder:
+        machine = Machine(GPU, 8, device.memory_gb, alone=True)
+        variables = machine.variables(library(), Path(folder)) | ONE_RANK | {"WORLD_SIZE": str(gpus)}
+        command = [sys.executable, "-m", "benchmarks.sides.titan", *flags]
+        done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+        if "OutOfMemoryError" in done.stderr:
+            return None
+        if done.returncode:
+            sys.exit(f"torchtitan failed on {flavor}:\n{done.stderr[-4000:]}")
+        two, one = (replay(Path(folder, name), device) for name in ("step.log", "half.log"))
+        peak = json.loads(Path(folder, "measured.json").read_text())["peak"]
+    return two.beyond(one, samples / (batch * gpus // tp) - 2), peak
+
+
+def main(presets: list[str]) -> int:
+    if unknown := set(presets) - set(PEERS):
+        sys.exit(f"there is no peer for {min(unknown)}; give {' or '.join(PEERS)}")
+    for (flavor, gpus, (tp, batch, recompute)), published in () if presets else PUBLISHED.items():
+        work, _ = titan(flavor, gpus, (tp, batch, recompute), batch * gpus // tp, PUBLISHED_GPU)
+        rate = batch * LENGTH / tp / work.modelled_seconds
+        print(
+            f"torchtitan's {flavor} on {gpus}: {rate:,.0f} tokens/s modelled, {rate / published - 1:+.0%} from its own"
+        )
+    print(HEADER)
+    held = []
+    for preset in presets or PEERS:
+        recipe, (flavor, settings) = pretrain_recipe(preset, gpu=GPU), PEERS[preset]
+        found, peers = trace(recipe), []
+        print(row(f"{preset}, ours", found.work, found.tensor_bytes), flush=True)
+        for setting in settings:
+            name = "torchtitan with TP {}, micro batch {}, {} recompute".format(*setting)
+            peer = titan(flavor, recipe.hardware.num_gpus, setting, recipe.batch.global_batch_size, BUILT_IN[GPU])
+            print(row(name, *peer) if peer else f"| {name} | does not fit |", flush=True)
+            peers += [peer] if peer else []
+        fastest = min(peers, key=lambda each: each[0].modelled_seconds)
+        held.append(ratios_row((found.work, found.tensor_bytes), fastest, (0.95, 1)))
+    return int(not all(held))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
