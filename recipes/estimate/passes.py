@@ -17,7 +17,7 @@ from recipes.spec.work import FP32, Work, loss_chunks
 def work_of(plan: Plan, layout: Parallelism | None = None) -> Mapping[str, Work]:
     """The work of one rank in each group of weights, by the group's name. `layout` defaults to the plan's."""
     layout = layout or plan.parallelism
-    within_stage = Parallelism(tp=layout.tp, cp=layout.cp, etp=layout.etp, sequence_parallel=layout.sequence_parallel)
+    within_stage = replace(layout, pp=1, vp=1, ep=min(layout.ep, 2))  # the rest changes no block's work
     tuning = tuple(
         (
             is_trained(plan, group),
@@ -135,7 +135,7 @@ def activation_bytes(plan: Plan, stage: int) -> float:
     restored = 0.0
     for group, _, recomputed, offloaded in managed(plan, stage):
         each = work[group.name]
-        brought_back = _spared(plan, each) if recomputed else 0
+        brought_back = _spared(plan, each) + each.remade if recomputed else 0
         brought_back += 2 * _kept(plan, each, recomputed, 1) if offloaded else 0  # and those of the block before
         restored = max(restored, brought_back * _images(plan, group))
     return saved_bytes(plan, stage) * in_flight + restored * _rows(plan)

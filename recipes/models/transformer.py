@@ -25,9 +25,15 @@ def held_tokens(work: Work, tokens: float, decoder: bool = True) -> float:
     return tokens / work.layout.tp if decoder and work.layout.sequence_parallel else tokens
 
 
-def kept_input(work: Work, tokens: float, held: float) -> float:
-    """The tokens that a layer after a norm keeps. Under sequence parallelism, an adapter keeps all that it gathers."""
-    return tokens if work.lora_rank and held < tokens else work.cheap(held)
+def kept_input(work: Work, whole: float, held: float) -> float:
+    """The values that a layer after a norm keeps. Under sequence parallelism, an adapter keeps all that it gathers."""
+    return whole if work.lora_rank and held < whole else work.cheap(held)
+
+
+def count_parts(work: Work, values: float) -> None:
+    """A block whose tokens travel to other ranks' experts is compiled in parts. Its attention keeps its input."""
+    if work.frugal and work.layout.ep * work.layout.etp > 1:
+        work.keep(values)
 
 
 @dataclass(frozen=True)
@@ -91,7 +97,7 @@ class Stack:
         work.stream, work.keys = outer * h, 2 * keys * kv if decoder else 0
         self.normalize(work, outer)
         adapters = 3 if "attention" in work.separate else 1
-        work.linear(tokens, h, part + 2 * kv, keeps=kept_input(work, tokens, outer) * h, adapters=adapters)
+        work.linear(tokens, h, part + 2 * kv, keeps=kept_input(work, tokens * h, outer * h), adapters=adapters)
         work.attention(tokens, keys, part, causal=decoder)
         work.keep(tokens * 2 * (part + kv))  # queries, keys, values and the output
         if rotary and not work.compiled:
@@ -110,7 +116,10 @@ class Stack:
         outer, ffn = held_tokens(work, tokens, decoder), self.ffn / work.layout.tp
         with work.inside("mlp", inputs=outer * self.hidden):
             self.normalize(work, outer)
-            keeps, adapters = kept_input(work, tokens, outer) * self.hidden, 2 if "mlp" in work.separate else 1
+            keeps, adapters = (
+                kept_input(work, tokens * self.hidden, outer * self.hidden),
+                2 if "mlp" in work.separate else 1,
+            )
             work.linear(tokens, self.hidden, self.up / work.layout.tp, keeps=keeps, adapters=adapters)
             work.keep(tokens * (self.up / work.layout.tp if work.compiled else ffn * copies))
             work.linear(tokens, ffn, self.hidden, keeps=work.cheap(tokens * ffn))

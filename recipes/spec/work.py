@@ -35,6 +35,7 @@ class Work:
     flops: float = 0  # of forward and backward
     masked_flops: float = 0  # the part of `flops` that a causal kernel skips
     kept: Counter[str] = field(default_factory=Counter)  # bytes, by the recomputable module that keeps them, or ""
+    remade: float = 0  # bytes that a frugal block holds only while it is recomputed whole
     logits: tuple[float, float] = (0, 0)  # tokens, and words of the vocabulary
     stream: float = 0  # values that enter a block, which is all that full recompute keeps
     keys: float = 0  # values of keys and values that context parallel ranks exchange
@@ -84,6 +85,7 @@ class Work:
 
     def cheap(self, values: float) -> float:
         """What is kept of a norm's or an activation function's output."""
+        self.remade += values * self.width * (self.frugal and bool(self.trained or self.lora_rank))
         return 0 if self.frugal else values
 
     def rms_norm(self, values: float) -> None:

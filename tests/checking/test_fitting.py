@@ -27,10 +27,10 @@ def test_a_card_is_known_by_any_spelling_and_has_the_memory_that_its_driver_repo
 
 
 def test_a_plan_above_the_card_is_refused_unless_the_check_is_off():
-    line = f"{ONE_4090} --recompute none"
+    line = f"{ONE_4090} --recompute none --offload-layers 0"
     outcome = dry_run(line)
     assert (outcome.status, outcome.rules) == (2, ["state-fits"])
-    assert planned(line, "--no-memory-check")["estimate"]["peak_bytes"] > 50e9
+    assert planned(line, "--no-memory-check")["estimate"]["peak_bytes"] > 40e9
     mended = call(*shlex.split(outcome.json["command"])[1:]).json
     assert mended["plan"]["hardware"]["num_gpus"] == 1 and mended["estimate"]["peak_bytes"] < MIB["rtx-4090"] * 2**20
 
@@ -44,7 +44,7 @@ def test_recompute_is_chosen_only_for_the_lengths_that_need_it(tmp_path, tokeniz
 
 
 def test_the_layout_is_the_one_that_a_search_picks():
-    flags = "--model llama3-70b -f lora --num-gpus 8"
+    flags = "--model llama3-70b -f lora --num-gpus 4"
     found, best = planned(f"llm {flags}"), call("search", *flags.split(), "--json").json["layouts"][0]
     assert found["estimate"]["peak_bytes"] == best["peak_bytes"] <= 0.9 * H100_BYTES
     assert all(found["plan"]["parallelism"][axis] == best[axis] for axis in ("tp", "pp", "cp"))

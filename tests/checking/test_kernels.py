@@ -19,8 +19,8 @@ from tests.helpers import FULL_PRESETS, dry_run, recipe_of
         ("llm --model llama3-8b --precision fp8", "te", False),
         ("llm --model llama3-8b --cuda-graphs", "te", False),
         ("llm --model llama3-8b --kernels TE", "te", False),
-        ("llm --model llama3-70b", "torch", False),
-        ("llm --model llama3-70b --tp 1 --fsdp", "torch", True),
+        ("llm --model llama3-70b", "torch", True),
+        ("llama4 --model llama4-scout", "torch", True),
         ("llm --model tiny", None, False),
         ("llm --model tiny --compile", None, True),
     ],
@@ -32,7 +32,7 @@ def test_gpus_compile_torchs_kernels_unless_something_is_in_the_way(line, librar
 
 
 def test_a_layout_that_cannot_compile_says_so():
-    assert "--no-compile, by --tp 4: Megatron overlaps" in dry_run("llm --model llama3-70b").stderr
+    assert "--no-compile, by --kernels te: torch cannot trace" in dry_run("llm --model llama3-70b --kernels te").stderr
     assert "--kernels te, by --precision fp8" in dry_run("llm --model llama3-8b --precision fp8").stderr
 
 

@@ -48,10 +48,10 @@ def test_a_first_stage_holds_a_microbatch_for_every_stage():
     def activations(**options):
         return llm.pretrain_recipe("llama3-8b", **fixed, **options).estimate().bytes.activations
 
-    # 32 blocks of 65,536 tokens, each with 6.5 x 4,096 values around attention and the MLP, and 3 x 14,336 in the MLP.
-    by_hand = 32 * 2**16 * (6.5 * 4096 + 3 * 14336) * 2
+    # 32 blocks of 65,536 tokens, each with 4.5 x 4,096 values around attention and the MLP, and 2 x 14,336 in the MLP.
+    by_hand = 32 * 2**16 * (4.5 * 4096 + 2 * 14336) * 2
     assert activations(pp=4) == by_hand
-    assert activations(pp=4, global_batch_size=2) == pytest.approx(by_hand / 4, rel=0.02)
+    assert activations(pp=4, global_batch_size=2) == pytest.approx(by_hand / 4, rel=0.03)  # and the output layer's
 
 
 def test_a_dry_run_draws_the_memory():

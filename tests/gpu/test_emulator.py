@@ -114,3 +114,32 @@ assert node.tolist() == [512] * 8
 os._exit(0)
 """
     passes(emulated(tmp_path, alone=True) | {"RANK": "300", "WORLD_SIZE": "512"}, program)
+
+
+def test_the_work_of_a_step_is_logged_and_packed_samples_attend_in_one_call(tmp_path):
+    program = f"""
+from pathlib import Path
+from launchers.emulator.inside.work import logged
+from recipes.backend.kernels.packed import attend_packed
+lengths = [5, 1, 10]
+positions = torch.cat([torch.arange(count) for count in lengths])[None]
+on_host = [torch.randn(16, 1, heads, 8).bfloat16().float().requires_grad_() for heads in (4, 2, 2)]
+on_gpu = [each.detach().to("cuda", torch.bfloat16).requires_grad_() for each in on_host]
+matrix = torch.ones(30, 20, dtype=torch.bfloat16, device="cuda")
+with logged(Path("{tmp_path}/step.log")):
+    matrix @ matrix.T
+    ours = attend_packed(*on_gpu, positions, 0, None)
+    ours.square().sum().backward()
+samples = zip(*(each.permute(1, 2, 0, 3).split(lengths, dim=2) for each in on_host))
+alone = [torch.nn.functional.scaled_dot_product_attention(*each, is_causal=True, enable_gqa=True) for each in samples]
+wanted = torch.cat(alone, dim=2).permute(2, 0, 1, 3).flatten(2)
+wanted.square().sum().backward()
+for found, true in [(ours, wanted), *((each.grad, other.grad) for each, other in zip(on_gpu, on_host))]:
+    torch.testing.assert_close(found.cpu().float(), true, atol=0.1, rtol=0.02)
+"""
+    passes(emulated(tmp_path, values=True), program)
+    lines = [line.split() for line in (tmp_path / "step.log").read_text().splitlines()]
+    product, *attention = ([*map(int, words[4:6])] for words in lines if words[3:4] in (["bf16"], ["flash"]))
+    scores = 4 * (13 + 1 + 50)  # of four heads, without those that are masked
+    assert product == [2 * 30 * 20 * 30, 2 * (600 + 600 + 900)]
+    assert [flops for flops, _ in attention] == [2 * 2 * scores * 8, 2 * 5 * scores * 8]

@@ -87,7 +87,11 @@ def test_the_users_data_is_trained_validated_sampled_and_saved_and_nothing_is_le
     }
     assert_estimated(found)
     assert sorted(os.listdir(tmp_path)) == ["own.py", "seen.json"]
-    assert not [key for key in found if "loss" in key or "second" in key]
+    assert not [key for key in found if "loss" in key or ("second" in key and "modelled" not in key)]
+    # Recompute adds a forward pass, which is a third of the work.
+    assert 1 < 8 * found["flops"] / dry_run(line).json["estimate"]["flops_per_step"] < 1.5
+    assert found["modelled_seconds"] == pytest.approx(sum(found["modelled_parts"].values()))
+    assert found["collective_bytes"].keys() >= {"AllGather", "ReduceScatter"}
 
 
 def test_a_model_whose_encoders_do_not_fit_beside_it_is_traced_without_them(photos):

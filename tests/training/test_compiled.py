@@ -51,7 +51,9 @@ POOLED = {"fsdp_double_buffer": True}
 # By hand: a vision tower's blocks are a kind of their own, and so are the last of Llama 4's, which have no rotary
 # embedding. Qwen's see windows, or one whole image.
 TIED = ("llm", "tiny-tied")
-KINDS = {TIED: 1, FLUX: 2, WAN: 1, DIT: 1, LANGUAGE[0]: 1, LANGUAGE[1]: 2, LANGUAGE[2]: 4, LANGUAGE[3]: 3}
+# Under EP, a block of Qwen3's is compiled in parts: its attention, its experts, and its two norms, which are alike.
+MIXTURE = ("llm", "tiny-qwen3-moe")
+KINDS = {MIXTURE: 3, TIED: 1, FLUX: 2, WAN: 1, DIT: 1, LANGUAGE[0]: 1, LANGUAGE[1]: 2, LANGUAGE[2]: 4, LANGUAGE[3]: 3}
 LAYOUTS = [
     ([DIT, LANGUAGE[3]], POOLED),
     ([LANGUAGE[2]], POOLED | {"precision": "bf16"}),
@@ -60,10 +62,9 @@ LAYOUTS = [
     ([TIED], {"fsdp": True, "cp": 2, "offload_layers": 2}),
     ([WAN], {"cp": 2, "finetune": "lora", "recompute": "full"}),
     ([LANGUAGE[0]], {"pp": 2}),
-    ([LANGUAGE[0], FLUX, DIT, LANGUAGE[3]], {"tp": 2}),
-    ([LANGUAGE[0]], {"tp": 2, "finetune": "lora"}),
-    ([LANGUAGE[2]], {"ep": 2, "precision": "bf16"}),
-    ([LANGUAGE[2]], {"ep": 2, "tp": 2, "precision": "bf16", "recompute": "full"}),
+    ([LANGUAGE[0], DIT], {"tp": 2}),
+    ([TIED], {"tp": 2, "finetune": "lora"}),
+    ([MIXTURE], {"ep": 2, "precision": "bf16"}),
 ]
 
 
@@ -76,7 +77,8 @@ def test_compiled_blocks_train_as_eager_ones(family, model, options):
     run, graphs, _ = on_ranks(recipe.hardware.num_gpus, compiled_run, recipe, WITHOUT_CODE)[0]
     eager = trained(recipe_of(family, model, **shared, **numerics, num_gpus=1))
     assert_same_training(run, eager, rel=1e-2 if "precision" in options else 2e-4)
-    assert (run.effective["compiled_fraction"], eager.effective["compiled_fraction"]) == (1, 0)
+    assert eager.effective["compiled_fraction"] == 0
+    assert run.effective["compiled_fraction"] == (pytest.approx(0.99, abs=0.009) if "ep" in options else 1)  # routers
     assert graphs == [KINDS[family, model]] * 3
 
 

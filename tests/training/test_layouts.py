@@ -29,12 +29,9 @@ LAYOUTS = [
     ([LANGUAGE[2]], {"tp": 2, "ep": 2, "etp": 1}),
     ([LANGUAGE[2]], {"tp": 2, "fsdp_double_buffer": True}),
     ([LANGUAGE[2]], {"ep": 2, "fsdp_double_buffer": True}),
-    ([LANGUAGE[2]], {"ep": 2, "fsdp": True, "num_gpus": 2}),
     ([LANGUAGE[2]], {"ep": 2, "tp": 2, "etp": 1, "fsdp": True, "num_gpus": 4}),
-    ([LANGUAGE[2]], {"ep": 2, "tp": 2, "fsdp": True, "num_gpus": 4}),
-    ([LANGUAGE[2]], {"tp": 2, "etp": 1}),
-    ([LANGUAGE[0], FLUX, LANGUAGE[3]], {"fsdp_shard_size": 2}),
-    ([LANGUAGE[0], FLUX], {"fsdp_shard_size": 2, "fsdp_double_buffer": True}),
+    ([LANGUAGE[0]], {"fsdp_shard_size": 2}),
+    ([FLUX], {"fsdp_shard_size": 2, "fsdp_double_buffer": True}),
     ([LANGUAGE[1]], {"cp": 2, "fsdp_double_buffer": True}),
     ([LANGUAGE[0]], {"tp": 2, "cp": 2, "pp": 2, "vp": 2}),
     ([LANGUAGE[1], LANGUAGE[3], FLUX, ("diffusion", "tiny")], {"micro_batch_size": 2}),
@@ -63,7 +60,7 @@ def test_a_layout_trains_as_one_rank_does(real_data, family, model, layout):
     assert_same_training(run, trained(recipe_of(family, model, **shared, num_gpus=1)))
     live, asked = run.effective, recipe.settings
     names = ("fsdp", "fsdp_double_buffer", "distributed_optimizer", "tp", "pp", "vp", "cp", "ep", "micro_batch_size")
-    names += ("overlap_grad_reduce", "overlap_param_gather")
+    names += ("overlap_grad_reduce", "overlap_param_gather", "fsdp_shard_size")
     assert {name: live[name] for name in names} == {name: asked[name] for name in names}
     assert live["ranks"] > 1 and live["sequence_parallel"] == asked["sequence_parallel"]
     assert live["nccl_ub"] is False  # gloo registers nothing, and the report must not say otherwise

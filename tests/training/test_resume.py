@@ -64,8 +64,8 @@ def test_the_same_layout_carries_on_to_the_bit(tmp_path, conversations, options)
 @pytest.mark.parametrize(
     ("twin", "options", "layouts"),
     [
-        (LLM, {}, [{"pp": 2, "vp": 2}, {"tp": 2}, {"fsdp": True}, {"cp": 2, "overlap_param_gather": True}]),
-        (LLAMA4, {}, [{"ep": 2}, {"tp": 2, "fsdp_double_buffer": True}, {"pp": 2}]),
+        (LLM, {}, [{"pp": 2, "vp": 2}, {"tp": 2}, {"fsdp_shard_size": 2}, {"cp": 2, "overlap_param_gather": True}]),
+        (LLAMA4, {}, [{"ep": 2}, {"ep": 2, "fsdp": True}, {"tp": 2, "fsdp_double_buffer": True}, {"pp": 2}]),
         (QWEN, {"finetune": "lora", "freeze": "none"}, [{"tp": 2}, DOUBLE_BUFFERED]),
         (FLUX, {"finetune": "lora"}, [{"tp": 2}, {"distributed_optimizer": False}]),
         (DIT, {}, [{"tp": 2}, {}]),

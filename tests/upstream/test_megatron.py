@@ -357,3 +357,22 @@ def test_with_input_gradient():
         pytest.raises(AssertionError, match="No buffer"),
     ):
         train("diffusion", "tiny-wan2.2-14b", finetune="lora", fsdp_double_buffer=True)
+
+
+@in_ranks(2)
+def test_traceable_tensor_parallel():
+    from recipes.backend.kernels.column_linear import column_linear
+    from recipes.backend.patches.megatron_tp import traceable_tensor_parallel
+
+    traceable_tensor_parallel(column_linear).undo()
+    with pytest.raises(Exception, match="tensor_parallel") as raised:
+        train("llm", tp=2, compile=True)
+    assert "dynamo" in type(raised.value).__module__
+
+
+@in_ranks(2)
+def test_mesh_for_experts():
+    from recipes.backend import fsdp
+
+    with mock.patch.object(fsdp, "mesh_for_experts"), pytest.raises(AttributeError, match="get_expert_dp_group"):
+        train("llama4", ep=2, fsdp=True)

@@ -1,3 +1,4 @@
+from datetime import timedelta
 from inspect import getsource, signature
 
 import pytest
@@ -79,3 +80,68 @@ def test_tensors_in():
     from importlib.util import find_spec
 
     assert find_spec("torch.utils._pytree") and not find_spec("torch.utils.pytree")
+
+
+@in_ranks()
+def test_redo_cheap_operations():
+    import torch
+
+    from recipes.backend.patches.torch import redo_cheap_operations
+
+    def kept():
+        sizes, weight = [], torch.ones(8, 8, requires_grad=True)
+        torch.compiler.reset()
+        mlp = torch.compile(lambda x: torch.sin(x @ weight) @ weight, backend="aot_eager_decomp_partition")
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.numel()) or each, lambda x: x):
+            mlp(torch.ones(100, 8, requires_grad=True))
+        return sizes.count(800)
+
+    with redo_cheap_operations():
+        assert kept() == 2
+    assert kept() == 3
+
+
+def test_flash_attention_of_samples():
+    assert not list(SITE_PYTHON.parents[1].glob("lib/*/site-packages/torch/nn/attention/varlen.py"))
+
+
+@in_ranks(2)
+def test_unfinished_collectives():
+    import torch
+    from torch import distributed
+
+    from recipes.backend.patches.flight_recorder import unfinished_collectives
+
+    assert not [name for name in dir(distributed) if "dump" in name or "trace_json" in name]
+    distributed.init_process_group("gloo")
+    groups = distributed.new_group(group_desc="DATA"), distributed.new_group(timeout=timedelta(days=7))
+    for group in groups if distributed.get_rank() == 0 else ():
+        distributed.all_reduce(torch.ones(1), group=group, async_op=True)
+    assert unfinished_collectives() == ["gloo:all_reduce number 1 of the group DATA"][distributed.get_rank() :]
+
+
+@in_ranks()
+def test_collectives_counted():
+    from torch import distributed
+
+    from recipes.backend.patches.flight_recorder import collectives_counted
+
+    assert not [name for name in dir(distributed.ProcessGroup) if "status" in name]
+    distributed.init_process_group("gloo")
+    before = collectives_counted()
+    distributed.barrier()
+    assert collectives_counted() != before
+
+
+@in_ranks()
+def test_patient_groups():
+    import torch
+    from nemo.lightning import MegatronStrategy
+    from torch import distributed
+
+    from recipes.backend.patches.flight_recorder import patient_groups
+
+    assert not [name for name in signature(MegatronStrategy).parameters if "timeout" in name]
+    with patient_groups(7200):
+        distributed.init_process_group("gloo")
+    assert distributed.group.WORLD._get_backend(torch.device("cpu")).options._timeout == timedelta(hours=2)

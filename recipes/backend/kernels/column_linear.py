@@ -51,8 +51,10 @@ def _keep(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    of_x, of_weight, *_ = *_gradients(gradient, *ctx.saved_tensors, ctx.parts), None
-    return of_x, of_weight, gradient.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None, None
+    weight, x = ctx.saved_tensors
+    found = _gradients(gradient, weight, x, ctx.parts)
+    of_bias = gradient.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None
+    return found[0], None if x is None else found[1], of_bias, None
 
 
 def _empty_gradients(gradient: Tensor, weight: Tensor, x: Tensor | None, parts: int) -> list[Tensor]:

@@ -15,8 +15,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or query.shape[3] != value.shape[3]:
         raise ValueError("this is not plain attention")
-    inputs = (each.permute(2, 0, 1, 3) for each in (query, key, value))
-    output = attend_packed(*inputs, packed, 0, options.get("scaling"))
+    queries, keys, values = (each.permute(2, 0, 1, 3) for each in (query, key, value))
+    output = attend_packed(queries, keys, values, packed, 0, options.get("scaling"))
     return output.unflatten(2, (query.shape[1], -1)).transpose(0, 1).contiguous(), None
 
 

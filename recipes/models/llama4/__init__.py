@@ -13,6 +13,7 @@ from recipes.models.transformer import (
     Grid,
     Language,
     Stack,
+    count_parts,
     held_tokens,
     two_layers,
 )
@@ -173,15 +174,18 @@ class Llama4(Language):
                 text.normalize_heads(work[name], tokens)
         if self.dense_every_other:
             text.mlp(work["dense blocks"], tokens, self.mlp_copies, decoder=True)
+        count_parts(routed, held * h)
         text.normalize(routed, held)
         with routed.inside("mlp", inputs=held * h):
             routed.linear(held, h, self.experts, adapters=0)
             routed.keep(held * layout.etp * h)  # sorted by expert, to be weighed by the router
             # Every token passes the shared expert and one routed one. The routed ones are taken to be evenly loaded.
-            for count, ranks, keeps in ((tokens, layout.tp, 0), (held * layout.etp, layout.etp, None)):
+            weighed = routed.cheap(held * layout.etp * h)
+            for count, ranks, keeps in ((tokens, layout.tp, 0), (held * layout.etp, layout.etp, weighed)):
                 routed.linear(count, h, 2 * self.expert_ffn / ranks, keeps=keeps, adapters=0)
                 routed.keep(count * self.expert_ffn / ranks * self.mlp_copies)
-                routed.linear(count, self.expert_ffn / ranks, h, adapters=0)
+                activated = routed.cheap(count * self.expert_ffn / ranks)
+                routed.linear(count, self.expert_ffn / ranks, h, keeps=activated, adapters=0)
         if layout.ep * layout.etp > 1:  # on their way, tokens are exchanged, gathered, sorted and sorted back
             routed.widest = max(routed.widest, (4 * held * layout.etp * h, routed.widest[1]))
 

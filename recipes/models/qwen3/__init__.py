@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
-from recipes.models.transformer import FREE_KEYS, Chat, Language, held_tokens
+from recipes.models.transformer import FREE_KEYS, Chat, Language, count_parts, held_tokens
 from recipes.spec.architecture import Published, Weights, indivisible
 from recipes.spec.work import Work
 
@@ -91,12 +91,13 @@ class Qwen3Moe(Qwen3):
         """The experts are taken to be evenly loaded."""
         layout, h, held = work.layout, self.text.hidden, held_tokens(work, tokens)
         routed, ffn = held * layout.etp * self.experts_per_token, self.text.ffn / layout.etp
+        count_parts(work, held * h)
         self.text.normalize(work, held)
         with work.inside("mlp", inputs=held * h):
             work.linear(held, h, self.experts, adapters=0)
             work.linear(routed, h, 2 * ffn, adapters=0)
             work.keep(routed * ffn * (2 if work.compiled else 4))
-            work.linear(routed, ffn, h, adapters=0)
+            work.linear(routed, ffn, h, keeps=work.cheap(routed * ffn), adapters=0)
         work.widest = max(work.widest, (3 * routed * h, work.widest[1]))
 
     def expert_dimensions(self) -> tuple[int, int]:
