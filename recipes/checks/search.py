@@ -1,6 +1,7 @@
 """The layouts of a plan that pass the checks and fit its GPUs, by predicted step time."""
 
 import heapq
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product, takewhile
@@ -11,8 +12,10 @@ from recipes.estimate.peak import USABLE, fits
 from recipes.estimate.sizer import valid_micro_batches, with_micro_batch
 from recipes.estimate.state import state_within
 from recipes.estimate.step_time import StepTime, step_time
+from recipes.models.transformer import Language
 from recipes.resolving.defaults import with_choices
-from recipes.spec.devices import BUILT_IN, PRESET_GPU, devices
+from recipes.spec.devices import BUILT_IN, PRESET_GPU, Device, devices
+from recipes.spec.features.memory import deepest_tower
 from recipes.spec.features.parallelism import REPLICA_AXES, Parallelism
 from recipes.spec.plan import Plan
 from recipes.spec.rules import broken_rules
@@ -40,7 +43,7 @@ def search(base: Plan, share: float = USABLE, given: Plan | None = None) -> Iter
     while queue:
         _, n, draft, is_fitted = heapq.heappop(queue)
         if not is_fitted:
-            if fitted := _fitted(draft, share):
+            if fitted := _fitted(draft, share, device):
                 heapq.heappush(queue, (step_time(fitted, device).total, n, fitted, True))
             continue
         settings = _settings(draft)
@@ -101,14 +104,32 @@ def _micro_batches(draft: Plan) -> list[int]:
     return sizes[:1] if draft.parallelism.pp > 1 else sizes  # a larger one would widen the bubble
 
 
-def _fitted(draft: Plan, share: float) -> Plan | None:
-    """The draft with the largest micro batch that fits, and with recompute only if none does without."""
-    recomputing = [] if _saving_is_given(draft) else [replace(draft, memory=replace(draft.memory, recompute="full"))]
-    for variant in [draft, *recomputing]:
-        sized = (with_micro_batch(variant, count) for count in _micro_batches(draft))
-        if fitting := list(takewhile(lambda each: fits(each, share), sized)):
-            return fitting[-1]
-    return None
+def _fitted(draft: Plan, share: float, device: Device) -> Plan | None:
+    """The draft with the largest micro batch that fits. If none does, the faster of two ways to recompute."""
+    if (plain := _with_largest_batch(draft, share)) or _saving_is_given(draft):
+        return plain
+    whole = _with_largest_batch(replace(draft, memory=replace(draft.memory, recompute="full")), share)
+    # Fewer blocks fill all the room that there is. That must not be the last of the GPU's, nor bought with the host's.
+    if not whole or share > USABLE or whole.memory.swap_blocks or whole.memory.offload_layers:
+        return whole
+    if not isinstance(draft.architecture, Language):  # the first blocks of others are unlike the rest
+        return whole
+    fewest = _with_fewest_recomputed(with_micro_batch(whole, _micro_batches(draft)[0]), share)
+    return min(whole, fewest, key=lambda each: step_time(each, device).total)
+
+
+def _with_largest_batch(draft: Plan, share: float) -> Plan | None:
+    sized = (with_micro_batch(draft, count) for count in _micro_batches(draft))
+    return [None, *takewhile(lambda each: fits(each, share), sized)][-1]
+
+
+def _with_fewest_recomputed(plan: Plan, share: float) -> Plan:
+    def recomputing(count: int) -> Plan:
+        return replace(plan, memory=replace(plan.memory, recompute_layers=count))
+
+    counts = range(deepest_tower(plan))
+    fewest = bisect_left(counts, True, 1, key=lambda count: fits(recomputing(count), share))
+    return recomputing(fewest) if fewest in counts else plan
 
 
 def _settings(draft: Plan) -> dict[str, Any]:
@@ -117,5 +138,6 @@ def _settings(draft: Plan) -> dict[str, Any]:
         names.append("vp")
     if draft.architecture.expert_dimensions():
         names += ["ep", "etp"]
+    names += ["fsdp", "recompute", *["recompute_layers"] * bool(draft.memory.recompute_layers)]
     settings = draft.settings
-    return {name: settings[name] for name in (*names, "fsdp", "recompute", "micro_batch_size", "global_batch_size")}
+    return {name: settings[name] for name in (*names, "micro_batch_size", "global_batch_size")}

@@ -43,6 +43,14 @@ def test_recompute_is_chosen_only_for_the_lengths_that_need_it(tmp_path, tokeniz
     assert (recompute(10), recompute(1900)) == ("none", "full")
 
 
+def test_only_as_many_blocks_are_recomputed_as_it_takes():
+    line = ONE_4090.replace("4090", "5090")
+    found = dry_run(line).json
+    count = found["plan"]["memory"]["recompute_layers"]
+    assert 0 < count < 32 and "little-room" not in [each["rule"] for each in found["warnings"]]
+    assert "little-room" in [each["rule"] for each in dry_run(line, "--recompute-layers", count - 1).json["warnings"]]
+
+
 def test_the_layout_is_the_one_that_a_search_picks():
     flags = "--model llama3-70b -f lora --num-gpus 4"
     found, best = planned(f"llm {flags}"), call("search", *flags.split(), "--json").json["layouts"][0]

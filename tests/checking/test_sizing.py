@@ -234,8 +234,8 @@ def test_every_layout_that_is_listed_passes_the_checks(model):
 @pytest.mark.parametrize(
     ("line", "published"),
     [
-        ("--model llama3-70b --num-gpus 64 --kernels te", {"tp": 4, "pp": 4, "vp": 5, "cp": 2}),
-        # FSDP alone is predicted to be faster. It is no layout that NVIDIA publishes, so it is left out here.
+        # FSDP is predicted to be faster. NVIDIA publishes no layout with it for these, so it is left out here.
+        ("--model llama3-70b --num-gpus 64 --kernels te --no-fsdp", {"tp": 4, "pp": 4, "vp": 5, "cp": 2}),
         ("--model llama4-scout --num-gpus 256 --no-fsdp", {"tp": 4, "pp": 1, "cp": 1, "ep": 16}),
     ],
 )
