@@ -1,7 +1,5 @@
 """The work that gpu.py compares."""
 
-from dataclasses import replace
-
 from launchers.machine import detected_options
 from recipes.api.factories import make_recipe
 from recipes.api.recipe import Recipe
@@ -26,7 +24,5 @@ def recipe_of(case: str, twins: bool, steps: int) -> Recipe:
         kept = {name: value for name, value in options.items() if not family.options[name].full_size}
         return make_recipe(family, family.preset(model).twin, kept | shared | {"gpu": "cpu", "global_batch_size": 1})
     sizes = {"micro_batch_size": batch, "global_batch_size": batch}
-    recipe = make_recipe(family, model, options | shared | sizes | detected_options(shared))
-    if case == "flux-cut":
-        return replace(recipe, architecture=replace(recipe.architecture, joint_blocks=3, single_blocks=6))
-    return recipe
+    cut = {"arch": {"joint_blocks": 3, "single_blocks": 6}} if case == "flux-cut" else {}
+    return make_recipe(family, model, options | cut | shared | sizes | detected_options(shared))
