@@ -8,10 +8,12 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from benchmarks.__main__ import NOT_RUN
 from benchmarks.work import GPU, HEADER, ONE_RANK, ratios_row, row
 from launchers.emulator.build import library
 from launchers.emulator.machine import Machine
@@ -56,6 +58,9 @@ def titan(
 def main(presets: list[str]) -> int:
     if unknown := set(presets) - set(PEERS):
         sys.exit(f"there is no peer for {min(unknown)}; give {' or '.join(PEERS)}")
+    if not find_spec("torchtitan"):
+        print("torchtitan is not installed; docs/work.md says how to", file=sys.stderr)
+        return NOT_RUN
     for (flavor, gpus, (tp, batch, recompute)), published in () if presets else PUBLISHED.items():
         work, _ = titan(flavor, gpus, (tp, batch, recompute), batch * gpus // tp, PUBLISHED_GPU)
         rate = batch * LENGTH / tp / work.modelled_seconds

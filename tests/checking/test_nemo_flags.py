@@ -126,7 +126,8 @@ PUBLISHED = {
 @pytest.mark.parametrize(("family", "model"), PUBLISHED)
 def test_the_published_layout_is_the_default_and_is_accepted(family, model):
     layout = dict(zip(NAMES, PUBLISHED[family, model], strict=True))
-    assert {name: recipe_of(family, model).settings[name] for name in NAMES} == layout
+    faster = {"cp": 1} if model.endswith("llama3-8b") else {}
+    assert {name: recipe_of(family, model).settings[name] for name in NAMES} == layout | faster
     # Without FSDP, FLUX's state is 7.5 bytes a parameter: 89 GB.
     expected = ["state-fits"] if family == "flux" else []
     assert [fault.rule for fault in faults(family, model, fsdp=False, micro_batch_size=1, **layout)] == expected

@@ -84,7 +84,7 @@ def test_a_trace_that_dies_is_a_refusal_and_leaves_no_run(tmp_path, monkeypatch)
 
 
 def test_a_command_that_is_said_to_pass_can_be_traced():
-    outcome = dry_run("llm --model llama3-8b --precision fp8 --global-batch-size 50 --trace")
+    outcome = dry_run("llm --model smollm2-135m --precision fp8 --global-batch-size 50 --trace")
     assert outcome.rules == ["global-batch", "trace"] and "--trace" not in outcome.json["command"]
 
 

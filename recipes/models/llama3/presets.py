@@ -9,7 +9,7 @@ PRESETS = (
         "llama3-8b",
         "Llama 3 8B",
         Llama3(LLAMA3_8B, VOCABULARY),
-        LANGUAGE_DEFAULTS | {"tokenizer": TOKENIZER, "cp": 2},
+        LANGUAGE_DEFAULTS | {"tokenizer": TOKENIZER},
         twin="tiny",
         published=TOKENIZER,
     ),

@@ -16,7 +16,7 @@ PRESETS = (
         "CLIP ViT-L/14 at 336 px, and Llama 3 8B",
         # LLaVA reads CLIP's second to last layer, so the 24th is not built.
         Neva(LLAMA3_8B, VOCABULARY, clip(23, 1024, 16)),
-        {"tokenizer": TOKENIZER, "global_batch_size": 128, "cp": 2, "overlap_param_gather": True},
+        {"tokenizer": TOKENIZER, "global_batch_size": 128, "overlap_param_gather": True},
         twin="tiny",
     ),
     twin_preset(

@@ -1,7 +1,7 @@
 """Layouts, batches, kernels and memory."""
 
 BROKEN = [
-    ("global-batch", "llm --model llama3-8b --global-batch-size 126", "1 (micro batch) x 4 (data parallel) = 4"),
+    ("global-batch", "llm --model llama3-8b --global-batch-size 127", "1 (micro batch) x 8 (data parallel) = 8"),
     ("global-batch", "llm --model tiny --pp 2 --vp 2 --global-batch-size 3", "x 2 (pipeline stages"),
     ("gpu", "flux --model flux-dev --gpu tpu", "'tpu' is not known"),
     ("gpu", "flux --model tiny --gpu-memory-gb 80", "no effect on CPU ranks"),
