@@ -69,3 +69,17 @@ def refused(line, *more):
     outcome = dry_run(line, *more)
     assert outcome.status == 2
     return "\n".join(f"{each['message']}; {each['fix']}" for each in outcome.json["faults"])
+
+
+# For --customize: on a job's first start, rank 1 stops before its fourth step.
+STALL = """
+import os, time
+from lightning.pytorch.callbacks import LambdaCallback
+
+def customize(build):
+    def stall(trainer, *args):
+        if (trainer.global_rank, trainer.global_step, os.getenv("SLURM_RESTART_COUNT")) == (1, 3, None):
+            time.sleep(600)
+
+    build.trainer.callbacks.append(LambdaCallback(on_train_batch_start=stall))
+"""

@@ -7,7 +7,7 @@ import pytest
 from tests.gpu.combinations import combination
 from tests.gpu.runs import CARDS
 from tests.gpu.test_losses import BF16, CHATS, PAIR, case_name
-from tests.inputs import write_pair
+from tests.inputs import STALL, write_pair
 from tests.ranks import on_ranks
 from tests.training.test_chat_marks import save_base
 
@@ -113,3 +113,10 @@ def test_chat_marks_are_trained_under_lora(runs, tmp_path):
     run = runs.train("llm", **BF16, **PAIR, **options, compile=False)
     assert run.folder.recipe().tuning.token_ids == [259, 260, 261]
     run.assert_steady()
+
+
+def test_a_stage_that_stops_is_named_from_nccls_flight_recorder(runs, tmp_path):
+    (tmp_path / "stall.py").write_text(STALL)
+    cause = r"rank 1 on \S+ joined no collective; rank 0 on \S+ waited in nccl:"
+    with pytest.raises(AssertionError, match=f"the job hung for 0.15 minutes: {cause}"):
+        runs.train("llm", **PAIR, pp=2, compile=False, hang_minutes=0.15, customize=f"{tmp_path}/stall.py:customize")

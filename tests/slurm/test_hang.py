@@ -3,20 +3,9 @@
 import re
 from pathlib import Path
 
+from tests.inputs import STALL
 from tests.launching.test_failures import wait_until
 from tests.slurm.test_requeue import start_again
-
-STALL = """
-import os, time
-from lightning.pytorch.callbacks import LambdaCallback
-
-def customize(build):
-    def stall(trainer, *args):
-        if (trainer.global_rank, trainer.global_step, os.getenv("SLURM_RESTART_COUNT")) == (1, 3, None):
-            time.sleep(600)
-
-    build.trainer.callbacks.append(LambdaCallback(on_train_batch_start=stall))
-"""
 
 
 def test_a_job_that_hangs_names_the_rank_and_the_collective_and_is_requeued(cluster):

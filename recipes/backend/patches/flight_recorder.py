@@ -15,7 +15,13 @@ LONG_WAIT = timedelta(days=1)  # a group with a limit of this or more is meant t
 def _records(with_collectives: bool) -> list[dict[str, Any]]:
     """NCCL's, where torch is built with it, and gloo's."""
     dumps = (getattr(torch._C._distributed_c10d, f"_dump_{kind}_trace_json", None) for kind in ("nccl", "fr"))
-    return [json.loads(dump(with_collectives, True)) for dump in dumps if dump]
+    return [json.loads(dump(with_collectives, False)) for dump in dumps if dump]
+
+
+def _open(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those after their group's last finished one. The parts of a batch of sends are never marked as finished."""
+    last = {entry["pg_id"]: entry["record_id"] for entry in entries if entry["retired"]}
+    return [entry for entry in entries if entry["record_id"] > last.get(entry["pg_id"], -1)]
 
 
 def collectives_counted() -> list[Any]:
@@ -25,12 +31,12 @@ def collectives_counted() -> list[Any]:
 
 def unfinished_collectives() -> list[str]:
     """This rank's, the oldest first, in words. torch writes them out only as it aborts a process."""
-    entries = (entry for record in _records(True) for entry in record.get("entries", ()))
+    entries = (entry for record in _records(True) for entry in _open(record.get("entries", [])))
     return [
         f"{entry['profiling_name']} number {entry['p2p_seq_id' if entry['is_p2p'] else 'collective_seq_id']} "
         f"of the group {entry['process_group'][1].replace('undefined', entry['process_group'][0])}"
         for entry in sorted(entries, key=lambda entry: entry["time_created_ns"])
-        if not entry["retired"] and timedelta(milliseconds=entry["timeout_ms"]) < LONG_WAIT
+        if timedelta(milliseconds=entry["timeout_ms"]) < LONG_WAIT
     ]
 
 
