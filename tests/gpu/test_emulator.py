@@ -45,7 +45,8 @@ with pytest.raises(torch.OutOfMemoryError):
 x = torch.ones(600, 600, device="cuda")
 before = counters()
 assert (x @ x).sum().item() == 0  # it has no values
-assert (counters() - before).keys() == {"products", "launches", "waits"} and (counters() - before)["waits"] == 1
+counts = counters() - before
+assert counts.keys() == {"products", "launches", "copies", "waits"} and counts["waits"] == 1
 assert torch.arange(10_000, device="cuda").sum().item() == 49_995_000  # but counts are true
 assert x.topk(1).indices.flatten().bincount().tolist() == [1] * 600
 with pytest.raises(RuntimeError, match="same device"):

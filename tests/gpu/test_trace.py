@@ -74,7 +74,8 @@ def test_the_users_data_is_trained_validated_sampled_and_saved_and_nothing_is_le
     (tmp_path / "own.py").write_text(WITNESS)
     line = "flux --model flux-dev --arch joint_blocks=4 --arch single_blocks=8 --fsdp-double-buffer --no-compile"
     more = ["--data", photos, "--val-fraction", 0.25, "--sample-prompt", "a cat", "--tensorboard"]
-    found = traced(line, *more, "--customize", f"{tmp_path}/own.py:customize", "--log-dir", tmp_path / "runs")
+    more += ["--customize", f"{tmp_path}/own.py:customize", "--log-dir", tmp_path / "runs"]
+    found = traced(line, *more)
     seen = json.loads((tmp_path / "seen.json").read_text())
     assert seen | {"began": 0} == {
         "steps": 2,
@@ -88,8 +89,8 @@ def test_the_users_data_is_trained_validated_sampled_and_saved_and_nothing_is_le
     assert_estimated(found)
     assert sorted(os.listdir(tmp_path)) == ["own.py", "seen.json"]
     assert not [key for key in found if "loss" in key or ("second" in key and "modelled" not in key)]
-    # Recompute adds a forward pass, which is a third of the work.
-    assert 1 < 8 * found["flops"] / dry_run(line).json["estimate"]["flops_per_step"] < 1.5
+    # The estimate has neither the encoders nor the scores that attention makes again in backward.
+    assert 1 < 8 * found["flops"] / dry_run(line, *more).json["estimate"]["flops_per_step"] < 1.5
     assert found["modelled_seconds"] == pytest.approx(sum(found["modelled_parts"].values()))
     assert found["collective_bytes"].keys() >= {"AllGather", "ReduceScatter"}
 

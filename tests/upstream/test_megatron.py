@@ -104,8 +104,8 @@ def test_plain_linears():
 
     plain_linears(quantized.linear).undo()
     layer = built("llm").module.decoder.layers[0].mlp.linear_fc2
-    with pytest.raises(torch._dynamo.exc.Unsupported):
-        torch.compile(layer, fullgraph=True, backend="eager")(torch.randn(8, 1, 192))
+    output, _ = layer(torch.randn(8, 1, 192))
+    assert output.grad_fn.next_functions[0][0].name().startswith("LinearWithGradAccumulation")
 
 
 @in_ranks()

@@ -80,7 +80,7 @@ def traceable_balance_loss() -> Changes:
 
 @cache
 def plain_linears(multiply: Callable[[nn.Module, Tensor, Tensor | None], Tensor]) -> Patch:
-    """Megatron's linear layers run their backward in Python, and torch cannot trace them.
+    """Megatron's linear layers run their backward in Python, and take no packed or FP8 weights of ours.
 
     Without TP a plain one does the same, unless it is to add its gradient in place.
     """
