@@ -1,6 +1,6 @@
 """The work of a step on many emulated H100s: a preset's, beside torchtitan's. Times are modelled from the counts.
 
-`python benchmarks/scale.py [PRESET ...]`. docs/work.md says how to install torchtitan for it.
+`python benchmarks/scale.py [PRESET ...] [--fp8]`. docs/work.md says how to install torchtitan for it.
 """
 
 import json
@@ -28,13 +28,18 @@ PEERS = {
     "llama3-70b": ("70B", [(8, 8, "full"), (8, 1, "none"), (4, 1, "selective")]),
 }
 LENGTH = 8192
+FLOAT8 = ["--model.converters=quantize.linear.float8", "--quantize.linear.float8.filter_fqns=output"]
+FLOAT8 += [
+    f"--quantize.linear.float8.{name}"
+    for name in ("enable_fsdp_float8_all_gather", "precompute_float8_dynamic_scale_for_fsdp")
+]
 # torchtitan's published runs, with their tokens a second on each GPU. Those H100s have 96 GB of slower memory.
 PUBLISHED = {("8B", 8, (1, 2, "selective")): 6667, ("70B", 256, (8, 16, "full")): 597.3}
 PUBLISHED_GPU = replace(BUILT_IN[GPU], memory_gb=96 * 2**30 / GB, memory_gb_s=2400)
 
 
 def titan(
-    flavor: str, gpus: int, setting: tuple[int, int, str], samples: int, device: Device
+    flavor: str, gpus: int, setting: tuple[int, int, str], samples: int, device: Device, is_fp8: bool = False
 ) -> tuple[Work, int] | None:
     """The work of a step of so many samples, and the peak of its tensors. None if it does not fit."""
     tp, batch, recompute = setting
@@ -44,7 +49,7 @@ def titan(
     with tempfile.TemporaryDirectory() as folder:
         machine = Machine(GPU, 8, device.memory_gb, alone=True)
         variables = machine.variables(library(), Path(folder)) | ONE_RANK | {"WORLD_SIZE": str(gpus)}
-        command = [sys.executable, "-m", "benchmarks.sides.titan", *flags]
+        command = [sys.executable, "-m", "benchmarks.sides.titan", *flags, *(FLOAT8 if is_fp8 else [])]
         done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
         if "OutOfMemoryError" in done.stderr:
             return None
@@ -55,13 +60,14 @@ def titan(
     return two.beyond(one, samples / (batch * gpus // tp) - 2), peak
 
 
-def main(presets: list[str]) -> int:
+def main(words: list[str]) -> int:
+    presets, is_fp8 = [each for each in words if each != "--fp8"], "--fp8" in words
     if unknown := set(presets) - set(PEERS):
         sys.exit(f"there is no peer for {min(unknown)}; give {' or '.join(PEERS)}")
     if not find_spec("torchtitan"):
         print("torchtitan is not installed; docs/work.md says how to", file=sys.stderr)
         return NOT_RUN
-    for (flavor, gpus, (tp, batch, recompute)), published in () if presets else PUBLISHED.items():
+    for (flavor, gpus, (tp, batch, recompute)), published in () if words else PUBLISHED.items():
         work, _ = titan(flavor, gpus, (tp, batch, recompute), batch * gpus // tp, PUBLISHED_GPU)
         rate = batch * LENGTH / tp / work.modelled_seconds
         print(
@@ -69,13 +75,16 @@ def main(presets: list[str]) -> int:
         )
     print(HEADER)
     held = []
+    fp8 = {"precision": "fp8", "kernels": "torch", "tp": 1} if is_fp8 else {}
     for preset in presets or PEERS:
-        recipe, (flavor, settings) = pretrain_recipe(preset, gpu=GPU), PEERS[preset]
+        recipe, (flavor, settings) = pretrain_recipe(preset, gpu=GPU, **fp8), PEERS[preset]
         found, peers = trace(recipe), []
         print(row(f"{preset}, ours", found.work, found.tensor_bytes), flush=True)
         for setting in settings:
             name = "torchtitan with TP {}, micro batch {}, {} recompute".format(*setting)
-            peer = titan(flavor, recipe.hardware.num_gpus, setting, recipe.batch.global_batch_size, BUILT_IN[GPU])
+            peer = titan(
+                flavor, recipe.hardware.num_gpus, setting, recipe.batch.global_batch_size, BUILT_IN[GPU], is_fp8
+            )
             print(row(name, *peer) if peer else f"| {name} | does not fit |", flush=True)
             peers += [peer] if peer else []
         fastest = min(peers, key=lambda each: each[0].modelled_seconds)

@@ -16,7 +16,7 @@ from recipes.spec.accelerators import KINDS
 from recipes.spec.faults import RecipeError
 
 OPTIONAL_ADVICE = {
-    "transformer_engine": "only FP8 and a few other flags need it",
+    "transformer_engine": "only --kernels te and a few other flags need it",
     "apex": "it is not needed",
 }
 

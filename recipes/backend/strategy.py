@@ -20,8 +20,8 @@ FP8_RECIPES = {"ds": "delayed", "cs": "tensorwise", "mxfp8": "mxfp8", "ss": "blo
 
 
 def fp8_of(plan: Plan) -> dict[str, Any]:
-    """FP8 under Megatron's names, which the precision plugin and the model's config share."""
-    if plan.training.precision != "fp8":
+    """Transformer Engine's FP8 under Megatron's names, which the precision plugin and the model's config share."""
+    if plan.fp8_library != "te":
         return {}
     scaling = FP8_RECIPES[plan.kernels.fp8_recipe]
     return {"fp8": "hybrid", "fp8_recipe": scaling, "fp8_amax_history_len": 1024, "fp8_amax_compute_algo": "max"}

@@ -13,6 +13,9 @@ from recipes.spec.features.parallelism import Parallelism
 from recipes.spec.plan import Plan
 from recipes.spec.work import FP32, Work, loss_chunks
 
+# Bytes for each value in and out of a trained layer in FP8: its casts and their transposes. Fitted to a trace of Wan.
+FP8_COPIES = 5
+
 
 def work_of(plan: Plan, layout: Parallelism | None = None) -> Mapping[str, Work]:
     """The work of one rank in each group of weights, by the group's name. `layout` defaults to the plan's."""
@@ -156,6 +159,8 @@ def backward_bytes(plan: Plan, stage: int) -> float:
         extra = values * _rows(plan) * (0 if not each.lora_rank else 1 if plan.parallelism.tp == 1 else 2)
         if plan.tuning.quantize:  # at another moment, a layer unpacks its matrix, or a layer of experts all of theirs
             extra = max(extra, weights, each.stacked, local_weights(plan, group)[1])
+        if plan.fp8_library == "torch" and each.trained:
+            extra += (FP8_COPIES * values * _rows(plan) + 2 * weights) / each.width
         most = max(most, ((values + each.stream) * _rows(plan) + extra + (weights if each.trained else 0)) * each.width)
     return most
 

@@ -168,7 +168,7 @@ def fp8_weight_bytes(plan: Plan, stage: int) -> float:
 
     A block keeps one for its backward pass. Where they are cached between microbatches, the transpose stays too.
     """
-    if plan.training.precision != "fp8":
+    if plan.fp8_library != "te":
         return 0
     copies = 1 if plan.sharding.fsdp and not plan.kernels.keep_fp8_transpose_cache else 2
     blocks = ((group, count) for group, count in on_stage(plan, stage) if group.blocks)

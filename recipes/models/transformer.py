@@ -303,9 +303,7 @@ def length_factors(plan: LanguagePlan) -> dict[str, int]:
     """What the length of a sequence must be a multiple of, multiplied, by name."""
     layout = plan.parallelism
     factors = {"2 x --cp": 2 * layout.cp} if layout.cp > 1 else {}
-    factors |= (
-        {"FP8's blocks": FP8_BLOCK if gathers_fp8_blocks(plan) else 32} if plan.training.precision == "fp8" else {}
-    )
+    factors |= {"FP8's blocks": FP8_BLOCK if gathers_fp8_blocks(plan) else 32} if plan.fp8_library == "te" else {}
     return factors | ({"--tp, under sequence parallelism": layout.tp} if layout.sequence_parallel else {})
 
 

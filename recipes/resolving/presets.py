@@ -29,7 +29,8 @@ def preset_for(family: Family, given: Mapping[str, Any]) -> tuple[Preset, dict[s
         return known[0], {}
 
     is_split = any(given.get(axis, 1) > 1 for axis in (*REPLICA_AXES, "ep"))
-    needs_megatron = is_split or given.get("precision") == "fp8" or given.get("kernels") == "te"
+    kernels = given.get("kernels") or ("te" if given.get("precision") == "fp8" else "torch")
+    needs_megatron = is_split or kernels == "te"
     presets = [each for each in family.presets if needs_megatron or not each.architecture.prefers_own_class]
 
     def read() -> tuple[str, tuple[str, ...]] | None:

@@ -102,7 +102,7 @@ class Architecture(ABC):
     backend: ClassVar[str]
     # Options that the model can run only at their defaults, each with the reason.
     unsupported: ClassVar[Mapping[str, str]] = {}
-    # The options marked `offered` that its adapter hands on, and "fp8" if it can compute in that.
+    # The options marked `offered` that its adapter hands on, and "fp8" if it has Transformer Engine's layers.
     offers: ClassVar[frozenset[str]] = frozenset()
     # The towers whose compiled blocks make the outputs of norms and activation functions again in backward.
     frugal_towers: ClassVar[tuple[str, ...]] = ()

@@ -12,7 +12,7 @@ from recipes.spec.features.communication import Communication
 from recipes.spec.features.custom import Custom
 from recipes.spec.features.fsdp import Sharding
 from recipes.spec.features.hardware import Hardware
-from recipes.spec.features.kernels import Kernels
+from recipes.spec.features.kernels import TORCHS_FP8, Kernels, fp8_library
 from recipes.spec.features.memory import Memory
 from recipes.spec.features.optimizer import Optimizer
 from recipes.spec.features.parallelism import Parallelism
@@ -103,10 +103,16 @@ class Plan(Generic[A, D]):
         """The settings of the options that affect any of these."""
         return {option.name: value for option, value in self._options() if option.affects in kinds}
 
+    @property
+    def fp8_library(self) -> str | None:
+        return fp8_library(self.training.precision, self.kernels.library, self.architecture)
+
     def needing(self, *requirements: str) -> dict[str, Any]:
         """The settings that need any of these requirements, which are "gpu" and "transformer_engine"."""
         found = self.changed(lambda option: option.needs in requirements)
-        if TE in requirements and self.training.precision == "fp8":
+        if self.fp8_library == "torch" and "gpu" not in requirements:
+            found = {name: value for name, value in found.items() if (name, value) != ("fp8_recipe", TORCHS_FP8)}
+        elif self.fp8_library:
             found = {"precision": "fp8"} | found
         if TE in requirements and self.kernels.library == "te" and not self.implied_by("kernels"):
             found["kernels"] = "te"

@@ -17,6 +17,8 @@ from tests.helpers import FULL_PRESETS, dry_run, recipe_of
         ("flux --model flux-dev --no-compile", "torch", False),
         ("llm --model llama3-8b --finetune lora --recompute full", "torch", True),
         ("llm --model llama3-8b --precision fp8", "te", False),
+        ("llm --model llama3-8b --precision fp8 --kernels torch --recompute full", "torch", True),
+        ("diffusion --model sdxl --precision fp8 --fp8-recipe cs", "torch", True),
         ("llm --model llama3-8b --cuda-graphs", "te", False),
         ("llm --model llama3-8b --kernels TE", "te", False),
         ("llm --model llama3-70b", "torch", True),

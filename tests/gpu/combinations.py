@@ -28,7 +28,7 @@ FLAGS = {
     "tp_comm_overlap": (0.3, [True]),
     "precision": (0.9, ["bf16", "bf16", "fp8"]),
     "grad_precision": (0.15, ["bf16"]),
-    "kernels": (0.2, ["te"]),
+    "kernels": (0.3, ["te", "torch"]),
     "fp8_recipe": (0.5, ["cs", "ss", "mxfp8"]),
     "keep_fp8_transpose_cache": (0.3, [True]),
     "cuda_graphs": (0.15, [True]),

@@ -46,12 +46,13 @@ def test_a_flag_of_transformer_engines_takes_effect(runs, family, options):
 SMALL = {"finetune": "lora", "swap_blocks": 3, "offload_layers": 3, "offload_optimizer": True}
 COMPILED = [
     ("llm", PAIR | {"cp": 2, "data": CHATS, "pack": True, "finetune": "lora", "recompute": "full"}),
-    ("diffusion", {"model": "tiny-wan", "finetune": "lora", "recompute": "full"}),
+    ("diffusion", FP8 | {"model": "tiny-wan", "finetune": "lora", "recompute": "full"}),
     ("flux", PAIR | {"model": "tiny-flux2-klein", "cp": 2, "references": 1, "recompute": "full"}),
     ("diffusion", {"model": "tiny-dit", "offload_layers": 2, "optimizer": "muon"}),
     ("llm", SMALL | {"model": "tiny-qwen3-moe", "quantize": "nf4", "optimizer": "adamw8bit", "recompute": "full"}),
     ("llm", SMALL | PAIR | {"quantize": "fp8", "fsdp_double_buffer": True}),
     ("llm", PAIR | {"tp": 2, "finetune": "lora"}),
+    ("llm", FP8 | {"kernels": "torch", "data": CHATS}),
 ]
 
 

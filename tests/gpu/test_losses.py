@@ -63,6 +63,20 @@ def test_a_layout_trains_as_one_rank_does(runs, family, options, compiled):
     run.assert_steady(may_wait="ep" in options)  # a rank reads how many tokens to send
 
 
+@pytest.mark.parametrize(
+    ("family", "options"), [("llm", {}), ("diffusion", {"model": "tiny-wan", "finetune": "lora"})], ids=case_name
+)
+def test_fp8_on_torchs_kernels_trains_nearly_as_bf16_does(runs, family, options):
+    fp8 = BF16 | EAGER | options | {"precision": "fp8", "kernels": "torch"}
+    exact, run = runs.train(family, **BF16, **EAGER, **options), runs.train(family, **fp8)
+    assert (run.effective["precision"], run.effective["transformer_engine"]) == ("fp8", False)
+    assert_same_training(run, exact.losses, exact.grad_norms, rel=0.02)
+    assert run.grad_norms != exact.grad_norms
+    sharded = runs.train(family, **fp8, **PAIR, fsdp_double_buffer=True, recompute="full")
+    assert_same_training(sharded, run.losses, run.grad_norms, rel=0.01 if CARDS else 0.002)
+    sharded.assert_steady()
+
+
 def test_a_sharded_checkpoint_resumes_on_one_rank(runs):
     first = runs.train("llm", **BF16, **EAGER, **PAIR, fsdp_double_buffer=True, stop_after=2)
     second = runs.train("llm", **BF16, **EAGER, resume=first.folder.path)

@@ -13,6 +13,7 @@ from tests.helpers import ROOT, run, script
 
 PROGRAMS = (ROOT / ".venv" / "slurm" / "usr").resolve()
 SSH_PORT = 2222
+IDLE = ["llm", "--gpu", "cpu", "--num-gpus", 1, "--launcher", "slurm", "--detach"]
 
 SLURM_CONF = """\
 ClusterName=test
@@ -130,3 +131,13 @@ def cluster(tmp_path_factory):
     finally:
         starter.kill()  # and with it, everything in its process namespace
         starter.wait()
+
+
+@pytest.fixture(scope="package")
+def long_job(cluster):
+    """Healthy until its limit of three minutes, with a command attached throughout. The other tests run meanwhile."""
+    flags = [*IDLE[:-1], "--json", "--time-limit", 3, "--setup", "sleep 900", "--sbatch", "nodelist=n1"]
+    command = cluster.inside(*script(*flags))
+    attached = subprocess.Popen(command, env=cluster.variables, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    yield attached, time.time()
+    attached.kill()

@@ -16,11 +16,11 @@ from tests.inputs import chat, write_lines
 from tests.launching.test_failures import wait_until
 from tests.ranks import trained
 from tests.real_data import reworded
-from tests.slurm.conftest import SSH_PORT
+from tests.slurm.conftest import IDLE, SSH_PORT
 
 TOKEN, KEY = "hf_not0a0real0token", "0not0a0real0key"
 AWKWARD = 'it\'s a "path" $(touch pwned) `id`; é'
-IDLE = ["llm", "--gpu", "cpu", "--num-gpus", 1, "--launcher", "slurm", "--detach"]
+pytestmark = pytest.mark.usefixtures("long_job")  # which must start early
 
 
 def submit(cluster, *arguments):
@@ -40,16 +40,6 @@ def arguments_of_all_processes():
 def files_with(text, *folders):
     files = [path for folder in folders for path in Path(folder).rglob("*") if path.is_file()]
     return [path for path in files if text.encode() in path.read_bytes()]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def long_job(cluster):
-    """Healthy until its limit of three minutes, with a command attached throughout. The other tests run meanwhile."""
-    flags = [*IDLE[:-1], "--json", "--time-limit", 3, "--setup", "sleep 900", "--sbatch", "nodelist=n1"]
-    command = cluster.inside(*script(*flags))
-    attached = subprocess.Popen(command, env=cluster.variables, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    yield attached, time.time()
-    attached.kill()
 
 
 def test_flux_trains_across_two_nodes_with_the_local_losses(cluster, photos, tmp_path):
@@ -222,20 +212,6 @@ def test_a_lost_node_is_named(cluster):
     outcome = cluster.megarecipes("status", job["run_dir"], "--wait")
     cluster.run("scontrol", "update", "nodename=n2", "state=resume")
     assert outcome.status == 1 and "node of the job was lost" in outcome.json["error"]["message"]
-
-
-def test_a_job_outlives_minutes_without_accounting_and_its_time_out_is_named(cluster, long_job):
-    attached, started = long_job
-    assert cluster.run("sacct").status != 0
-    report = json.loads(attached.communicate(timeout=330)[0])
-    assert attached.returncode == 1 and "reached its time limit" in report["error"]["message"]
-    ended = Path(report["run_dir"], "result.json")
-    assert ended.stat().st_mtime - started > 180
-    # Once Slurm has forgotten the job, its log still tells.
-    ended.unlink()
-    job = Path(report["run_dir"], "job.json")
-    job.write_text(json.dumps(json.loads(job.read_text()) | {"id": "99999"}))
-    assert "reached its time limit" in cluster.megarecipes("status", report["run_dir"]).json["error"]["message"]
 
 
 def test_the_scripts_pass_shellcheck(cluster):

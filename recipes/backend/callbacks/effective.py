@@ -38,13 +38,14 @@ class EffectiveReader(pl.Callback):
         weights = wrapper.param_and_grad_buffer.params if is_fsdp else list(wrapper.parameters())
         decoder = chunks[0].towers[-1].root.config
         layers = {type(module).__module__.rpartition(".")[2] for module in wrapper.modules()}
+        is_fp8 = decoder.fp8 or any(hasattr(module, "is_float8") for module in wrapper.modules())
         by_rank: list[Any] = [None] * torch.distributed.get_world_size()
         torch.distributed.all_gather_object(by_rank, self.recorder.summary() | {"peak_bytes": _peak_bytes()})
         self.effective = {
             "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
             "backend": torch.distributed.get_backend(),
             "ranks": torch.distributed.get_world_size(),
-            "precision": "fp8" if decoder.fp8 else NAMES[weights[0].dtype],
+            "precision": "fp8" if is_fp8 else NAMES[weights[0].dtype],
             "cuda_graphs": any(map(has_captured_graphs, wrapper.modules())),
             "compiled_fraction": _compiled_fraction(chunks),
             "grad_precision": NAMES[_gradient_type(wrapper)],

@@ -22,6 +22,7 @@ from recipes.backend.strategy import fp8_of, layout_of
 from recipes.backend.towers import Tower
 from recipes.backend.transforms import lora
 from recipes.backend.transforms.compiling import compile_blocks
+from recipes.backend.transforms.float8 import use_float8
 from recipes.backend.transforms.offload import Offloader
 from recipes.backend.transforms.recompute import recompute
 from recipes.backend.transforms.swap import ON_HOST, Swapper, frozen_matrices, spread
@@ -151,6 +152,8 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
     def _transform(self, tower: Tower, sharded_init: ShardedInit) -> None:
         """Apply the transforms that save memory or time, from the innermost."""
         memory = self.plan.memory
+        if self.plan.fp8_library == "torch" and tower.name == self.plan.architecture.towers[-1]:  # and no encoder
+            use_float8(tower)
         swapped = spread(tower.blocks, memory.swap_blocks)
         tower.swapped, tower.offloaded = set(swapped), set(tower.blocks[: memory.offload_layers])
         for block in tower.blocks:

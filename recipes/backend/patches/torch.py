@@ -34,6 +34,11 @@ def flash_attention_of_last(query: Tensor, key: Tensor, value: Tensor, scale: fl
     return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, is_causal=True, scale=scale)[0]
 
 
+def scaled_mm(left: Tensor, right: Tensor, *scales: Tensor, **options: Any) -> Tensor:
+    """The product of two matrices in FP8. torch 2.9 has no public name for it."""
+    return torch._scaled_mm(left, right, *scales, **options)
+
+
 def grouped_mm(tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """Each run of tokens times its own matrix. torch 2.9 has no public name for it."""
     return torch._grouped_mm(tokens, weights, offs=ends)

@@ -110,9 +110,10 @@ def other_vendor(plan: "Plan") -> Findings:
 
 @rule
 def nvidia_only(plan: "Plan") -> Findings:
-    """User buffers, SHARP, nsys and all that needs Transformer Engine are refused on other makers' devices."""
+    """User buffers, SHARP, nsys, FP8 and all that needs Transformer Engine are refused on other makers' devices."""
     if table.vendor_of(plan.hardware.gpu) != NVIDIA:
-        for name, value in (plan.changed(lambda option: option.name in NVIDIA_ONLY) | plan.needing(TE)).items():
+        fp8 = {"precision": "fp8"} if plan.fp8_library else {}
+        for name, value in (plan.changed(lambda option: option.name in NVIDIA_ONLY) | fp8 | plan.needing(TE)).items():
             message = f"{as_typed(name, value)} needs NVIDIA's libraries, and this plan is for {plan.hardware.gpu}"
             off = use(**{name: False}) if value is True else drop(name)
             yield message, use(precision="bf16") if name == "precision" else off

@@ -8,7 +8,7 @@ from recipes.spec.devices import devices
 from recipes.spec.faults import Findings, Fix
 from recipes.spec.features.hardware import CPU
 from recipes.spec.fixes import drop, use
-from recipes.spec.options import TE, Option, as_typed, flag, option
+from recipes.spec.options import TE, as_typed, flag, option
 from recipes.spec.rules import rule, warning
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from recipes.spec.settings import Settings
 
 FP8_BLOCK = 128  # the side of a block under --fp8-recipe ss
+TORCHS_FP8 = "cs"  # the one recipe that runs on torch's kernels
 HIDDEN = "the hidden size"
 
 # The least compute capability of each FP8 recipe, and its name.
@@ -38,7 +39,7 @@ class Kernels:
     compile: bool = option(False, "compile each repeated block; on for GPUs, in the layouts that allow it")
     fp8_recipe: str = option(
         "ds",
-        "FP8 scaling: delayed, current, MXFP8, or by sub-channel blocks",
+        "FP8 scaling: delayed, current, MXFP8, or by sub-channel blocks; torch's kernels have only cs",
         choices=("ds", "cs", "mxfp8", "ss"),
         synonyms={"delayed": "ds", "tensorwise": "cs", "blockwise": "ss"},
         needs=TE,
@@ -72,7 +73,10 @@ def imply_kernels(settings: "Settings") -> None:
     if settings["gpu"] == CPU:
         settings.imply("precision", "fp32", "CPU ranks")  # most processors multiply bf16 many times more slowly
         return
-    needed_by = transformer_engine_flag(settings, settings.options)
+    fp8 = fp8_library(settings["precision"], settings["kernels"], settings.architecture)
+    needed_by = {"te": "--precision fp8", "torch": None}[fp8] if fp8 else _transformer_engine_flag(settings)
+    if fp8 == "torch":
+        settings.imply("fp8_recipe", TORCHS_FP8, "torch's kernels")
     settings.imply("kernels", "te" if needed_by else "torch", needed_by or "GPUs")
     if settings["kernels"] == "te" and settings["cp"] > 1 and settings["precision"] == "fp32":
         settings.imply("precision", "bf16", "Transformer Engine's attention under --cp")
@@ -82,10 +86,14 @@ def imply_kernels(settings: "Settings") -> None:
         settings.imply("compile", False, f"{as_typed(name, settings[name])}: {reason}")
 
 
-def transformer_engine_flag(settings: Mapping[str, Any], options: Mapping[str, Option]) -> str | None:
+def fp8_library(precision: str, library: str | None, architecture: "Architecture") -> str | None:
+    """Whose kernels multiply in FP8, if any do. By default Transformer Engine's, for a model that has its layers."""
+    return (library or ("te" if "fp8" in architecture.offers else "torch")) if precision == "fp8" else None
+
+
+def _transformer_engine_flag(settings: "Settings") -> str | None:
     """The first setting that only Transformer Engine's layers can carry out, as it is typed."""
-    if settings["precision"] == "fp8":
-        return "--precision fp8"
+    options = settings.options
     changed = (name for name, option in options.items() if option.needs == TE and settings[name] != option.default)
     return next((as_typed(name, settings[name]) for name in changed), None)
 
@@ -111,10 +119,15 @@ def kernels(plan: "Plan") -> Findings:
     """Transformer Engine's options need its layers, which diffusers' models lack. Under CP, it needs bf16."""
     library = plan.kernels.library
     if library == "torch":
-        for name, value in plan.needing(TE).items():
+        other_scaling = (
+            plan.fp8_library and plan.kernels.fp8_recipe != TORCHS_FP8
+        )  # its default is Transformer Engine's
+        for name, value in (
+            plan.needing(TE) | ({"fp8_recipe": plan.kernels.fp8_recipe} if other_scaling else {})
+        ).items():
             yield (
                 f"{as_typed(name, value)} needs Transformer Engine, which --kernels torch turns off",
-                use(kernels="te"),
+                use(kernels="te") | drop(name),
             )
     if library == "te" and plan.was_given("kernels") and "fp8" not in plan.architecture.offers:
         yield f"{plan.model} has no Transformer Engine layers", use(kernels="torch")
@@ -127,15 +140,14 @@ def compiling(plan: "Plan") -> Findings:
     """A block compiles with torch's kernels. Experts compile in bf16."""
     if plan.kernels.compile and (obstacle := compile_obstacle(plan.settings, plan.architecture)):
         name, reason = obstacle
-        yield f"--compile cannot run with {as_typed(name, plan.settings[name])}: {reason}", drop("compile"), name
+        fix = use(kernels="torch") | drop("compile") if name == "kernels" else drop("compile")
+        yield f"--compile cannot run with {as_typed(name, plan.settings[name])}: {reason}", fix, name
 
 
 @rule
 def not_offered(plan: "Plan") -> Findings:
-    """FP8 needs Megatron's layers. CUDA graphs, TP overlap and the fused MLP options need a dense Llama decoder."""
+    """CUDA graphs, TP overlap and the fused MLP options need a dense Llama decoder."""
     offers = plan.architecture.offers
-    if plan.training.precision == "fp8" and "fp8" not in offers:
-        yield f"{plan.model} has no Transformer Engine layers to compute in FP8", use(precision="bf16")
     for name, value in plan.changed(lambda option: option.offered and option.name not in offers).items():
         if name in ("control_data", "references"):  # without them, it would learn another task
             yield (
@@ -166,8 +178,8 @@ def fp8_gpu(plan: "Plan") -> Findings:
 
 @rule
 def fp8_sides(plan: "Plan") -> Findings:
-    """Each side of an FP8 product is a multiple of 16, or of 32 under MXFP8: its tokens, and its layer's widths."""
-    if plan.training.precision == "fp8":
+    """In Transformer Engine, the tokens and the widths of an FP8 product are multiples of 16, or of 32 under MXFP8."""
+    if plan.fp8_library == "te" and "fp8" in plan.architecture.offers:
         multiple = 32 if plan.kernels.fp8_recipe == "mxfp8" else 16
         sides = plan.architecture.fp8_sides(plan.data, plan.parallelism)
         if gathers_fp8_blocks(plan) and sides[HIDDEN] % FP8_BLOCK:
@@ -188,6 +200,17 @@ def _even_sides(plan: "Plan[Any, Any]", name: str, multiple: int) -> Fix:
     step = 4 * multiple  # pixels; a square of them has a multiple of patches
     rounded = {side: max(round(getattr(data, side) / step), 1) * step for side in ("height", "width")}
     return use(buckets=False) if data.buckets else use(**rounded)
+
+
+@rule
+def fp8_on_torch(plan: "Plan") -> Findings:
+    """On torch's kernels, FP8 needs whole matrices in bf16. So it excludes TP and quantized weights."""
+    if plan.fp8_library == "torch" and plan.parallelism.tp > 1:
+        message = f"--precision fp8 cannot run with --tp {plan.parallelism.tp} on torch's kernels"
+        yield message, use(kernels="te") | use(tp=1), "tp", "kernels"
+    if plan.fp8_library == "torch" and plan.tuning.quantize:
+        message = f"--precision fp8 cannot run with --quantize {plan.tuning.quantize}"
+        yield message, use(precision="bf16") | drop("quantize"), "quantize", "precision"
 
 
 @warning
@@ -224,10 +247,11 @@ def _saving(plan: "Plan") -> dict[str, Fix]:
 
 @rule
 def fp8_activations(plan: "Plan") -> Findings:
-    """Recompute and offload do not carry Transformer Engine's FP8 scales, so they exclude FP8."""
-    if plan.training.precision == "fp8":
+    """Recompute and offload do not carry Transformer Engine's FP8 scales, so they exclude its FP8."""
+    if plan.fp8_library == "te":
         for setting, off in _saving(plan).items():
-            yield f"--precision fp8 cannot run with {setting}", use(precision="bf16") | off, "recompute"
+            message = f"--precision fp8 cannot run with {setting} on Transformer Engine's kernels"
+            yield message, use(kernels="torch") | use(precision="bf16") | off, "recompute"
 
 
 @rule

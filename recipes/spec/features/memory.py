@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from recipes.spec.faults import Findings
 from recipes.spec.features.fsdp import without_fsdp
+from recipes.spec.features.kernels import fp8_library
 from recipes.spec.fixes import drop, use
 from recipes.spec.options import flag, option
 from recipes.spec.rules import rule
@@ -55,7 +56,7 @@ def imply_recompute(settings: "Settings") -> None:
         settings.imply("recompute", "selective", "--recompute-modules")
     elif "recompute_layers" in settings.given:
         settings.imply("recompute", "full" if settings["recompute_layers"] else "none", "--recompute-layers")
-    elif settings["precision"] == "fp8":
+    elif fp8_library(settings["precision"], settings["kernels"], settings.architecture) == "te":
         settings.imply("recompute", "none", "FP8")
     if settings["recompute"] == "selective":
         settings.imply("recompute_modules", ("core_attn", "mlp"), "--recompute selective")

@@ -13,6 +13,7 @@ BROKEN = [
     ("one-profiler", "llm --model llama3-8b --nsys --torch-profile", "cannot share"),
     ("nvidia-only", "llm --model llama3-8b --gpu mi300x --nccl-ub", "--nccl-ub needs NVIDIA's"),
     ("nvidia-only", "llm --model llama3-8b --gpu mi300x --precision fp8", "--precision fp8"),
+    ("nvidia-only", "diffusion --model sdxl --gpu mi300x --precision fp8", "--precision fp8"),
     ("nvidia-only", "llm --model llama3-8b --gpu gaudi3 --nsys", "gaudi3"),
     ("nvidia-only", "llm --model llama3-8b --gpu gaudi2 --cuda-graphs", "--cuda-graphs"),
     ("nvidia-only", "llm --model llama3-70b --gpu mi300x --sharp", "--sharp"),

@@ -1,0 +1,34 @@
+"""--precision fp8 on torch's kernels: marks the linear layers that multiply in FP8."""
+
+from functools import cache
+from itertools import chain
+from typing import Any
+
+from torch import Tensor, nn
+
+from recipes.backend.kernels.float8 import MULTIPLE
+from recipes.backend.kernels.quantized import linear
+from recipes.backend.towers import Tower
+from recipes.backend.transforms.lora import ADAPTERS
+from recipes.backend.transforms.quantize import KEPT_EXACT, LINEAR_LAYERS
+
+
+def use_float8(tower: Tower) -> None:
+    """Adapters and routers stay in bf16, and so do layers of widths that the kernel cannot take."""
+    for block in tower.blocks:
+        small = {*chain(*(each.children() for each in block.modules() if isinstance(each, ADAPTERS)))}
+        for name, layer in block.named_modules():
+            is_linear = isinstance(layer, LINEAR_LAYERS) and layer not in small and not KEPT_EXACT.search(f"{name}.")
+            if is_linear and not any(side % MULTIPLE for side in layer.weight.shape):
+                kind: Any = type(layer)
+                layer.__class__ = _in_float8(kind)
+
+
+@cache
+def _in_float8(kind: Any) -> type:
+    def forward(self: nn.Linear, x: Tensor) -> Tensor:
+        return linear(self, x, self.bias)
+
+    # Megatron's layers and adapted ones call `linear` already.
+    members = {"forward": forward} if kind.forward is nn.Linear.forward else {}
+    return type(f"Float8{kind.__name__}", (kind,), {"is_float8": True, **members})
