@@ -53,3 +53,18 @@ def marked_layers(family, model):
 def test_adapters_routers_and_routed_experts_are_left_in_bf16():
     (names,) = on_ranks(1, marked_layers, "llm", "tiny-qwen3-moe")
     assert names == ["self_attention.linear_proj.to_wrap", "self_attention.linear_qkv.to_wrap"]
+
+
+def graphs_for(lengths):
+    import torch
+
+    from recipes.backend.kernels.float8 import linear
+
+    compiled, weight = torch.compile(linear, dynamic=True, backend="aot_eager"), torch.randn(64, 32, requires_grad=True)
+    for tokens in lengths:
+        compiled(torch.randn(tokens, 1, 32, requires_grad=True), weight, None).sum().backward()
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def test_one_graph_takes_tokens_that_need_padding_and_those_that_do_not():
+    assert on_ranks(1, graphs_for, [21, 37, 48]) == [1]

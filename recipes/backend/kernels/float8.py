@@ -51,9 +51,8 @@ def _cast(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Scaled:
 
 def _by_channel(values: Tensor, scale: Tensor) -> Scaled:
     """Transposed, for a sum over the tokens. They are filled up with zeros, as bytes, since FP8 cannot be padded."""
-    if missing := -len(values) % MULTIPLE:
-        return functional.pad(values.view(torch.uint8).T, (0, missing)).contiguous().view(values.dtype), scale
-    return values.T.contiguous(), scale
+    padded = functional.pad(values.view(torch.uint8).T, (0, -len(values) % MULTIPLE))
+    return padded.contiguous().view(values.dtype), scale
 
 
 def _multiply(left: Scaled, right: Scaled, dtype: torch.dtype, is_forward: bool = False) -> Tensor:
