@@ -65,6 +65,11 @@ def in_the_oldest_torch(file):
     return path.read_text()
 
 
+def test_scaled_mm():
+    assert "def scaled_mm" not in in_the_oldest_torch("nn/functional.py")
+    assert "def _scaled_mm" in in_the_oldest_torch("_C/_VariableFunctions.pyi")
+
+
 def test_grouped_mm():
     assert "def grouped_mm" not in in_the_oldest_torch("nn/functional.py")
     assert "def _grouped_mm" in in_the_oldest_torch("_C/_VariableFunctions.pyi")
