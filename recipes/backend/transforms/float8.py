@@ -4,13 +4,10 @@ from functools import cache
 from itertools import chain
 from typing import Any
 
-from torch import Tensor, nn
-
 from recipes.backend.kernels.float8 import MULTIPLE
-from recipes.backend.kernels.quantized import linear
 from recipes.backend.towers import Tower
 from recipes.backend.transforms.lora import ADAPTERS
-from recipes.backend.transforms.quantize import KEPT_EXACT, LINEAR_LAYERS
+from recipes.backend.transforms.quantize import KEPT_EXACT, LINEAR_LAYERS, through_linear
 
 
 def use_float8(tower: Tower) -> None:
@@ -26,9 +23,4 @@ def use_float8(tower: Tower) -> None:
 
 @cache
 def _in_float8(kind: Any) -> type:
-    def forward(self: nn.Linear, x: Tensor) -> Tensor:
-        return linear(self, x, self.bias)
-
-    # Megatron's layers and adapted ones call `linear` already.
-    members = {"forward": forward} if kind.forward is nn.Linear.forward else {}
-    return type(f"Float8{kind.__name__}", (kind,), {"is_float8": True, **members})
+    return type(f"Float8{kind.__name__}", (kind,), {"is_float8": True, **through_linear(kind)})

@@ -42,6 +42,15 @@ def use_packed(block: nn.Module, format: str, columns: dict[nn.Parameter, int]) 
             layer.__class__ = _unpacking(kind, tuple(own))
 
 
+def through_linear(kind: Any) -> dict[str, Any]:
+    """The members that make a subclass multiply through `linear`. Megatron's layers and adapted ones do already."""
+
+    def forward(self: nn.Linear, x: Tensor) -> Tensor:
+        return linear(self, x, self.bias)
+
+    return {"forward": forward} if kind.forward is nn.Linear.forward else {}
+
+
 @cache
 def _unpacking(kind: Any, names: tuple[str, ...]) -> type:
     """A subclass in which these names give the unpacked matrices."""
@@ -51,11 +60,6 @@ def _unpacking(kind: Any, names: tuple[str, ...]) -> type:
             lambda self: unpack(getattr(self, name + PACKED), self.packed_format, self.packed_columns[name])
         )
 
-    def forward(self: nn.Linear, x: Tensor) -> Tensor:
-        return linear(self, x, self.bias)
-
-    members: dict[str, Any] = {name: unpacked(name) for name in names}
-    if kind.forward is nn.Linear.forward:
-        members["forward"] = forward
+    members = {name: unpacked(name) for name in names} | through_linear(kind)
     # Linear layers multiply through `linear`. Experts are recomputed, or backward would keep their unpacked matrices.
     return type(f"Packed{kind.__name__}", (kind if issubclass(kind, LINEAR_LAYERS) else recomputing(kind),), members)

@@ -74,9 +74,11 @@ def imply_kernels(settings: "Settings") -> None:
         settings.imply("precision", "fp32", "CPU ranks")  # most processors multiply bf16 many times more slowly
         return
     fp8 = fp8_library(settings["precision"], settings["kernels"], settings.architecture)
-    needed_by = {"te": "--precision fp8", "torch": None}[fp8] if fp8 else _transformer_engine_flag(settings)
     if fp8 == "torch":
+        needed_by = None
         settings.imply("fp8_recipe", TORCHS_FP8, "torch's kernels")
+    else:
+        needed_by = "--precision fp8" if fp8 else _transformer_engine_flag(settings)
     settings.imply("kernels", "te" if needed_by else "torch", needed_by or "GPUs")
     if settings["kernels"] == "te" and settings["cp"] > 1 and settings["precision"] == "fp32":
         settings.imply("precision", "bf16", "Transformer Engine's attention under --cp")
@@ -119,12 +121,10 @@ def kernels(plan: "Plan") -> Findings:
     """Transformer Engine's options need its layers, which diffusers' models lack. Under CP, it needs bf16."""
     library = plan.kernels.library
     if library == "torch":
-        other_scaling = (
-            plan.fp8_library and plan.kernels.fp8_recipe != TORCHS_FP8
-        )  # its default is Transformer Engine's
-        for name, value in (
-            plan.needing(TE) | ({"fp8_recipe": plan.kernels.fp8_recipe} if other_scaling else {})
-        ).items():
+        needing = plan.needing(TE)
+        if plan.fp8_library and plan.kernels.fp8_recipe != TORCHS_FP8:  # `needing` passes over a default, such as ds
+            needing["fp8_recipe"] = plan.kernels.fp8_recipe
+        for name, value in needing.items():
             yield (
                 f"{as_typed(name, value)} needs Transformer Engine, which --kernels torch turns off",
                 use(kernels="te") | drop(name),
