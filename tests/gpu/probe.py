@@ -30,6 +30,11 @@ def probe(build):
         graphs = Counter(graphs=torch._dynamo.utils.counters["stats"]["unique_graphs"])
         return graphs + counters() if is_emulated() else graphs
 
+    def connected():
+        """The sizes of the groups that NCCL has connected."""
+        groups = [each for each in torch.distributed.distributed_c10d._world.pg_map if each.name() == "nccl"]
+        return [each.size() for each in groups if each._get_backend(torch.device("cuda"))._is_initialized()]
+
     def note(text, category, file, line, *unused):
         if "synchronizing" in str(text) and "prototype" not in str(text):
             lines.append(f"{file.rpartition('site-packages/')[2]}:{line}")
@@ -48,6 +53,7 @@ def probe(build):
             "counts": counts() - steps[-1],
             "bytes": torch.cuda.memory_allocated(),
             "waits_at": sorted(set(lines)),
+            "connected": connected(),
         }
         Path(__file__).with_name(f"rank-{os.environ['RANK']}.json").write_text(json.dumps(steps))
 

@@ -36,11 +36,15 @@ class Run:
         self.grad_norms = [step["grad_norm"] for step in self.folder.steps()]
 
     def assert_steady(self, may_wait=False):
-        """From the third step on, no rank compiles a graph, has cuDNN plan a kernel, or waits for the device."""
+        """From the third step on, no rank compiles a graph, has cuDNN plan a kernel, or waits for the device.
+
+        Nor has NCCL connected a group of one rank.
+        """
         steps = [step for rank in self.ranks for step in rank[2:]]
         counts = sum((Counter(step["counts"]) for step in steps), Counter())
         assert steps and (CARDS or counts["launches"] > 0)
         assert (counts["graphs"], counts["cudnn_plans"]) == (0, 0)
+        assert self.effective["nccl_ub"] or not [step for step in steps if 1 in step["connected"]]
         assert may_wait or (counts["waits"], [line for step in steps for line in step["waits_at"]]) == (0, [])
 
     @property

@@ -1,4 +1,4 @@
-"""The flags that only a GPU can carry out, and the layouts that compile. These runs have no true values."""
+"""The flags that only a GPU can carry out, and the layouts that compile. Emulated, these runs have no true values."""
 
 import pickle
 
@@ -6,7 +6,8 @@ import pytest
 
 from tests.gpu.combinations import combination
 from tests.gpu.runs import CARDS
-from tests.gpu.test_losses import BF16, CHATS, PAIR, case_name
+from tests.gpu.test_losses import BF16, CHATS, EAGER, PAIR, assert_same_training, case_name
+from tests.helpers import PIPELINES, TWINS
 from tests.inputs import STALL, write_pair
 from tests.ranks import on_ranks
 from tests.training.test_chat_marks import save_base
@@ -54,13 +55,22 @@ COMPILED = [
     ("llm", PAIR | {"tp": 2, "finetune": "lora"}),
     ("llm", FP8 | {"kernels": "torch", "data": CHATS}),
 ]
+# Only a real card shows what each model's compiled kernels compute.
+COMPILED += [
+    (family, {"model": model} | tuning)
+    for family, model in (TWINS + PIPELINES if CARDS else [])
+    for tuning in ({}, {"finetune": "lora"})
+]
 
 
 @pytest.mark.parametrize(("family", "options"), COMPILED, ids=case_name)
 def test_a_layout_compiles(runs, family, options):
     run = runs.train(family, **BF16 | options)
     assert run.effective["compiled_fraction"] == 1
-    run.assert_steady()
+    run.assert_steady(may_wait=options.get("model") == "tiny-z-image")
+    if CARDS:
+        eager = runs.train(family, **BF16 | options | EAGER)
+        assert_same_training(run, eager.losses, eager.grad_norms, rel=0.004)
 
 
 def test_chats_of_ever_new_lengths_make_no_new_plan(runs, tmp_path):
@@ -75,6 +85,16 @@ def test_a_step_leaves_no_garbage_on_the_device(runs):
     (steps,) = runs.train("flux", compile=False, max_steps=6, global_batch_size=8).ranks
     one_batch = 4 * (2 * 16 * 8 * 8 + 32 * 64 + 32)  # latents, noise and embeddings, in fp32
     assert steps[-1]["bytes"] - steps[2]["bytes"] < 8 * one_batch  # the loader may be a few batches further on
+
+
+def test_the_peak_leaves_out_other_programs_on_the_card(runs, after):
+    """The driver lists 1,000 MiB for this process, in torch's words."""
+    listing = """
+import torch
+lines = (f"process {pid:>10d} uses {mib:>12.3f} MB GPU memory" for pid, mib in ((1, 30000), (os.getpid(), 1000)))
+torch.cuda.list_gpu_processes = lambda text="\\n".join(lines): text"""
+    run = runs.train("llm", compile=False, max_steps=1, customize=after(listing))
+    assert 1000 <= run.effective["peak_bytes"] / 2**20 < 1100
 
 
 def test_user_buffers_need_no_multicast_and_no_header(runs):
@@ -116,8 +136,7 @@ def test_chat_marks_are_trained_under_lora(runs, tmp_path):
     run.assert_steady()
 
 
-def test_a_stage_that_stops_is_named_from_nccls_flight_recorder(runs, tmp_path):
-    (tmp_path / "stall.py").write_text(STALL)
+def test_a_stage_that_stops_is_named_from_nccls_flight_recorder(runs, after):
     cause = r"rank 1 on \S+ joined no collective; rank 0 on \S+ waited in nccl:"
     with pytest.raises(AssertionError, match=f"the job hung for 0.15 minutes: {cause}"):
-        runs.train("llm", **PAIR, pp=2, compile=False, hang_minutes=0.15, customize=f"{tmp_path}/stall.py:customize")
+        runs.train("llm", **PAIR, pp=2, compile=False, hang_minutes=0.15, customize=after(f"{STALL}customize(build)"))

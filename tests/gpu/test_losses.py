@@ -57,7 +57,7 @@ def test_a_layout_trains_as_one_rank_does(runs, family, options, compiled):
     same = {name: value for name, value in options.items() if name in ("finetune", "data", "pack")}
     reference = runs.train(family, **BF16, **EAGER, **same)
     run = runs.train(family, **BF16, **({} if compiled else EAGER), **options)
-    assert_same_training(run, reference.losses, reference.grad_norms, rel=0.01 if CARDS else 0.002)
+    assert_same_training(run, reference.losses, reference.grad_norms, rel=0.002)
     named = options.keys() & set(IN_EFFECT)
     assert {name: run.effective[name] for name in named} == {name: options[name] for name in named}
     run.assert_steady(may_wait="ep" in options)  # a rank reads how many tokens to send
@@ -73,7 +73,7 @@ def test_fp8_on_torchs_kernels_trains_nearly_as_bf16_does(runs, family, options)
     assert_same_training(run, exact.losses, exact.grad_norms, rel=0.02)
     assert run.grad_norms != exact.grad_norms
     sharded = runs.train(family, **fp8, **PAIR, fsdp_double_buffer=True, recompute="full")
-    assert_same_training(sharded, run.losses, run.grad_norms, rel=0.01 if CARDS else 0.002)
+    assert_same_training(sharded, run.losses, run.grad_norms, rel=0.002)
     sharded.assert_steady()
 
 

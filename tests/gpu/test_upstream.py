@@ -1,35 +1,26 @@
 """The faults of upstream projects that only a GPU shows. Each test takes one workaround away, as in tests/upstream."""
 
 import sys
-from pathlib import Path
-from textwrap import indent
 
 import pytest
 
-from tests.gpu.runs import PROBE, gpu_variables
+from tests.gpu.runs import gpu_variables
 from tests.gpu.test_flags import FP8, OTHER_SHAPES
 from tests.gpu.test_losses import BF16, PAIR
 from tests.helpers import run
 from tests.ranks import on_ranks
 
 
-@pytest.fixture
-def after(tmp_path):
-    """A value for --customize that runs some code on each rank, and then the probe."""
-
-    def customize(code):
-        probe = Path(PROBE.partition(":")[0]).read_text()
-        own = f"{probe}\ndef change(build):\n{indent(code, '    ')}\n    probe(build)"
-        (tmp_path / "own.py").write_text(own)
-        return f"{tmp_path}/own.py:change"
-
-    return customize
-
-
 def test_reduce_on_every_stage(runs, after):
     undone = after("from recipes.backend.patches import nemo; nemo.reduce_on_every_stage.undo()")
     first, last = runs.train("llm", **PAIR, pp=2, compile=False, customize=undone).ranks
     assert (len(first[-1]["waits_at"]), last[-1]["waits_at"]) == (1, [])
+
+
+def test_no_communicators_for_one_rank(runs, after):
+    undo = "from recipes.backend.patches import lone_groups; lone_groups.no_communicators_for_one_rank.undo()"
+    assert runs.train("llm", compile=False).ranks[0][-1]["connected"] == []
+    assert runs.train("llm", compile=False, max_steps=1, customize=after(undo)).ranks[0][-1]["connected"] == [1] * 4
 
 
 def test_state_stays_on_the_device(runs, after):

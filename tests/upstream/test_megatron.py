@@ -99,10 +99,10 @@ def test_shards_unchecked():
 def test_plain_linears():
     import torch
 
-    from recipes.backend.kernels import quantized
+    from recipes.backend.kernels.linear import linear
     from recipes.backend.patches.megatron import plain_linears
 
-    plain_linears(quantized.linear).undo()
+    plain_linears(linear).undo()
     layer = built("llm").module.decoder.layers[0].mlp.linear_fc2
     output, _ = layer(torch.randn(8, 1, 192))
     assert output.grad_fn.next_functions[0][0].name().startswith("LinearWithGradAccumulation")

@@ -60,6 +60,45 @@ def test_independent_sizes():
     assert len(graphs) == 2
 
 
+@in_ranks()
+def test_gradients_of_compiled_functions():
+    """Without one argument, later releases have the fault too, in a Function that has a side effect."""
+    from unittest import mock
+
+    import torch
+    from torch._dynamo.variables import higher_order_ops as tracing
+
+    from recipes.backend.patches.torch import gradients_of_compiled_functions
+
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, seen):
+            seen.append(x.sum())
+            doubled = x.clone()
+            doubled += x
+            return doubled
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 2, None
+
+    def gradient():
+        usual = getattr(tracing, name := "speculate_subgraph_with_auto_output_flattening")
+
+        def as_in_2_11(*args, filter_aliased_intermediates=False, **options):
+            return usual(*args, **options)
+
+        torch.compiler.reset()
+        x = torch.ones(1, requires_grad=True)
+        with mock.patch.object(tracing, name, as_in_2_11):
+            torch.compile(lambda x: Doubled.apply(x, []), fullgraph=True, backend="aot_eager")(x).backward()
+        return x.grad.item()
+
+    assert gradient() == 2
+    gradients_of_compiled_functions.undo()
+    assert gradient() == 0
+
+
 def in_the_oldest_torch(file):
     (path,) = SITE_PYTHON.parents[1].glob(f"lib/*/site-packages/torch/{file}")
     return path.read_text()

@@ -10,8 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recipes.backend.kernels import float8
-
 PACKED = "_packed"  # ends the name of such a parameter
 GROUP = 64  # values of NF4 that share a scale. Rows are padded to a multiple of it in every format.
 EIGHT_BITS = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}  # with one scale for each row
@@ -80,12 +78,7 @@ _product.register_autograd(_backward, setup_context=_save)
 
 
 def linear(layer: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
-    """The product with a linear layer's weight, whether that is packed, cast to FP8 or used as it is."""
-    if hasattr(layer, "weight_packed"):
-        return _product(x, layer.weight_packed, bias, layer.packed_format, layer.packed_columns["weight"], False)
-    if hasattr(layer, "is_float8") and x.ndim > 2:  # with one row a sample, casting the weight costs more than it saves
-        return float8.linear(x, layer.weight, bias)
-    return functional.linear(x, layer.weight, bias)
+    return _product(x, layer.weight_packed, bias, layer.packed_format, layer.packed_columns["weight"], False)
 
 
 def bitsandbytes() -> Any:

@@ -126,7 +126,9 @@ def rotation_without_copies() -> Changes:
         pairs, axis = ((-1, 2), -1) if rotary_interleaved else ((2, -1), -2)
         x, y = t.unflatten(-1, pairs).unbind(axis)
         turned = torch.stack((-y, x), axis).flatten(-2)
-        return torch.addcmul(t * freqs.cos().to(t.dtype), turned, freqs.sin().to(t.dtype))
+        # `as_strided` makes the compiler store them. It would otherwise work them out again for every head.
+        cos, sin = (each.to(t.dtype).as_strided(each.shape, each.stride()) for each in (freqs.cos(), freqs.sin()))
+        return torch.addcmul(t * cos, turned, sin)
 
     yield rope_utils, "_apply_rotary_pos_emb_bshd", rotate_whole
 
@@ -149,8 +151,8 @@ def gather_before_blocks() -> Changes:
         enable(self)
         handles, wait = self.remove_forward_pre_hook_handles, self._make_forward_pre_hook()
 
-        def wait_for_all(block: nn.Module, *unused: Any) -> None:
-            for module in block.modules():
+        def wait_for_all(modules: list[nn.Module], *unused: Any) -> None:
+            for module in modules:
                 wait(module)
 
         types = getattr(self.config, "compiled_types", ())
@@ -158,7 +160,14 @@ def gather_before_blocks() -> Changes:
         for block in blocks:
             for module in block.modules():
                 handles[module].remove()
-            handles[block] = block.register_forward_pre_hook(wait_for_all)
+            # A hook takes the host 20 microseconds, so one module stands for each bucket of weights.
+            by_bucket = {
+                self.param_to_bucket_group[weight]: module
+                for module in block.modules()
+                for weight in module.parameters(recurse=False)
+                if weight in self.param_to_bucket_group
+            }
+            handles[block] = block.register_forward_pre_hook(partial(wait_for_all, [*by_bucket.values()]))
 
     yield DistributedDataParallel, "enable_forward_pre_hook", enable_outside_blocks
 

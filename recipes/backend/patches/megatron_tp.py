@@ -17,7 +17,8 @@ from recipes.backend.patches import Changes, Patch
 _EXCHANGES: dict[str, Callable[[Tensor, ProcessGroup], Tensor]] = {
     "_reduce": lambda x, group: collectives.all_reduce(x, "sum", group),
     "_gather_along_first_dim": lambda x, group: collectives.all_gather_tensor(x, 0, group),
-    "_gather_along_last_dim": lambda x, group: collectives.all_gather_tensor(x, x.ndim - 1, group),
+    # torch 2.11 can trace a gather only along the first axis.
+    "_gather_along_last_dim": lambda x, group: torch.cat(collectives.all_gather_tensor(x, 0, group).split(len(x)), -1),
     "_reduce_scatter_along_first_dim": lambda x, group: collectives.reduce_scatter_tensor(x, "sum", 0, group),
 }
 

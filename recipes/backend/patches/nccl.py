@@ -27,7 +27,7 @@ def _registered(pool: Any, group: ProcessGroup | None = None, groups: Sequence[P
     device, groups = torch.device("cuda", torch.cuda.current_device()), [group] if group else groups
     for each in groups:
         if each not in registered_groups:
-            torch.distributed.barrier(each, device_ids=[device.index])  # a group's first collective connects it
+            each._get_backend(device).allreduce([torch.zeros(1, device=device)]).wait()  # which connects the group
         with suppress(RuntimeError):  # this pool may be new to it
             each._get_backend(device).deregister_mem_pool(pool)
     with torch.cuda.use_mem_pool(pool):

@@ -1,8 +1,9 @@
-"""What torch offers only under private names."""
+"""What torch offers only under private names, and faults of its releases."""
 
 import os
 import warnings
 from contextlib import AbstractContextManager
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch._functorch import config as partitioning
 from torch.fx.experimental import _config as shapes
 from torch.utils._pytree import tree_leaves
 
+from recipes.backend.patches import Changes, Patch
 from recipes.checks.environment import ALLOCATOR_VARIABLES
 
 
@@ -53,6 +55,25 @@ def allow_side_effects() -> None:
     """torch refuses to compile a recomputed block that sets a variable, as transformers' attention does and undoes."""
     if hasattr(torch._dynamo.config, name := "skip_fwd_side_effects_in_bwd_under_checkpoint"):
         setattr(torch._dynamo.config, name, True)
+
+
+@Patch
+def gradients_of_compiled_functions() -> Changes:
+    """Compiled by torch 2.11, an autograd Function that writes its result in place passes back a gradient of zeros.
+
+    The traced graph returns that result twice, and the gradient goes to the wrong copy. This has torch leave the copy
+    out, as 2.12 does by itself. See https://github.com/pytorch/pytorch/issues/180642.
+    """
+    tracing, name = torch._dynamo.variables.higher_order_ops, "speculate_subgraph_with_auto_output_flattening"
+    usual: Any = getattr(tracing, name, None)
+
+    def trace(tx: Any, function: Any, args: Any, kwargs: Any, description: str, **options: Any) -> Any:
+        if description == "autograd.Function" and options.get("allow_side_effects"):  # its forward pass
+            options["filter_aliased_intermediates"] = True
+        return usual(tx, function, args, kwargs, description, **options)
+
+    if usual and "filter_aliased_intermediates" in signature(usual).parameters:
+        yield tracing, name, trace
 
 
 class ManyTensors:

@@ -10,9 +10,9 @@ from megatron.core.transformer import TransformerConfig
 from nemo.collections.llm.peft.lora import LinearAdapter, LoRALinear
 from nemo.collections.llm.peft.utils import ParallelLinearAdapter
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn import functional
 
-from recipes.backend.kernels import quantized
+from recipes.backend.kernels.linear import LowRank, linear
 from recipes.backend.towers import Tower
 from recipes.backend.transforms.tokens import TokenRows
 from recipes.spec.features.tuning import Tuning
@@ -51,22 +51,29 @@ class SecondMatrices(ColumnParallelLinear):
         owners = parts[:, None, None] == torch.arange(len(heights))[:, None]  # [row, part, 1]
         self.register_buffer("owners", owners if heights else None, persistent=False)
 
-    def forward(self, x: Tensor, onto: Tensor | None = None) -> tuple[Tensor, None]:
-        # One product with a matrix that has zeros spares a copy of the outputs, which would have to be interleaved.
-        weight = self.weight
-        if self.owners is not None:
-            weight = (weight.view(-1, len(self.owners), 1, self.input_size) * self.owners).view(len(weight), -1)
-        if onto is not None:
-            return _added(onto, x, weight), None
-        return linear(copy_to_tensor_model_parallel_region(x), weight), None
+    def matrix(self) -> Tensor:
+        """One product with a matrix that has zeros spares a copy of the outputs, which would have to be interleaved."""
+        if self.owners is None:
+            return self.weight
+        return (self.weight.view(-1, len(self.owners), 1, self.input_size) * self.owners).view(len(self.weight), -1)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        return functional.linear(copy_to_tensor_model_parallel_region(x), self.matrix()), None
 
 
 class WholeLoRALinear(LoRALinear):
     """For a layer that TP does not split. The adapter's product is added to the output as it is made."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        if torch.compiler.is_compiling():  # so the layer is torch's, and no more than a product
+            layer = self.to_wrap
+            added, returned = (None, layer.bias) if layer.skip_bias_add else (layer.bias, None)
+            return linear(layer, x, added, self._low_rank(x)), returned
         output, bias, normalized = self.base_linear_forward(x, *args, **kwargs)
-        return self.adapter.linear_out(self.adapter.between(normalized.contiguous()), onto=output)[0], bias
+        return self._low_rank(normalized).added_to(output), bias
+
+    def _low_rank(self, x: Tensor) -> LowRank:
+        return LowRank(self.adapter.between(x.contiguous()), self.adapter.linear_out.matrix())
 
 
 class PlainAdapter(LinearAdapter):
@@ -75,21 +82,11 @@ class PlainAdapter(LinearAdapter):
     strength = 1
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.strength:
-            return quantized.linear(self, x, self.bias)
-        return self.lora_b(self.lora_a(self.dropout(x)) * self.scale, onto=quantized.linear(self, x, self.bias))
-
-
-class _AddingLinear(nn.Linear):
-    def forward(self, x: Tensor, onto: Tensor) -> Tensor:
-        return _added(onto, x, self.weight)
+        adapter = LowRank(self.lora_a(self.dropout(x)) * self.scale, self.lora_b.weight) if self.strength else None
+        return linear(self, x, self.bias, adapter)
 
 
 ADAPTERS = (ParallelAdapter, PlainAdapter, TokenRows)
-
-
-def _added(onto: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    return torch.addmm(onto.flatten(0, -2), x.flatten(0, -2), weight.T).view(onto.shape)
 
 
 def is_target(tuning: Tuning, layer: str) -> bool:
@@ -128,7 +125,6 @@ def _with_plain_adapter(layer: nn.Module, tuning: Tuning) -> nn.Module:
         layer, tuning.lora_rank, tuning.lora_alpha, tuning.lora_dropout, "pre", lora_A_init_method="kaiming"
     )
     adapted.weight = layer.weight  # in place of its copy
-    adapted.lora_b.__class__ = _AddingLinear
     return adapted
 
 

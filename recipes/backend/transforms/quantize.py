@@ -8,7 +8,8 @@ from typing import Any
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor, nn
 
-from recipes.backend.kernels.quantized import GROUP, PACKED, linear, unpack
+from recipes.backend.kernels.linear import linear
+from recipes.backend.kernels.quantized import GROUP, PACKED, unpack
 from recipes.backend.transforms.recompute import recomputing
 
 LINEAR_LAYERS = (nn.Linear, ColumnParallelLinear, RowParallelLinear)

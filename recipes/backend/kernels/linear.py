@@ -1,0 +1,61 @@
+"""The product with a linear layer's weight, and with its LoRA adapter if it has one."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from recipes.backend.kernels import float8, quantized
+
+
+class LowRank(NamedTuple):
+    """What an adapter adds to a layer's output: the few values between its matrices, times the second one."""
+
+    between: Tensor
+    weight: Tensor
+
+    def added_to(self, output: Tensor) -> Tensor:
+        return torch.addmm(output.flatten(0, -2), self.between.flatten(0, -2), self.weight.T).view(output.shape)
+
+
+def linear(layer: nn.Module, x: Tensor, bias: Tensor | None, adapter: LowRank | None = None) -> Tensor:
+    """The weight may be packed, cast to FP8 or used as it is."""
+    has_tokens = x.ndim > 2  # or else one row a sample, for which nothing below saves what it costs
+    if hasattr(layer, "weight_packed"):
+        output = quantized.linear(layer, x, bias)
+    elif has_tokens and hasattr(layer, "is_float8"):
+        output = float8.linear(x, layer.weight, bias)
+    elif has_tokens and adapter is not None and torch.compiler.is_compiling() and _is_frozen(layer.weight, bias):
+        output = _adapted(x.flatten(0, -2), layer.weight, bias, adapter.between.flatten(0, -2), adapter.weight)
+        return output.unflatten(0, x.shape[:-1])
+    else:
+        output = functional.linear(x, layer.weight, bias)
+    return output if adapter is None else adapter.added_to(output)
+
+
+def _is_frozen(weight: Tensor, bias: Tensor | None) -> bool:
+    return not weight.requires_grad and (bias is None or not bias.requires_grad)
+
+
+@torch.library.custom_op("megarecipes::adapted_linear", mutates_args=())
+def _adapted(x: Tensor, weight: Tensor, bias: Tensor | None, between: Tensor, second: Tensor) -> Tensor:
+    """A frozen layer's product adds itself to the adapter's in place, which takes no longer than writing it.
+
+    The compiler adds no product in place. It would copy the layer's output, and then read and write it once more.
+    """
+    return functional.linear(between, second, bias).addmm_(x, weight.T)
+
+
+def _keep(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    _, weight, _, between, second = inputs
+    ctx.save_for_backward(weight, between, second)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    weight, between, second = ctx.saved_tensors
+    return gradient @ weight, None, None, gradient @ second, gradient.T @ between
+
+
+_adapted.register_fake(lambda x, weight, *rest: x.new_empty(x.shape[0], weight.shape[0]))
+_adapted.register_autograd(_backward, setup_context=_keep)
