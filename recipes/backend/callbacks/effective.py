@@ -1,6 +1,9 @@
 """What took effect, read from the live Megatron objects and never from the recipe."""
 
+import os
+import re
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import lightning.pytorch as pl
@@ -80,8 +83,16 @@ def _peak_bytes() -> int:
     """This rank's GPU memory, with what CUDA and NCCL hold beside torch; or its resident memory."""
     if not torch.cuda.is_available():
         return resident_peak()
+    return _held_now() - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()
+
+
+def _held_now() -> int:
+    """Other programs may use the card too. They count only where the driver does not list this process."""
+    with suppress(Exception):  # no such library, or a device that does not tell
+        if own := re.search(rf"process +{os.getpid()} uses +([\d.]+) MB", torch.cuda.list_gpu_processes()):
+            return round(float(own[1]) * 2**20)
     free, total = torch.cuda.mem_get_info()
-    return total - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()
+    return total - free
 
 
 def _gradient_type(wrapper: Any) -> torch.dtype:
