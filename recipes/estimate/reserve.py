@@ -10,6 +10,8 @@ from recipes.spec.plan import Plan
 MIB = 2**20
 # A bare context, as nvidia-smi has shown it, and an assumed quarter as much for the kernels that are loaded later.
 CUDA_CONTEXT = 426 * MIB * 5 // 4
+# Measured on an H100: its context with the kernels loaded, and what the driver keeps of the memory that it lists.
+LARGE_CONTEXT = (850 + 480) * MIB
 CONNECTION = (10 + 2) * MIB  # NCCL's buffers for receiving and for sending, on one channel to one peer
 NVLINK_CHANNELS, PCIE_CHANNELS = 32, 2
 MULTICAST = 16 * 2 * MIB  # NVLS takes this for each rank of the node: 16 channels, both ways
@@ -53,7 +55,8 @@ def reserve(plan: Plan, tensors: int) -> Reserve:
     rounding = SEGMENTS + round(
         tensors * (FEW_FRAGMENTS if is_orderly else MANY_FRAGMENTS) + OUTGROWN * gradient_growth(plan)
     )
-    return Reserve(CUDA_CONTEXT, _nccl_bytes(plan, device), 2 * CUBLAS, rounding)  # backward has a thread of its own
+    context = LARGE_CONTEXT if 9 <= (device.capability or 0) < 12 else CUDA_CONTEXT
+    return Reserve(context, _nccl_bytes(plan, device), 2 * CUBLAS, rounding)  # backward has a thread of its own
 
 
 def _nccl_bytes(plan: Plan, device: Device) -> int:
