@@ -33,31 +33,42 @@ Outcome = tuple[Tensor, Tensor | None]  # where the backward pass starts, and th
 
 
 class Clock:
-    """Times steps from one's end to the next one's, so that all the work between them counts."""
+    """Times steps from one's end to the next one's, so that all the work between them counts.
+
+    The first two steps compile. After them the host may run ahead of the GPU, as it does in training.
+    """
 
     def __init__(self, on_gpu: bool) -> None:
         self.on_gpu, self.ends, self.log = on_gpu, [], ExitStack()
 
     def end_step(self, *unused: object) -> None:
-        if self.on_gpu:
+        self.ends.append(_event() if self.on_gpu else time.time())
+        if self.on_gpu and len(self.ends) <= 2:
             torch.cuda.synchronize()
-        self.ends.append(time.time())
+            torch.cuda.reset_peak_memory_stats()  # the peak of training, and not of building or compiling
+        if len(self.ends) == 1:
+            self.first_step_at = time.time()
         self.log.close()
         if is_emulated() and len(self.ends) == 2:
             from launchers.emulator.inside.work import logged
 
             self.log.enter_context(logged(Path("step.log")))
-        if self.on_gpu and len(self.ends) == 2:  # the peak of training, and not of building or compiling
-            torch.cuda.reset_peak_memory_stats()
 
     def measured(self) -> dict:
-        seconds = [end - start for start, end in pairwise(self.ends[1:])]
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        steps = pairwise(self.ends[1:])
+        seconds = [start.elapsed_time(end) / 1000 if self.on_gpu else end - start for start, end in steps]
         return {
-            "first_step_at": self.ends[0],
+            "first_step_at": self.first_step_at,
             "seconds": statistics.median(seconds) if seconds else None,
             "peak": torch.cuda.max_memory_allocated() if self.on_gpu else 0,
             "device": torch.cuda.get_device_name() if self.on_gpu else "CPU",
         }
+
+
+def _event() -> torch.cuda.Event:
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
 
 def ours(recipe: Recipe, clock: Clock) -> None:
@@ -145,7 +156,9 @@ def _shard(model: nn.Module, blocks: list[nn.Module], device: torch.device) -> N
     torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     mesh = torch.distributed.device_mesh.init_device_mesh(device.type, (1,))
     for module in (*blocks, model):
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        # torch 2.11 casts a block's inputs in its first pass, and not when it is recomputed.
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=module is model)
+        fully_shard(module, mesh=mesh, mp_policy=policy)
 
 
 def _language_loss(model: nn.Module, recipe: Recipe) -> Callable[[], Outcome]:
