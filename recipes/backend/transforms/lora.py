@@ -51,14 +51,14 @@ class SecondMatrices(ColumnParallelLinear):
         owners = parts[:, None, None] == torch.arange(len(heights))[:, None]  # [row, part, 1]
         self.register_buffer("owners", owners if heights else None, persistent=False)
 
-    def matrix(self) -> Tensor:
-        """One product with a matrix that has zeros spares a copy of the outputs, which would have to be interleaved."""
-        if self.owners is None:
-            return self.weight
-        return (self.weight.view(-1, len(self.owners), 1, self.input_size) * self.owners).view(len(self.weight), -1)
-
-    def forward(self, x: Tensor) -> tuple[Tensor, None]:
-        return functional.linear(copy_to_tensor_model_parallel_region(x), self.matrix()), None
+    def forward(self, x: Tensor, multiply: bool = True) -> LowRank | tuple[Tensor, None]:
+        # One product with a matrix that has zeros spares a copy of the outputs, which would have to be interleaved.
+        weight = self.weight
+        if self.owners is not None:
+            weight = (weight.view(-1, len(self.owners), 1, self.input_size) * self.owners).view(len(weight), -1)
+        if not multiply:
+            return LowRank(x, weight)
+        return functional.linear(copy_to_tensor_model_parallel_region(x), weight), None
 
 
 class WholeLoRALinear(LoRALinear):
@@ -73,7 +73,7 @@ class WholeLoRALinear(LoRALinear):
         return self._low_rank(normalized).added_to(output), bias
 
     def _low_rank(self, x: Tensor) -> LowRank:
-        return LowRank(self.adapter.between(x.contiguous()), self.adapter.linear_out.matrix())
+        return self.adapter.linear_out(self.adapter.between(x.contiguous()), multiply=False)
 
 
 class PlainAdapter(LinearAdapter):
@@ -82,8 +82,15 @@ class PlainAdapter(LinearAdapter):
     strength = 1
 
     def forward(self, x: Tensor) -> Tensor:
-        adapter = LowRank(self.lora_a(self.dropout(x)) * self.scale, self.lora_b.weight) if self.strength else None
+        adapter = self.lora_b(self.lora_a(self.dropout(x)) * self.scale) if self.strength else None
         return linear(self, x, self.bias, adapter)
+
+
+class _SecondMatrix(nn.Linear):
+    """It leaves the product to the layer. It is still called, since Megatron waits for its weight in a hook."""
+
+    def forward(self, x: Tensor) -> LowRank:
+        return LowRank(x, self.weight)
 
 
 ADAPTERS = (ParallelAdapter, PlainAdapter, TokenRows)
@@ -125,6 +132,7 @@ def _with_plain_adapter(layer: nn.Module, tuning: Tuning) -> nn.Module:
         layer, tuning.lora_rank, tuning.lora_alpha, tuning.lora_dropout, "pre", lora_A_init_method="kaiming"
     )
     adapted.weight = layer.weight  # in place of its copy
+    adapted.lora_b.__class__ = _SecondMatrix
     return adapted
 
 
