@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from benchmarks.sides.cases import CASES, recipe_of  # noqa: E402
+from benchmarks.sides.cases import CASES, recipe_of, targets_of  # noqa: E402
 from launchers.machine import local_gpus  # noqa: E402
 from recipes.spec.devices import devices  # noqa: E402
 from recipes.spec.options import as_typed  # noqa: E402
@@ -35,7 +35,7 @@ def side(name: str, case: str, twins: bool, steps: int) -> dict:
 
 def compare_steps(case: str, twins: bool, steps: int) -> bool:
     ours, peer = (side(name, case, twins, steps) for name in ("ours", "peer"))
-    recipe, target = recipe_of(case, twins, steps), 0.9 if case.endswith("lora") else 1
+    recipe, (target, of_peak) = recipe_of(case, twins, steps), targets_of(case)
     estimate, device = recipe.estimate(), devices().get(recipe.hardware.gpu)
     share = f"{estimate.flops_per_step / ours['seconds'] / device.tflops / 1e12:.0%}" if device else "-"
     ratio, peaks = (
@@ -51,7 +51,7 @@ def compare_steps(case: str, twins: bool, steps: int) -> bool:
         share,
     ]
     print("| " + " | ".join(map(str, cells + [f"{each / 1e9:.2f}" for each in peaks])) + " |", flush=True)
-    return ratio <= target and ours["peak"] <= peer["peak"]
+    return ratio <= target and ours["peak"] <= of_peak * peer["peak"]
 
 
 def compare_starts(twins: bool) -> bool:
@@ -79,7 +79,7 @@ def compare_starts(twins: bool) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", nargs="+", choices=[*CASES, START], default=[*CASES, START])
-    parser.add_argument("--steps", type=int, default=10, help="of each side; the first two are not timed")
+    parser.add_argument("--steps", type=int, default=12, help="of each side; the first two are not timed")
     parser.add_argument(
         "--twins", action="store_true", help="try this script, with the twins on a CPU and no compiling"
     )

@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from benchmarks.sides.cases import CASES  # noqa: E402
+from benchmarks.sides.cases import CASES, targets_of  # noqa: E402
 from launchers.emulator.build import library  # noqa: E402
 from launchers.emulator.machine import Machine  # noqa: E402
 from launchers.emulator.timeline import ATTENTION, PRODUCTS, Work, replay  # noqa: E402
@@ -68,7 +68,7 @@ def main() -> int:
             print(row(f"{case}, {name}", work, peak))
             for kernel in sorted(work.by_kernel, key=work.by_kernel.get)[:-16:-1] if parsed.kernels else ():
                 print(f"    {1000 * work.by_kernel[kernel]:7.1f} ms  {kernel[:110]}")
-        held.append(ratios_row(*sides.values(), (0.9, 0.9) if case.endswith("lora") else (0.95, 1)))
+        held.append(ratios_row(*sides.values(), targets_of(case)))
     return int(not all(held))
 
 

@@ -17,6 +17,11 @@ CASES = {
 }
 
 
+def targets_of(case: str) -> tuple[float, float]:
+    """The most that our step and our peak may be, as shares of the peer's."""
+    return (0.9, 0.9) if case.endswith("lora") else (0.95, 1)
+
+
 def recipe_of(case: str, twins: bool, steps: int) -> Recipe:
     name, model, batch, options = CASES[case]
     family, shared = find_family(name), {"num_gpus": 1, "precision": "bf16", "max_steps": steps}
