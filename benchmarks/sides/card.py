@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from benchmarks.sides.cases import recipe_of
 from recipes.api.recipe import Recipe
+from recipes.backend.patches.torch import one_layout_for_cudnn_gradients
 from recipes.spec.accelerators import is_emulated
 
 # The library's repeated blocks, and the layers in them that have adapters on our side.
@@ -87,6 +88,7 @@ def ours(recipe: Recipe, clock: Clock) -> None:
 def peer(recipe: Recipe, clock: Clock) -> None:
     """The library's model in bf16, with fp32 for what is trained, and with the fused AdamW and clipping of ours."""
     device, is_lora = torch.device("cuda" if clock.on_gpu else "cpu"), recipe.tuning.finetune == "lora"
+    one_layout_for_cudnn_gradients()  # without it, diffusers' FLUX crashes under torch 2.11
     torch.set_default_dtype(torch.bfloat16 if is_lora else torch.float32)
     with device:
         model = _library_model(recipe).train()

@@ -73,6 +73,7 @@ def _import_and_patch() -> None:
     ]
     for patch in patches:
         patch.apply()
+    torch.one_layout_for_cudnn_gradients()
 
 
 def choose_layers(library: str | None) -> None:

@@ -1,9 +1,15 @@
+import os
+import sys
 from datetime import timedelta
 from inspect import getsource, signature
+from unittest import mock
 
 import pytest
 
-from tests.helpers import SITE_PYTHON
+from launchers.emulator.build import library_for
+from launchers.emulator.machine import Machine
+from tests.gpu.runs import emulated
+from tests.helpers import ROOT, SITE_PYTHON, run
 from tests.upstream.helpers import in_ranks
 
 
@@ -63,8 +69,6 @@ def test_independent_sizes():
 @in_ranks()
 def test_gradients_of_compiled_functions():
     """Without one argument, later releases have the fault too, in a Function that has a side effect."""
-    from unittest import mock
-
     import torch
     from torch._dynamo.variables import higher_order_ops as tracing
 
@@ -97,6 +101,39 @@ def test_gradients_of_compiled_functions():
     assert gradient() == 2
     gradients_of_compiled_functions.undo()
     assert gradient() == 0
+
+
+TWO_LAYOUTS = """
+import torch
+from launchers.emulator.inside.counters import counters
+from recipes.backend.patches.torch import one_layout_for_cudnn_gradients
+
+def drawn(heads):
+    return torch.randn(2, 256, heads, 64, device="cuda", dtype=torch.bfloat16).transpose(1, 2)
+
+def backward(gradient):
+    inputs = [drawn(4).requires_grad_() for _ in range(3)]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+        output = torch.nn.functional.scaled_dot_product_attention(*inputs)
+    before = counters()
+    torch.autograd.grad(output, inputs, gradient)
+    return (counters() - before)["cudnn_plans"], (counters() - before)["launches"]
+
+usual, sliced = drawn(4), drawn(12)[:, :4]
+found = [backward(usual), backward(sliced)]
+one_layout_for_cudnn_gradients()
+print([*found, backward(usual), backward(sliced)])
+"""
+
+
+def test_one_layout_for_cudnn_gradients(overlay, tmp_path):
+    """The new plans and the copies of each call. The oldest torch makes neither for the second layout."""
+    with mock.patch.dict(os.environ, PYTHONPATH=f"{ROOT}:{overlay}"):
+        variables = Machine(alone=True).variables(library_for(str(SITE_PYTHON), os.environ), tmp_path)
+    outcome = run(SITE_PYTHON, "-c", TWO_LAYOUTS, env=variables)
+    assert outcome.stdout.splitlines()[-1:] == ["[(1, 0), (0, 0), (0, 0), (0, 1)]"], outcome.stderr
+    outcome = run(sys.executable, "-c", TWO_LAYOUTS, env=emulated(tmp_path, alone=True))
+    assert outcome.stdout.splitlines()[-1:] == ["[(1, 0), (1, 0), (0, 0), (0, 0)]"], outcome.stderr
 
 
 def in_the_oldest_torch(file):

@@ -41,7 +41,7 @@ def install(everything: bool) -> None:
                 operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
                 if not operator.is_view:
                     kernel = torch._disable_dynamo(partial(_Kernel(operator, everything).run))
-                    _library.impl(operator, kernel, "CUDA", with_keyset=True)
+                    _library.impl(operator, kernel, "CUDA", with_keyset=True, allow_override=True)
 
 
 class _Kernel:

@@ -3,6 +3,7 @@
 import os
 import warnings
 from contextlib import AbstractContextManager
+from functools import cache
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,28 @@ def gradients_of_compiled_functions() -> Changes:
 
     if usual and "filter_aliased_intermediates" in signature(usual).parameters:
         yield tracing, name, trace
+
+
+@cache
+def one_layout_for_cudnn_gradients() -> torch.library.Library:
+    """Up to 2.13, torch looks up cuDNN's plan for attention's backward pass without the strides of the gradient.
+
+    A gradient with other strides than the first, such as a slice of a joined tensor, is then read from the wrong
+    memory. FLUX.2's two kinds of block differ so. This gives each gradient its output's strides.
+    """
+    operator, kernels = "_scaled_dot_product_cudnn_attention_backward", torch.library.Library("aten", "IMPL")
+    usual = torch.library.get_kernel(f"aten::{operator}", "CUDA")
+
+    def backward(keys: Any, gradient: Tensor, *args: Any, **options: Any) -> Any:
+        output = args[3]
+        if any(size > 1 and gradient.stride(axis) != output.stride(axis) for axis, size in enumerate(output.shape)):
+            gradient = torch.empty_like(output).copy_(gradient)
+        return usual.call_boxed(keys, gradient, *args, **options)
+
+    if torch.__version__ < "2.14.1":
+        with warnings.catch_warnings(action="ignore"):  # of replacing a kernel
+            kernels.impl(operator, backward, "CUDA", with_keyset=True, allow_override=True)
+    return kernels  # which the cache keeps: the kernel goes when this does
 
 
 class ManyTensors:
