@@ -11,7 +11,7 @@ from recipes.backend.patches import Changes, Patch
 from recipes.backend.patches.torch import tensors_in
 
 # ProcessGroup's methods, under their old and new names. The second kind takes outputs, and then inputs.
-IN_PLACE = ("allreduce", "allreduce_coalesced", "broadcast", "barrier")
+IN_PLACE = ("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier")
 COPYING = (
     "allgather",
     *("_allgather_base", "all_gather_single", "allgather_into_tensor_coalesced", "all_gather_single_coalesced"),
