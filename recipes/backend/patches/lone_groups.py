@@ -30,6 +30,9 @@ class _Queued:
         torch.cuda.current_stream().wait_event(self.event)
         return True
 
+    def is_completed(self) -> bool:
+        return self.event.query()
+
 
 def _scales(options: Any) -> bool:
     return hasattr(options, "reduceOp") and options.reduceOp == ReduceOp.PREMUL_SUM

@@ -31,6 +31,9 @@ def _idle() -> Callable:
 class _Event:
     __init__ = record = wait = synchronize = _nothing
 
+    def query(self) -> bool:
+        return True
+
 
 class _Stream:
     __init__ = wait_stream = wait_event = synchronize = _nothing
