@@ -61,7 +61,7 @@ LAYOUTS = [
     ([LANGUAGE[1]], {"overlap_param_gather": True, "recompute": "selective"}),
     ([TIED], {"fsdp": True, "cp": 2, "offload_layers": 2}),
     ([WAN], {"cp": 2, "finetune": "lora", "recompute": "full"}),
-    ([LANGUAGE[0]], {"pp": 2}),
+    ([LANGUAGE[0]], {"pp": 2, "finetune": "lora", "lora_separate": True}),
     ([LANGUAGE[0], DIT], {"tp": 2}),
     ([TIED], {"tp": 2, "finetune": "lora"}),
     ([MIXTURE], {"ep": 2, "precision": "bf16"}),
@@ -70,7 +70,7 @@ LAYOUTS = [
 
 @pytest.mark.parametrize(("family", "model", "options"), cases(LAYOUTS))
 def test_compiled_blocks_train_as_eager_ones(family, model, options):
-    numerics = {name: options[name] for name in options.keys() & {"finetune", "precision"}}
+    numerics = {name: options[name] for name in options.keys() & {"finetune", "lora_separate", "precision"}}
     shared = {"max_steps": 3, "global_batch_size": 2}
     recipe = recipe_of(family, model, **shared, **options, compile=True)
     recipe.check()

@@ -224,7 +224,7 @@ def test_register_or_fail():
     group = mock.Mock()
     register = group._get_backend().register_mem_pool
     register.side_effect = RuntimeError("NCCL communicator has not been initialized")
-    with mock.patch("torch.cuda.use_mem_pool"), mock.patch("torch.distributed.barrier") as barrier:
+    with mock.patch("torch.cuda.use_mem_pool"), mock.patch("torch.zeros"):
         with pytest.raises(RuntimeError, match="drop --nccl-ub"), nccl_allocator.nccl_mem("pool", group=group):
             pass
         assert not registered_groups
@@ -232,7 +232,9 @@ def test_register_or_fail():
         with nccl_allocator.nccl_mem("pool", group=group):  # Megatron's own goes on
             pass
         register_or_fail.apply()
-        barrier.side_effect = lambda *args, **kwargs: register.configure_mock(side_effect=None)
+        group._get_backend().allreduce.side_effect = lambda *args: (
+            register.configure_mock(side_effect=None) or mock.DEFAULT
+        )
         with nccl_allocator.nccl_mem("pool", group=group):
             pass
     assert (register.call_count, registered_groups) == (3, {group})

@@ -201,7 +201,7 @@ def test_unfinished_collectives():
     assert unfinished_collectives() == ["gloo:all_reduce number 1 of the group DATA"][distributed.get_rank() :]
 
 
-@in_ranks()
+@in_ranks(2)
 def test_collectives_counted():
     from torch import distributed
 

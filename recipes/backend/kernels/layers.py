@@ -64,9 +64,9 @@ class NormColumnLinear(ColumnParallelLinear):
         super().__init__(input_size, output_size, config=config, **options)
         self.layer_norm_weight, self.layer_norm_bias = _norm_parameters(config, input_size)
 
-    def forward(self, x: Tensor) -> tuple[Any, Tensor | None]:
+    def forward(self, x: Tensor, **options: Any) -> tuple[Any, Tensor | None]:
         normalized = _normalize(x, self.layer_norm_weight, self.layer_norm_bias, self.config.layernorm_epsilon)
-        output, bias = super().forward(normalized)
+        output, bias = super().forward(normalized, **options)
         return (output, normalized) if self.return_layernorm_output else output, bias
 
 

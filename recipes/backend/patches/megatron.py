@@ -79,19 +79,22 @@ def traceable_balance_loss() -> Changes:
 
 
 @cache
-def plain_linears(multiply: Callable[[nn.Module, Tensor, Tensor | None], Tensor]) -> Patch:
+def plain_linears(multiply: Callable[..., Tensor]) -> Patch:
     """Megatron's linear layers run their backward in Python, and take no packed or FP8 weights of ours.
 
-    Without TP a plain one does the same, unless it is to add its gradient in place.
+    Without TP a plain one does the same, unless it is to add its gradient in place. A compiled one also takes an
+    `adapter`, which makes LoRA's part of the product from the input.
     """
 
     def plainly(forward: Callable) -> Callable:
-        def plain(self: Any, input_: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        def plain(
+            self: Any, input_: Tensor, *args: Any, adapter: Any = None, **kwargs: Any
+        ) -> tuple[Tensor, Tensor | None]:
             is_special = not torch.compiler.is_compiling() and (args or kwargs or _needs_megatrons(self))
             if is_special or get_pg_size(self.tp_group) > 1:
                 return forward(self, input_, *args, **kwargs)
             added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
-            return multiply(self, input_, added), returned
+            return multiply(self, input_, added, None if adapter is None else adapter(input_)), returned
 
         return plain
 

@@ -65,10 +65,8 @@ class WholeLoRALinear(LoRALinear):
     """For a layer that TP does not split. The adapter's product is added to the output as it is made."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        if torch.compiler.is_compiling():  # so the layer is torch's, and no more than a product
-            layer = self.to_wrap
-            added, returned = (None, layer.bias) if layer.skip_bias_add else (layer.bias, None)
-            return linear(layer, x, added, self._low_rank(x)), returned
+        if torch.compiler.is_compiling():  # so the layer is torch's, which can add it within its own product
+            return self.base_linear_forward(x, *args, adapter=self._low_rank, **kwargs)[:2]
         output, bias, normalized = self.base_linear_forward(x, *args, **kwargs)
         return self._low_rank(normalized).added_to(output), bias
 
