@@ -85,7 +85,6 @@ def one_layout_for_cudnn_gradients() -> torch.library.Library:
     memory. FLUX.2's two kinds of block differ so. This gives each gradient its output's strides.
     """
     operator, kernels = "_scaled_dot_product_cudnn_attention_backward", torch.library.Library("aten", "IMPL")
-    usual = torch.library.get_kernel(f"aten::{operator}", "CUDA")
 
     def backward(keys: Any, gradient: Tensor, *args: Any, **options: Any) -> Any:
         output = args[3]
@@ -93,7 +92,8 @@ def one_layout_for_cudnn_gradients() -> torch.library.Library:
             gradient = torch.empty_like(output).copy_(gradient)
         return usual.call_boxed(keys, gradient, *args, **options)
 
-    if torch.__version__ < "2.14.1":
+    if torch.version.cuda and torch.__version__ < "2.14.1":
+        usual = torch.library.get_kernel(f"aten::{operator}", "CUDA")
         with warnings.catch_warnings(action="ignore"):  # of replacing a kernel
             kernels.impl(operator, backward, "CUDA", with_keyset=True, allow_override=True)
     return kernels  # which the cache keeps: the kernel goes when this does
