@@ -40,7 +40,7 @@ def _is_frozen(weight: Tensor, bias: Tensor | None) -> bool:
 
 @torch.library.custom_op("megarecipes::adapted_linear", mutates_args=())
 def _adapted(x: Tensor, weight: Tensor, bias: Tensor | None, between: Tensor, second: Tensor) -> Tensor:
-    """A frozen layer's product adds itself to the adapter's in place, which takes no longer than writing it.
+    """A frozen layer's product adds itself to the adapter's in place.
 
     The compiler adds no product in place. It would copy the layer's output, and then read and write it once more.
     """
