@@ -61,6 +61,7 @@ LAYOUTS = [
     ([LANGUAGE[1]], {"overlap_param_gather": True, "recompute": "selective"}),
     ([TIED], {"fsdp": True, "cp": 2, "offload_layers": 2}),
     ([WAN], {"cp": 2, "finetune": "lora", "recompute": "full"}),
+    ([LANGUAGE[0]], {"pp": 2}),
     ([LANGUAGE[0]], {"pp": 2, "finetune": "lora", "lora_separate": True}),
     ([LANGUAGE[0], DIT], {"tp": 2}),
     ([TIED], {"tp": 2, "finetune": "lora"}),
