@@ -79,7 +79,7 @@ def compare_starts(twins: bool) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", nargs="+", choices=[*CASES, START], default=[*CASES, START])
-    parser.add_argument("--steps", type=int, default=12, help="of each side; the first two are not timed")
+    parser.add_argument("--steps", type=int, default=10, help="of each side; the first two are not timed")
     parser.add_argument(
         "--twins", action="store_true", help="try this script, with the twins on a CPU and no compiling"
     )

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from benchmarks.sides.cases import recipe_of
 from recipes.api.recipe import Recipe
+from recipes.backend.device import now
 from recipes.backend.patches.torch import one_layout_for_cudnn_gradients
 from recipes.spec.accelerators import is_emulated
 
@@ -43,7 +44,7 @@ class Clock:
         self.on_gpu, self.ends, self.log = on_gpu, [], ExitStack()
 
     def end_step(self, *unused: object) -> None:
-        self.ends.append(_event() if self.on_gpu else time.time())
+        self.ends.append(now())
         if self.on_gpu and len(self.ends) <= 2:
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()  # the peak of training, and not of building or compiling
@@ -56,20 +57,14 @@ class Clock:
             self.log.enter_context(logged(Path("step.log")))
 
     def measured(self) -> dict:
-        if self.on_gpu:
-            torch.cuda.synchronize()
-        steps = pairwise(self.ends[1:])
-        seconds = [start.elapsed_time(end) / 1000 if self.on_gpu else end - start for start, end in steps]
+        self.ends[-1].synchronize()
+        seconds = [start.elapsed_time(end) / 1000 for start, end in pairwise(self.ends[1:])]
         return {
             "first_step_at": self.first_step_at,
             "seconds": statistics.median(seconds) if seconds else None,
             "peak": torch.cuda.max_memory_allocated() if self.on_gpu else 0,
             "device": torch.cuda.get_device_name() if self.on_gpu else "CPU",
         }
-
-
-def _event() -> torch.cuda.Event:
-    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
 
 def ours(recipe: Recipe, clock: Clock) -> None:
@@ -88,7 +83,7 @@ def ours(recipe: Recipe, clock: Clock) -> None:
 def peer(recipe: Recipe, clock: Clock) -> None:
     """The library's model in bf16, with fp32 for what is trained, and with the fused AdamW and clipping of ours."""
     device, is_lora = torch.device("cuda" if clock.on_gpu else "cpu"), recipe.tuning.finetune == "lora"
-    one_layout_for_cudnn_gradients()  # without it, diffusers' FLUX crashes under torch 2.11
+    one_layout_for_cudnn_gradients()  # diffusers' FLUX has two kinds of block too
     torch.set_default_dtype(torch.bfloat16 if is_lora else torch.float32)
     with device:
         model = _library_model(recipe).train()

@@ -145,7 +145,7 @@ class _Timeline:
     def _flops_per_second(self, kind: str) -> float:
         device = self.device
         if kind in OF_ATTENTION:
-            is_outdated = kind != "cudnn" and 9 <= (device.capability or 0) < 12
+            is_outdated = kind != "cudnn" and device.is_hopper_or_later
             return device.tflops * 1e12 * OF_ATTENTION[kind] * (BEFORE_HOPPER if is_outdated else 1)
         tflops = {"fp8": device.fp8_tflops or device.tflops, "fp32": device.tflops / 2}.get(kind, device.tflops)
         return tflops * 1e12 * OF_PRODUCTS

@@ -1,7 +1,9 @@
-"""This rank's device: its GPU, or the CPU. And the host memory that it copies from."""
+"""This rank's device: its GPU, or the CPU. Its clock, and the host memory that it copies from."""
 
 import mmap
+import time
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,3 +37,28 @@ def to_host(tensor: Tensor) -> Tensor:
 
 def dtype_of(plan: Plan) -> torch.dtype:
     return torch.float32 if plan.training.precision == "fp32" else torch.bfloat16
+
+
+class HostEvent:
+    """Stands in for a CUDA event on a CPU rank, whose work is synchronous."""
+
+    def __init__(self) -> None:
+        self.time = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def elapsed_time(self, end: "HostEvent") -> float:
+        return 1000 * (end.time - self.time)
+
+
+def now() -> Any:
+    """An event that passes when the device has finished all the work queued so far."""
+    if not torch.cuda.is_available():
+        return HostEvent()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event

@@ -56,16 +56,19 @@ def _import_and_patch() -> None:
     from recipes.backend.kernels.linear import linear
     from recipes.backend.patches import lightning, lone_groups, megatron, megatron_tp, nccl, nemo, torch
 
-    patches = [nemo.wrapping_in(fsdp.BlockwiseFSDP), nemo.wait_around_wrapping, nemo.steps_without_modelopt]
-    patches += [nemo.reduce_on_every_stage, lightning.state_stays_on_the_device]
-    patches += [torch.gradients_of_compiled_functions, nccl.register_or_fail, nccl.allocator_without_headers]
-    patches += [
+    patches = [
+        nemo.wrapping_in(fsdp.BlockwiseFSDP),
+        nemo.wait_around_wrapping,
+        nemo.steps_without_modelopt,
+        nemo.reduce_on_every_stage,
+        lightning.state_stays_on_the_device,
+        torch.gradients_of_compiled_functions,
+        nccl.register_or_fail,
+        nccl.allocator_without_headers,
         lone_groups.no_communicators_for_one_rank,
         megatron.torch_adam,
         megatron.fused_l2_norm,
         megatron.gather_before_blocks,
-    ]
-    patches += [
         megatron.plain_linears(linear),
         megatron_tp.traceable_tensor_parallel(column_linear),
         megatron.rotation_without_copies,

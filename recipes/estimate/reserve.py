@@ -55,7 +55,7 @@ def reserve(plan: Plan, tensors: int) -> Reserve:
     rounding = SEGMENTS + round(
         tensors * (FEW_FRAGMENTS if is_orderly else MANY_FRAGMENTS) + OUTGROWN * gradient_growth(plan)
     )
-    context = LARGE_CONTEXT if 9 <= (device.capability or 0) < 12 else CUDA_CONTEXT
+    context = LARGE_CONTEXT if device.is_hopper_or_later else CUDA_CONTEXT
     return Reserve(context, _nccl_bytes(plan, device), 2 * CUBLAS, rounding)  # backward has a thread of its own
 
 

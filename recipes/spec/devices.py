@@ -37,6 +37,11 @@ class Device:
         return self.link_gb_s > PCIE_GB_S
 
     @property
+    def is_hopper_or_later(self) -> bool:
+        """Of the data centre: the desktop's Blackwell, 12.0, is built like the cards before Hopper."""
+        return 9 <= (self.capability or 0) < 12
+
+    @property
     def can_multicast(self) -> bool:
         return self.has_nvlink and (self.capability or 0) >= 9
 

@@ -62,12 +62,12 @@ def test_a_resumed_run_logs_to_the_same_wandb_run(tmp_path):
 
 def train_on_a_device_that_lags(recipe, folder):
     """CPU ranks are never behind, so the events here pass only once they are waited for."""
-    from recipes.backend.callbacks import steps as module
+    from recipes.backend.device import HostEvent
     from recipes.backend.train import train
 
     waits, steps = [], []
-    module.HostEvent.query = lambda event: bool(waits)
-    module.HostEvent.synchronize = lambda event: waits.append(len(steps))
+    HostEvent.query = lambda event: bool(waits)
+    HostEvent.synchronize = lambda event: waits.append(len(steps))
     try:
         train(recipe, folder, steps.append)
     except FloatingPointError as error:

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 from collections import deque
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
@@ -14,38 +13,13 @@ from lightning.pytorch.loggers import Logger
 from megatron.core import parallel_state
 
 from recipes.backend.callbacks.writer import Metrics, MetricsWriter
-from recipes.backend.device import sent
+from recipes.backend.device import now, sent
 from recipes.backend.patches.lightning import log_into
 from recipes.spec.features.recording import past_warm_up
 
 # Our names for what NeMo logs.
 LOGGED = {"loss": "reduced_train_loss", "grad_norm": "grad_norm", "lr": "lr"}
 COUNTED = ("samples", "tokens")
-
-
-class HostEvent:
-    """Stands in for a CUDA event on a CPU rank, whose work is synchronous."""
-
-    def __init__(self) -> None:
-        self.time = time.perf_counter()
-
-    def query(self) -> bool:
-        return True
-
-    def synchronize(self) -> None:
-        pass
-
-    def elapsed_time(self, end: "HostEvent") -> float:
-        return 1000 * (end.time - self.time)
-
-
-def now() -> Any:
-    """An event that passes when the device has finished all the work queued so far."""
-    if not torch.cuda.is_available():
-        return HostEvent()
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event
 
 
 @dataclass

@@ -13,7 +13,7 @@ import lightning.pytorch as pl
 from megatron.core import parallel_state
 from torch import distributed
 
-from recipes.backend.callbacks.steps import now
+from recipes.backend.device import now
 from recipes.files.atomic import write_bytes
 
 STEPS = 20  # from one comparison to the next
