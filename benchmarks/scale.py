@@ -19,15 +19,29 @@ from launchers.emulator.build import library
 from launchers.emulator.machine import Machine
 from launchers.emulator.timeline import Work, replay
 from launchers.trace import trace
-from recipes.llm import pretrain_recipe
+from recipes import flux, llm
 from recipes.spec.devices import BUILT_IN, GB, Device
 
 # For each preset, torchtitan's name for it, and the settings to try: TP, the micro batch, and what is recomputed.
 PEERS = {
+    "flux-schnell": ("flux-schnell", [(1, 1, "none"), (1, 8, "full")]),
     "llama3-8b": ("8B", [(1, 2, "selective"), (1, 1, "none")]),
-    "llama3-70b": ("70B", [(8, 8, "full"), (8, 1, "none"), (4, 1, "selective")]),
+    "llama3-70b": ("70B", [(1, 1, "full"), (2, 1, "selective"), (4, 1, "selective")]),
 }
-LENGTH = 8192
+# Our best settings, like the peer's, are the best of a few that were tried.
+OURS: dict[str, dict] = {
+    "flux-schnell": {"fsdp_double_buffer": True, "recompute": "cheap"},
+    "llama3-8b": {"fsdp_double_buffer": True},
+    "llama3-70b": {
+        "fsdp_double_buffer": True,
+        "tp": 2,
+        "cp": 1,
+        "recompute": "all-but-attention",
+        "recompute_layers": 42,
+    },
+}
+OURS_IN_FP8 = {"llama3-70b": {"fsdp_double_buffer": True, "cp": 1, "recompute": "all-but-attention"}}
+LENGTH, PATCHES = 8192, 4096  # of a sequence, and of an image of 1,024 pixels a side
 FLOAT8 = ["--model.converters=quantize.linear.float8", "--quantize.linear.float8.filter_fqns=output"]
 FLOAT8 += [
     f"--quantize.linear.float8.{name}"
@@ -43,8 +57,9 @@ def titan(
 ) -> tuple[Work, int] | None:
     """The work of a step of so many samples, and the peak of its tensors. None if it does not fit."""
     tp, batch, recompute = setting
-    flags = ["--model.name=llama3", f"--model.flavor={flavor}", f"--parallelism.tensor_parallel_degree={tp}"]
-    flags += [f"--training.local_batch_size={batch}", f"--training.seq_len={LENGTH}"]
+    name, length = ("flux", PATCHES) if flavor.startswith("flux") else ("llama3", LENGTH)
+    flags = [f"--model.name={name}", f"--model.flavor={flavor}", f"--parallelism.tensor_parallel_degree={tp}"]
+    flags += [f"--training.local_batch_size={batch}", f"--training.seq_len={length}"]
     flags += [f"--activation_checkpoint.mode={recompute}", "--activation_checkpoint.selective_ac_option=op"]
     with tempfile.TemporaryDirectory() as folder:
         machine = Machine(GPU, 8, device.memory_gb, alone=True)
@@ -77,7 +92,9 @@ def main(words: list[str]) -> int:
     held = []
     fp8 = {"precision": "fp8", "kernels": "torch", "tp": 1} if is_fp8 else {}
     for preset in presets or PEERS:
-        recipe, (flavor, settings) = pretrain_recipe(preset, gpu=GPU, **fp8), PEERS[preset]
+        options = (OURS | OURS_IN_FP8 if is_fp8 else OURS)[preset] | fp8
+        recipe = (flux if preset.startswith("flux") else llm).pretrain_recipe(preset, gpu=GPU, **options)
+        flavor, settings = PEERS[preset]
         found, peers = trace(recipe), []
         print(row(f"{preset}, ours", found.work, found.tensor_bytes), flush=True)
         for setting in settings:

@@ -29,6 +29,7 @@ def main(names: list[str]) -> int:
         print(f"| `{name}` |", *(f"{each / GB:.1f} |" for each in figures), f"{miss:+.1%} |", flush=True)
         missed |= not -MOST_LOW <= miss <= MOST_HIGH
         stored["plans"][name] = {key: getattr(found, key) for key in ("tensor_bytes", "reserved_bytes", "peak_bytes")}
+        stored["plans"][name]["modelled_seconds"] = round(found.work.modelled_seconds, 4)
         write_json(TRACED, stored)
     return int(missed)
 

@@ -205,6 +205,6 @@ def _denoising_loss(model: nn.Module, recipe: Recipe) -> Callable[[], Outcome]:
 if __name__ == "__main__":
     side, case, steps, *twins = sys.argv[1:]
     clock = Clock(on_gpu=not twins)
-    {"ours": ours, "peer": peer}[side](recipe_of(case, bool(twins), int(steps)), clock)
+    {"ours": ours, "peer": peer}[side](recipe_of(case, bool(twins), int(steps), side == "ours"), clock)
     Path("measured.json").write_text(json.dumps(clock.measured()))
     os._exit(0)

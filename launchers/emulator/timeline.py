@@ -16,13 +16,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from recipes.estimate.step_time import HOST_GB_S
+from recipes.estimate.step_time import HOST_GB_S, OF_ATTENTION, OF_LINKS, OF_MEMORY, flops_per_second
 from recipes.spec.devices import GB, Device
 
-# The share of a nominal rate that a kernel reaches. These are assumed, not fitted.
-OF_PRODUCTS, OF_MEMORY, OF_LINKS = 0.7, 0.85, 0.8
-OF_ATTENTION = {"cudnn": 0.55, "flash": 0.6, "efficient": 0.35}
-BEFORE_HOPPER = 0.55  # torch's other two kernels of attention use none of Hopper's instructions
 KERNEL_SECONDS, COLLECTIVE_SECONDS = 2e-6, 10e-6  # the least that one takes
 MAIN = "0"  # the stream that computes
 PRODUCTS, ATTENTION, OTHER, TRANSFERS = "products", "attention", "other kernels", "copies to and from the host"
@@ -92,7 +88,7 @@ class _Timeline:
             self._run(stream, int(moved) / (HOST_GB_S * GB), TRANSFERS)
             return
         in_memory = int(moved) / (OF_MEMORY * self.device.memory_gb_s * GB)
-        seconds = max(int(flops) / self._flops_per_second(kind), in_memory, int(launches) * KERNEL_SECONDS)
+        seconds = max(int(flops) / flops_per_second(self.device, kind), in_memory, int(launches) * KERNEL_SECONDS)
         cause = ATTENTION if kind in OF_ATTENTION else OTHER if kind == "other" else PRODUCTS
         self.work.by_kernel[name] += seconds
         for each in {stream, MAIN}:  # a kernel on another stream takes its time from those of the main one
@@ -141,11 +137,3 @@ class _Timeline:
             self.done[stream] = until
             if stream == MAIN:
                 self.work.seconds[until.cause] += passed
-
-    def _flops_per_second(self, kind: str) -> float:
-        device = self.device
-        if kind in OF_ATTENTION:
-            is_outdated = kind != "cudnn" and device.is_hopper_or_later
-            return device.tflops * 1e12 * OF_ATTENTION[kind] * (BEFORE_HOPPER if is_outdated else 1)
-        tflops = {"fp8": device.fp8_tflops or device.tflops, "fp32": device.tflops / 2}.get(kind, device.tflops)
-        return tflops * 1e12 * OF_PRODUCTS

@@ -8,6 +8,7 @@ from typing import Any
 from launchers.run_folder import RunFolder
 from perf_scripts.sizing.fit import Reading
 from recipes.api.recipe import Recipe
+from recipes.estimate.state import gradient_bytes
 from recipes.spec.faults import RecipeError, did_you_mean, refusal, shown, some
 from recipes.spec.yaml import plain_key, read_yaml
 
@@ -52,7 +53,7 @@ def from_runs(folder: Path, model: str | None, like: Recipe | None) -> list[Read
 
 
 def _shape(recipe: Recipe) -> list[object]:
-    return [recipe.training.precision, *(getattr(recipe, part) for part in SHAPING)]
+    return [recipe.training.precision, gradient_bytes(recipe), *(getattr(recipe, part) for part in SHAPING)]
 
 
 def _from_file(path: Path, name: str | None) -> list[Reading]:

@@ -21,6 +21,7 @@ class DataKeywords(TypedDict, total=False):
     fsdp_double_buffer: bool | None
     double_buffer_pool: str | None
     nccl_ub: bool | None
+    nccl_symmetric: bool | None
     distributed_optimizer: bool | None
     fsdp_shard_size: int | None
     overlap_grad_reduce: bool | None

@@ -64,6 +64,7 @@ def _import_and_patch() -> None:
         lightning.state_stays_on_the_device,
         torch.gradients_of_compiled_functions,
         nccl.register_or_fail,
+        nccl.symmetric_pools,
         nccl.allocator_without_headers,
         lone_groups.no_communicators_for_one_rank,
         megatron.torch_adam,

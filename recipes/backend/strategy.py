@@ -11,7 +11,6 @@ from nemo.lightning.pytorch.optim.lr_scheduler import WarmupHoldAnnealScheduler
 
 from recipes.backend.device import dtype_of
 from recipes.backend.optim.step import ShardedOptimizer
-from recipes.backend.patches.nccl import can_register_symmetrically
 from recipes.spec.features.fsdp import shard_size
 from recipes.spec.features.optimizer import WSD_DECAY
 from recipes.spec.plan import Plan
@@ -58,7 +57,7 @@ def make_strategy(plan: Plan) -> nl.MegatronStrategy:
         # FSDP would keep fp32 weights twice, and master weights on the GPU.
         preserve_fp32_weights=plan.training.precision != "fp32" and not plan.memory.offload_optimizer,
         grad_reduce_in_fp32=plan.training.grad_precision == "fp32",
-        disable_symmetric_registration=not can_register_symmetrically(),
+        disable_symmetric_registration=not sharding.nccl_symmetric,
     )
     return nl.MegatronStrategy(
         **layout_of(plan),

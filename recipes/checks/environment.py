@@ -26,6 +26,7 @@ def switched_off(plan: Plan) -> Findings:
     defeats = [
         (plan.sharding.nccl_ub, "--nccl-ub", "NCCL_NVLS_ENABLE", "0"),
         (plan.sharding.nccl_ub, "--nccl-ub", "NCCL_LOCAL_REGISTER", "0"),
+        (plan.sharding.nccl_symmetric, "--nccl-symmetric", "NCCL_WIN_ENABLE", "0"),
         (plan.communication.sharp, "--sharp", "NCCL_SHARP_DISABLE", "1"),
         (plan.communication.sharp, "--sharp", "NCCL_IB_DISABLE", "1"),
     ]

@@ -14,7 +14,7 @@ from recipes.files.memo import from_memory
 from recipes.resolving.defaults import FSDP_NEEDS, revised, with_choices
 from recipes.spec.data import Captioned, Text
 from recipes.spec.faults import Change, Fix
-from recipes.spec.features.memory import deepest_tower
+from recipes.spec.features.memory import deepest_tower, partial_kinds
 from recipes.spec.features.parallelism import Parallelism
 from recipes.spec.features.recording import SAMPLE_OPTIONS
 from recipes.spec.fixes import advice, any_of
@@ -41,10 +41,17 @@ def fitted(plan: P) -> P:
         for share in (USABLE, 1):  # with room to spare, if that can be had
             for variant in _variants(plan):
                 if fits(variant, share):
-                    return variant
+                    return _with_less_recompute(variant)
                 if found := next(search(variant, share), None):
                     return plan.like(found.plan)
         return _with_host_memory(plan) or plan
+
+
+def _with_less_recompute(plan: P) -> P:
+    """Some presets recompute whole blocks by default. They keep what there is room for."""
+    is_default = plan.memory.recompute == "full" and plan.origin("recompute") == "default"
+    kinds = ["none", *partial_kinds(plan)] if is_default else []
+    return next(filter(fits, (with_choices(plan, {"recompute": kind}) for kind in kinds)), plan)
 
 
 def _with_host_memory(plan: P) -> P | None:

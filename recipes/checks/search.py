@@ -10,12 +10,12 @@ from typing import Any
 
 from recipes.estimate.peak import USABLE, fits
 from recipes.estimate.sizer import valid_micro_batches, with_micro_batch
-from recipes.estimate.state import state_within
+from recipes.estimate.state import has_gradient_buffer, state_within
 from recipes.estimate.step_time import StepTime, step_time
 from recipes.models.transformer import Language
 from recipes.resolving.defaults import with_choices
 from recipes.spec.devices import BUILT_IN, PRESET_GPU, Device, devices
-from recipes.spec.features.memory import deepest_tower
+from recipes.spec.features.memory import deepest_tower, partial_kinds
 from recipes.spec.features.parallelism import REPLICA_AXES, Parallelism
 from recipes.spec.plan import Plan
 from recipes.spec.rules import broken_rules
@@ -89,8 +89,8 @@ def _drafts(base: Plan, share: float) -> Iterator[Plan]:
         is_chosen = base.was_given("fsdp") or base.sharding.fsdp_double_buffer or base.sharding.fsdp_shard_size
         for fsdp in [base.sharding.fsdp] if is_chosen else free:
             draft = replace(base, parallelism=layout, sharding=replace(base.sharding, fsdp=fsdp), memory=memory)
-            if (sizes := _micro_batches(draft)) and state_within(draft, share):
-                yield with_micro_batch(draft, sizes[-1])
+            if (sizes := _micro_batches(draft)) and state_within(draft := with_micro_batch(draft, sizes[-1]), share):
+                yield draft
 
 
 def _saving_is_given(plan: Plan) -> bool:
@@ -105,20 +105,23 @@ def _micro_batches(draft: Plan) -> list[int]:
 
 
 def _fitted(draft: Plan, share: float, device: Device) -> Plan | None:
-    """The draft with the largest micro batch that fits. If none does, the faster of two ways to recompute."""
+    """The draft with the largest micro batch that fits. If none does, the fastest way to recompute that fits."""
     if (plain := _with_largest_batch(draft, share)) or _saving_is_given(draft):
         return plain
     whole = _with_largest_batch(replace(draft, memory=replace(draft.memory, recompute="full")), share)
-    # Fewer blocks fill all the room that there is. That must not be the last of the GPU's, nor bought with the host's.
+    # Recomputing less fills the room that is left. That must not be the last of the GPU's, nor bought with the host's.
     if not whole or share > USABLE or whole.memory.swap_blocks or whole.memory.offload_layers:
         return whole
-    if not isinstance(draft.architecture, Language):  # the first blocks of others are unlike the rest
-        return whole
-    fewest = _with_fewest_recomputed(with_micro_batch(whole, _micro_batches(draft)[0]), share)
-    return min(whole, fewest, key=lambda each: step_time(each, device).total)
+    lighter = (replace(draft, memory=replace(draft.memory, recompute=kind)) for kind in partial_kinds(draft))
+    found = [whole, *filter(None, (_with_largest_batch(each, share) for each in lighter))]
+    if isinstance(draft.architecture, Language):  # the first blocks of others are unlike the rest
+        found += [_with_fewest_recomputed(with_micro_batch(each, _micro_batches(draft)[0]), share) for each in found]
+    return min(found, key=lambda each: step_time(each, device).total)
 
 
 def _with_largest_batch(draft: Plan, share: float) -> Plan | None:
+    if not has_gradient_buffer(draft) and fits(draft, share):  # where smaller micro batches may need more
+        return draft
     sized = (with_micro_batch(draft, count) for count in _micro_batches(draft))
     return [None, *takewhile(lambda each: fits(each, share), sized)][-1]
 

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from recipes.spec.accelerators import NVIDIA
 from recipes.spec.devices import vendor_of
 from recipes.spec.faults import Fault
-from recipes.spec.fixes import advice, drop, use
+from recipes.spec.features.fsdp import without_user_buffers
+from recipes.spec.fixes import advice, use
 from recipes.spec.plan import Plan
 
 COMPILERS = {"CC": ["gcc", "clang"], "CXX": ["g++"]}
@@ -71,7 +72,7 @@ def tools_for(plan: Plan) -> dict[str, tuple[list[str], str]]:
     needs = {"--compile": (triton, use(compile=False))} if plan.kernels.compile else {}
     if plan.kernels.library == "te":  # it has Triton kernels, and compiles some of its functions
         needs["--kernels te"] = triton, advice("drop the flags that need Transformer Engine, and give --no-compile")
-    return needs | ({"--nccl-ub": (["CC"], drop("nccl_ub"))} if plan.sharding.nccl_ub else {})
+    return needs | ({"--nccl-ub": (["CC"], without_user_buffers(plan))} if plan.sharding.nccl_ub else {})
 
 
 def toolchain_faults(plan: Plan, among: Collection[str] = TOOLS) -> list[Fault]:

@@ -5,7 +5,15 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from recipes.estimate.state import adapter_parameters, is_trained, local_weights, on_stage, weight_bytes
+from recipes.estimate.state import (
+    adapter_parameters,
+    gradient_bytes,
+    has_gradient_buffer,
+    is_trained,
+    local_weights,
+    on_stage,
+    weight_bytes,
+)
 from recipes.models.transformer import padded_length
 from recipes.spec.architecture import Architecture, Weights
 from recipes.spec.features.kernels import Kernels
@@ -71,7 +79,8 @@ def _work(
         backward = backward or group.tower in learning  # and so through every later tower
         compiled = kernels.compile and bool(group.blocks)
         frugal = compiled and group.tower in model.frugal_towers
-        how = lora_rank, separate, compiled, gathers_keys, frugal
+        needs_last = not frugal and (trained or model.norms_outputs or bool(lora_rank and group.adapted.modulation))
+        how = lora_rank, separate, compiled, gathers_keys, frugal, needs_last
         work[group.name] = Work(layout, width, fused, trained, backward, *how)
     model.count_work(data, work)
     return work
@@ -98,9 +107,15 @@ def managed(plan: Plan, stage: int) -> Iterator[tuple[Weights, float, float, flo
 
 def _spared(plan: Plan, work: Work) -> float:
     """The bytes that a recomputed block does not keep."""
-    if plan.memory.recompute == "full":
-        return work.kept.total() - work.stream * work.width if work.backward else 0
-    return sum(work.kept[module] for module in plan.memory.recompute_modules)
+    if plan.memory.recompute in ("none", "selective"):
+        return sum(work.kept[module] for module in plan.memory.recompute_modules)
+    kind = plan.memory.recompute if work.compiled else "full"
+    kept = work.stream * work.width + (0 if kind == "full" else work.attended)
+    if kind == "cheap" and work.frugal:
+        return 0
+    if kind == "cheap":  # and what context parallel ranks have gathered
+        kept += work.products + (work.keys * (work.layout.cp > 1) - work.stream * (not work.needs_last)) * work.width
+    return max(work.kept.total() - kept, 0)
 
 
 def _kept(plan: Plan, work: Work, recomputed: float, blocks: float) -> float:
@@ -123,6 +138,19 @@ def saved_bytes(plan: Plan, stage: int) -> float:
     for group, count, recomputed, _ in managed(plan, stage):
         total += _kept(plan, work[group.name], recomputed, count) * _images(plan, group)
     return total * _rows(plan) - offloaded_bytes(plan, stage)
+
+
+def reused_bytes(plan: Plan, stage: int) -> float:
+    """Without a buffer, gradients take the place of activations as backward frees them. These bytes count only once."""
+    if has_gradient_buffer(plan):
+        return 0
+    work, made, growth = work_of(plan), 0.0, [0.0]
+    for group, count, recomputed, offloaded in reversed([*managed(plan, stage)]):
+        values = group.each * is_trained(plan, group) + adapter_parameters(plan, group)
+        kept = _kept(plan, work[group.name], recomputed, count) - _kept(plan, work[group.name], recomputed, offloaded)
+        made += (gradients := values * count * gradient_bytes(plan))
+        growth.append(growth[-1] + gradients - kept * _images(plan, group) * _rows(plan))
+    return made - max(growth)
 
 
 def microbatches(plan: Plan) -> int:

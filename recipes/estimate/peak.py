@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from recipes.estimate.passes import activation_bytes, backward_bytes, batch_bytes, head_bytes, logit_values, saved_bytes
+from recipes.estimate.passes import (
+    activation_bytes,
+    backward_bytes,
+    batch_bytes,
+    head_bytes,
+    logit_values,
+    reused_bytes,
+    saved_bytes,
+)
 from recipes.estimate.reserve import reserve
 from recipes.estimate.sampling import encoding_bytes, held_encoder_bytes, sampling_bytes
 from recipes.estimate.state import (
@@ -56,7 +64,9 @@ def stage_bytes(plan: Plan, stage: int) -> Bytes:
         encoders=held_encoder_bytes(plan),
         reserve=0,
     )
-    passes = tensors.activations + tensors.logits + tensors.backward
+    reused = round(reused_bytes(plan, stage))
+    tensors = replace(tensors, gradients=tensors.gradients - reused)
+    passes = tensors.activations + tensors.logits + tensors.backward - reused  # free again when backward has ended
     updating = round(max(update_bytes(plan, stage) - passes, 0))
     tensors = replace(
         tensors, optimizer=tensors.optimizer + updating, sampling=max(sampling_bytes(plan) - passes - updating, 0)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from recipes.estimate.passes import saved_bytes
 from recipes.estimate.state import gradient_growth, queued_gradients
 from recipes.spec.accelerators import NVIDIA
 from recipes.spec.devices import BUILT_IN, PRESET_GPU, Device, devices, vendor_of
@@ -19,7 +20,7 @@ CUBLAS = (32 + 1) * MIB  # torch's workspaces for cuBLAS and cuBLASLt, on one th
 SEGMENTS = 5 * (2 + 20) * MIB  # the last pages of small and of large tensors are partly empty, on each of five streams
 # Free memory between the tensors, as a share of them. These are fitted to traces on the emulated GPU.
 FEW_FRAGMENTS, MANY_FRAGMENTS = 0.015, 0.035
-OUTGROWN = 2.5  # the gaps that small blocks' gradients leave are too small for a larger block's
+OUTGROWN = 4.25  # a large block's gradient fits no gap that small blocks' gradients leave, but freed activations serve
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,8 @@ def reserve(plan: Plan, tensors: int) -> Reserve:
     device = devices().get(plan.hardware.gpu, BUILT_IN[PRESET_GPU])
     # Without a pool, FSDP allocates on several streams, and one stream cannot use what another has freed.
     is_orderly = has_expandable_segments(plan) and not queued_gradients(plan)[0]
-    rounding = SEGMENTS + round(
-        tensors * (FEW_FRAGMENTS if is_orderly else MANY_FRAGMENTS) + OUTGROWN * gradient_growth(plan)
-    )
+    outgrown = max(OUTGROWN * growth - saved_bytes(plan, 0), 0) if (growth := gradient_growth(plan)) else 0
+    rounding = SEGMENTS + round(tensors * (FEW_FRAGMENTS if is_orderly else MANY_FRAGMENTS) + outgrown)
     context = LARGE_CONTEXT if device.is_hopper_or_later else CUDA_CONTEXT
     return Reserve(context, _nccl_bytes(plan, device), 2 * CUBLAS, rounding)  # backward has a thread of its own
 

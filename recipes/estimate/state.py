@@ -11,7 +11,7 @@ from recipes.spec.plan import Plan
 from recipes.spec.work import FP32
 
 MOMENT_BYTES = {"adamw": 2 * FP32, "adamw8bit": 2 + 2 * FP32 / 256, "muon": FP32}  # for each trained value
-UPDATE_BATCH = 2**27  # the values that an offloaded optimizer fetches at a time
+UPDATE_BATCH = 2**27  # the values that the optimizer widens or fetches at a time
 # Megatron's limits, in parameters, on what FSDP has under way without double buffering.
 QUEUED_GRADIENTS, PREFETCHED_WEIGHTS = 1_000_000_000, 500_000_000
 
@@ -32,8 +32,16 @@ def weight_bytes(plan: Plan) -> int:
     return FP32 if plan.training.precision == "fp32" else 2
 
 
+def has_gradient_buffer(plan: Plan) -> bool:
+    """One GPU with one micro batch a step sums no gradients, so it can keep each as backward made it, in bf16."""
+    sums = plan.hardware.num_gpus > 1 or plan.batch.global_batch_size > plan.batch.micro_batch_size
+    needs_fixed_memory = plan.sharding.fsdp or plan.sharding.nccl_ub or plan.kernels.cuda_graphs
+    # These two would save nothing: their peak is at the end of backward, or while Megatron sets the buffer up.
+    return sums or needs_fixed_memory or plan.training.precision == "fp32" or plan.memory.offload_optimizer
+
+
 def gradient_bytes(plan: Plan) -> int:
-    return FP32 if plan.training.grad_precision == "fp32" else 2
+    return FP32 if plan.training.grad_precision == "fp32" and has_gradient_buffer(plan) else 2
 
 
 def packed_bytes(format: str, width: int) -> float:
@@ -202,12 +210,13 @@ def optimizer_bytes(plan: Plan, stage: int) -> float:
 
 
 def update_bytes(plan: Plan, stage: int) -> float:
-    """What an offloaded optimizer holds on the device for a while, when there are no activations.
+    """What the optimizer holds on the device for a while, when there are no activations.
 
-    Its step fetches a batch. And as it is set up without FSDP, Megatron copies the trained weights into one buffer.
+    Its step widens a batch of bf16 gradients, or fetches a batch of offloaded state. And as an offloaded one is set up
+    without FSDP, Megatron copies the trained weights into one buffer.
     """
     if not plan.memory.offload_optimizer:
-        return 0
+        return min(optimizer_bytes(plan, stage) / 3, FP32 * UPDATE_BATCH) if gradient_bytes(plan) < FP32 else 0
     is_copied = plan.sharding.distributed_optimizer and not plan.sharding.fsdp
     copied = state_bytes(plan, stage).gradients / gradient_bytes(plan) * weight_bytes(plan) if is_copied else 0
     return max(min(optimizer_bytes(plan, stage), 4 * FP32 * UPDATE_BATCH), copied)

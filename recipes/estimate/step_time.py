@@ -6,6 +6,7 @@ from recipes.estimate.passes import managed, microbatches, work_of
 from recipes.estimate.state import (
     fullest_stage,
     gradient_bytes,
+    has_gradient_buffer,
     is_trained,
     local_weights,
     optimizer_bytes,
@@ -16,11 +17,17 @@ from recipes.spec.devices import GB, Device, devices
 from recipes.spec.faults import plural
 from recipes.spec.features.fsdp import shard_size
 from recipes.spec.plan import Plan
+from recipes.spec.work import Work
 
-# These are assumed, not fitted.
-EFFICIENCY = 0.6  # of the device's peak, in matrix products
-BLOCK_SECONDS = 0.002  # the least that launching a block's forward and backward kernels takes
+# The share of a nominal rate that a kernel reaches, here and in a trace. These are assumed, not fitted.
+OF_PRODUCTS, OF_MEMORY, OF_LINKS = 0.7, 0.85, 0.8
+OF_ATTENTION = {"cudnn": 0.55, "flash": 0.6, "efficient": 0.35}
+BEFORE_HOPPER = 0.55  # torch's other two kernels of attention use none of Hopper's instructions
 HOST_GB_S = 25  # between host and GPU, on PCIe 4
+# Counted in traces: the bytes that other kernels move for each byte that products and attention write, uncompiled and
+# compiled; and those of the optimizer's step for each byte of its state.
+OTHER_BYTES, UPDATE_BYTES = (16, 7), 4
+BLOCK_SECONDS = 0.004  # that the host takes to launch a block's forward and backward kernels, as for SDXL on an H100
 UNITS = (("minute", 60, 5400), ("hour", 3600, 2 * 86400), ("day", 86400, float("inf")))
 
 
@@ -49,7 +56,10 @@ def step_time(plan: Plan, device: Device) -> StepTime:
     stage, speed = fullest_stage(plan), HOST_GB_S * GB
     waits += count * max(2 * swapped_bytes(plan, stage) / speed - compute, 0)
     waits += 2 * optimizer_bytes(plan, stage) / speed if plan.memory.offload_optimizer else 0
-    return StepTime(count * compute, count * exchanges + waits, (layout.pp - 1) / layout.vp * (compute + exchanges))
+    update = UPDATE_BYTES * optimizer_bytes(plan, stage) / _bytes_per_second(device)
+    return StepTime(
+        count * compute + update, count * exchanges + waits, (layout.pp - 1) / layout.vp * (compute + exchanges)
+    )
 
 
 def run_seconds(plan: Plan, first_step: int = 0) -> float | None:
@@ -65,6 +75,35 @@ def as_duration(seconds: float) -> str:
     return f"{count:,.1f} {unit}s" if 1 < count < 10 else plural(max(round(count), 1), unit)
 
 
+def flops_per_second(device: Device, kind: str) -> float:
+    """Of a kernel of attention, or of products in a precision."""
+    if kind in OF_ATTENTION:
+        is_outdated = kind != "cudnn" and device.is_hopper_or_later
+        return device.tflops * 1e12 * OF_ATTENTION[kind] * (BEFORE_HOPPER if is_outdated else 1)
+    tflops = {"fp8": device.fp8_tflops or device.tflops, "fp32": device.tflops / 2}.get(kind, device.tflops)
+    return tflops * 1e12 * OF_PRODUCTS
+
+
+def _kernel_seconds(plan: Plan, device: Device, work: Work) -> tuple[float, float]:
+    """For one sample: the seconds of a block's forward and backward kernels, and of recomputing it."""
+    of_products = flops_per_second(device, plan.training.precision)
+    is_flash = work.masked_flops and work.layout.cp > 1  # cuDNN's causal kernel takes no earlier keys
+    attention = work.attention_flops / flops_per_second(device, "flash" if is_flash else "cudnn")
+    other = OTHER_BYTES[bool(plan.kernels.compile)] * (work.products + work.attended) / _bytes_per_second(device)
+    forward = work.forward_flops - work.attention_flops
+    if not work.backward:
+        return forward / of_products + attention + other / 3, 0
+    products = (work.flops - work.masked_flops - 3 * work.attention_flops) / of_products
+    redone = (forward - (0 if work.needs_last else work.last_flops)) / of_products + other / 3
+    again = {"cheap": other / 6, "all-but-attention": redone, "full": redone + attention}
+    # Attention's backward pass makes the scores again, so it takes 2.5 times its forward pass.
+    return products + 3.5 * attention + other, again.get(plan.memory.recompute, 0)
+
+
+def _bytes_per_second(device: Device) -> float:
+    return OF_MEMORY * device.memory_gb_s * GB
+
+
 class _Stage:
     """Seconds that a pipeline stage spends on one microbatch, and on moving its weights and gradients once."""
 
@@ -73,7 +112,6 @@ class _Stage:
         width, copies = weight_bytes(plan), shard_size(plan)
         expert_copies = plan.sharding.fsdp_shard_size or plan.hardware.num_gpus // layout.expert_replica_size
         replicas = plan.data_parallel_size * layout.cp // copies  # under hybrid sharding
-        tflops = {"fp8": device.fp8_tflops or device.tflops}.get(plan.training.precision, device.tflops)
         linked = plan.hardware.gpus_per_node * (device.rack_nodes or 1)
 
         def ring(whole: float, ranks: int, stride: int) -> float:
@@ -82,15 +120,17 @@ class _Stage:
             """
             cards = max(linked // stride, 1)
             speed = device.link_gb_s if ranks <= cards else min(device.link_gb_s, cards * device.network_gb_s)
-            return whole * (ranks - 1) / ranks / (speed * GB)
+            return whole * (ranks - 1) / ranks / (OF_LINKS * speed * GB)
 
         self.compute = self.exchanges = self.gather = self.reduce = self.across_replicas = 0.0
         for group, count, recomputed, _ in managed(plan, stage):
             each, (dense, experts, adapters) = work[group.name], local_weights(plan, group)
-            again = recomputed if plan.memory.recompute == "full" and each.backward else 0
-            flops = (each.flops - each.masked_flops) * count + each.forward_flops * again
-            launches = BLOCK_SECONDS * (count + again / 3) if group.blocks else 0
-            self.compute += max(flops * samples / (tflops * 1e12 * EFFICIENCY), launches)
+            again = recomputed if each.backward and plan.memory.recompute in ("all-but-attention", "full") else 0
+            learning = (dense + experts) * is_trained(plan, group) + adapters
+            summed = learning * (width + 2 * gradient_bytes(plan)) if has_gradient_buffer(plan) else 0
+            once, redone = _kernel_seconds(plan, device, each)
+            kernels = samples * (count * once + recomputed * redone) + count * summed / _bytes_per_second(device)
+            self.compute += max(kernels, BLOCK_SECONDS * (count + again / 3) if group.blocks else 0)
             held, passes = each.stream * samples * width, count * (2 if each.backward else 1) + again
             whole = held * (layout.tp if layout.sequence_parallel and group.stage == "spread" else 1)
             each_pass = 4 * ring(whole, layout.tp, 1) + ring(each.keys * samples * width, layout.cp, layout.tp)
@@ -105,5 +145,5 @@ class _Stage:
             trained = (moved if is_trained(plan, group) else 0) + count * ring(adapters, copies, layout.tp)
             self.gather += (moved if plan.sharding.fsdp else trained) * width
             self.reduce += trained * gradient_bytes(plan)
-            shard = count * ((dense + experts) * is_trained(plan, group) + adapters) / copies * gradient_bytes(plan)
+            shard = count * learning / copies * gradient_bytes(plan)
             self.across_replicas += 2 * ring(shard, replicas, layout.tp * copies)

@@ -80,7 +80,7 @@ def resolve(
     free_to_shard = (
         all(given.get(name, True) for name in FSDP_NEEDS)
         and not given.get("cuda_graphs")
-        and not (given.get("nccl_ub") and given.get("fsdp_double_buffer") is False)
+        and not (plan.sharding.nccl_ub and given.get("fsdp_double_buffer") is False)
         and not (plan.training.grad_precision == "bf16" and plan.parallelism.tp > 1)
         and (plan.parallelism.etp == plan.parallelism.tp or not plan.architecture.expert_dimensions())
         and plan.parallelism.pp == plan.parallelism.ep == 1

@@ -7,6 +7,7 @@ from recipes.resolving.defaults import resolve
 from recipes.resolving.dimensions import dimensions
 from recipes.spec.family import find_family, preset_of
 from recipes.spec.features.hardware import CPU
+from recipes.spec.features.memory import PARTIAL
 from recipes.spec.features.optimizer import Optimizer
 from recipes.spec.features.parallelism import Parallelism
 from recipes.spec.features.recording import SAMPLE_OPTIONS
@@ -34,6 +35,8 @@ def rehearsal_of(plan: P) -> P:
             kept.pop(name, None)
     if "precision" in left_out:
         kept["precision"] = "bf16"
+    if kept["recompute"] in PARTIAL and not kept.get("compile"):
+        kept["recompute"] = "full"
     # Two ranks on an axis run the same code as eight, and two blocks the same as twenty.
     for name in (
         *(option.name for option in options_of(Parallelism)),
@@ -66,7 +69,8 @@ def not_exercised(plan: Plan) -> list[str]:
     """What a recipe would use on GPUs, and CPU ranks leave out."""
     found = ["NCCL, and the overlap of communication with compute", "the GPU's own kernels"]
     if plan.kernels.compile and not plan.was_given("compile"):
-        found.append("compiling the blocks; give --compile to rehearse that too")
+        partly = f", and with it --recompute {plan.memory.recompute}" if plan.memory.recompute in PARTIAL else ""
+        found.append(f"compiling the blocks{partly}; give --compile to rehearse that too")
     if plan.sharding.nccl_ub:
         found.append("NCCL user buffer registration (--nccl-ub)")
     for name in filter(plan.settings.get, ("offload_layers", "swap_blocks", "offload_optimizer")):

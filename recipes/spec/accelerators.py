@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 NVIDIA, AMD, INTEL = "nvidia", "amd", "intel"
 # Beside all that needs Transformer Engine, these reach NVIDIA's own libraries, tools or switches.
-NVIDIA_ONLY = ("nccl_ub", "sharp", "nsys")
+NVIDIA_ONLY = ("nccl_symmetric", "nccl_ub", "sharp", "nsys")
 EMULATOR = "MEGARECIPES_EMULATOR"  # a variable that is set for every process on the emulated GPU
 
 

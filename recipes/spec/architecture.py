@@ -106,6 +106,8 @@ class Architecture(ABC):
     offers: ClassVar[frozenset[str]] = frozenset()
     # The towers whose compiled blocks make the outputs of norms and activation functions again in backward.
     frugal_towers: ClassVar[tuple[str, ...]] = ()
+    # Whether a block may normalize its MLP's output, as Gemma's do. Backward then needs that output.
+    norms_outputs: ClassVar[bool] = False
 
     # By target, how the names of the published layers end that can take adapters. A pattern is one layer of ours.
     adaptable: ClassVar[Mapping[str, tuple[str, ...]]] = {}

@@ -30,12 +30,17 @@ class Work:
     compiled: bool = False  # then backward computes again what is cheap, and less is kept
     gathers_keys: bool = True  # under CP. Transformer Engine passes them round a ring instead.
     frugal: bool = False  # then backward also makes the outputs of norms and activation functions again
+    needs_last: bool = False  # whether backward needs a block's last product, for a norm or a trained gate after it
 
     forward_flops: float = 0
     flops: float = 0  # of forward and backward
     masked_flops: float = 0  # the part of `flops` that a causal kernel skips
     kept: Counter[str] = field(default_factory=Counter)  # bytes, by the recomputable module that keeps them, or ""
     remade: float = 0  # bytes that a frugal block holds only while it is recomputed whole
+    products: float = 0  # bytes of their outputs, which --recompute cheap keeps
+    attended: float = 0  # bytes of attention's output, which only --recompute full does not keep
+    attention_flops: float = 0  # its part of `forward_flops`
+    last_flops: float = 0  # those of its last product
     logits: tuple[float, float] = (0, 0)  # tokens, and words of the vocabulary
     stream: float = 0  # values that enter a block, which is all that full recompute keeps
     keys: float = 0  # values of keys and values that context parallel ranks exchange
@@ -59,8 +64,9 @@ class Work:
         for its input.
         """
         forward, rank = 2 * tokens * inputs * outputs, self.lora_rank * adapters
-        self.forward_flops += forward
+        self.forward_flops, self.last_flops = self.forward_flops + forward, forward
         self.flops += forward
+        self.products += tokens * (outputs + rank) * self.width
         if self.trained:  # the weight's gradient
             self.flops += forward
         if self.backward and not on_data:  # the input's
@@ -75,6 +81,8 @@ class Work:
         forward = 4 * queries * keys * size
         total = forward * (3 if self.backward else 1)
         self.forward_flops += forward / 2 if causal else forward
+        self.attention_flops += forward / 2 if causal else forward
+        self.attended += queries * size * self.width
         self.flops += total
         if causal:
             self.masked_flops += total / 2

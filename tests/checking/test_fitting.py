@@ -48,7 +48,23 @@ def test_only_as_many_blocks_are_recomputed_as_it_takes():
     found = dry_run(line).json
     count = found["plan"]["memory"]["recompute_layers"]
     assert 0 < count < 32 and "little-room" not in [each["rule"] for each in found["warnings"]]
-    assert "little-room" in [each["rule"] for each in dry_run(line, "--recompute-layers", count - 1).json["warnings"]]
+    fewer = dry_run(line, "--recompute", found["plan"]["memory"]["recompute"], "--recompute-layers", count - 1)
+    assert "little-room" in [each["rule"] for each in fewer.json["warnings"]]
+
+
+def test_a_larger_card_recomputes_less():
+    def recompute(memory_gb, *more):
+        return planned("diffusion --model wan-1.3b --gpu-memory-gb", memory_gb, *more)["plan"]["memory"]["recompute"]
+
+    assert [*map(recompute, (24, 48, 80, 141))] == ["full", "all-but-attention", "cheap", "none"]
+    assert recompute(80, "--no-compile") == recompute(80, "--recompute", "full") == "full"
+
+
+def test_one_micro_batch_on_one_gpu_fits_where_two_would_not():
+    """By hand: SDXL's 2.57B parameters take 46.2 GB with a buffer of gradients, and 41.1 GB without."""
+    line = "diffusion --model sdxl --gpu l40s --num-gpus 1 --global-batch-size 2 --no-offload-optimizer"
+    assert planned(line)["plan"]["batch"]["micro_batch_size"] == 2
+    assert dry_run(line, "--micro-batch-size", 1).rules == ["state-fits"]
 
 
 def test_the_layout_is_the_one_that_a_search_picks():

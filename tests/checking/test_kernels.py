@@ -6,6 +6,7 @@ import pytest
 
 from recipes.checks import faults_of
 from recipes.resolving.rehearsal import not_exercised, rehearsal_of
+from recipes.spec.family import find_family
 from recipes.stored.plans import plan_as_json, read_plan
 from tests.helpers import FULL_PRESETS, dry_run, recipe_of
 
@@ -45,7 +46,8 @@ def test_a_twin_takes_bf16_where_transformer_engine_has_no_fp32():
 
 @pytest.mark.parametrize(("family", "model"), FULL_PRESETS)
 def test_a_plan_from_before_the_options_runs_as_it_did(tmp_path, family, model):
-    stored = plan_as_json(recipe_of(family, model))
+    default = find_family(family).preset(model).defaults.get("recompute")
+    stored = plan_as_json(recipe_of(family, model, **{"recompute": default} if default else {}))
     del stored["kernels"]["library"], stored["kernels"]["compile"], stored["training"]["grad_precision"]
     stored["origins"] = {
         name: origin for name, origin in stored["origins"].items() if name not in ("kernels", "compile")
@@ -71,7 +73,7 @@ def test_a_config_names_the_option_or_its_section(tmp_path):
 
 
 def test_bf16_gradients_take_half_the_bytes():
-    recipes = (recipe_of("llm", "llama3-8b", fsdp=False, grad_precision=each) for each in ("fp32", "bf16"))
+    recipes = (recipe_of("llm", "llama3-8b", fsdp=False, tp=1, pp=1, grad_precision=each) for each in ("fp32", "bf16"))
     full, half = (recipe.estimate().bytes for recipe in recipes)
     assert (full.gradients, half.gradients) == (4 * 8_030_261_248, 2 * 8_030_261_248)
 

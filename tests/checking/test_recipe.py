@@ -1,11 +1,13 @@
 import dataclasses
 import itertools
+from dataclasses import replace
 
 import pytest
 
 from recipes import RecipeError, flux, llm, neva
 from recipes.checks import faults_of
 from recipes.resolving.rehearsal import not_exercised, rehearsal_of
+from recipes.spec.features.memory import PARTIAL
 from tests.helpers import FULL_PRESETS, recipe_of
 
 # From the published checkpoints.
@@ -110,7 +112,7 @@ def test_fine_tuning_freezes_the_vision_tower_and_pretraining_does_not():
 
 def test_state_bytes_by_hand():
     n = 8_030_261_248
-    ddp = llm.pretrain_recipe("llama3-8b", num_gpus=8, fsdp=False).estimate().bytes
+    ddp = llm.pretrain_recipe("llama3-8b", num_gpus=8, fsdp=False, tp=1, pp=1).estimate().bytes
     assert (ddp.weights, ddp.gradients, ddp.optimizer) == (2 * n, 4 * n, 12 * n // 8)
     sharded = flux.pretrain_recipe("flux-dev", num_gpus=16, fsdp_double_buffer=True).estimate().bytes
     assert sharded.weights + sharded.gradients + sharded.optimizer == 18 * 11_901_408_320 // 16
@@ -132,7 +134,9 @@ def test_a_rehearsal_keeps_the_strategy_on_the_twin(family, model, flags):
     twin = rehearsal_of(recipe)
     assert faults_of(twin) == []
     assert twin.hardware.is_cpu and type(twin.architecture) is type(recipe.architecture)
-    assert (twin.sharding, twin.memory, twin.training.precision) == (recipe.sharding, recipe.memory, "bf16")
+    memory = replace(recipe.memory, recompute="full") if recipe.memory.recompute in PARTIAL else recipe.memory
+    assert (twin.sharding, twin.memory, twin.training.precision) == (recipe.sharding, memory, "bf16")
+    assert (memory != recipe.memory) == ("--recompute" in "".join(not_exercised(recipe)))
     assert vars(twin.parallelism) == {name: min(size, 2) for name, size in vars(recipe.parallelism).items()}
     assert twin.training.max_steps == flags.get("max_steps", 20)
     assert any("--nccl-ub" in item for item in not_exercised(twin)) == bool(flags)

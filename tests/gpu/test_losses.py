@@ -36,6 +36,8 @@ LAYOUTS = [
     ("llm", PAIR | {"overlap_param_gather": True}),
     ("llm", PAIR | {"fsdp": True}),
     ("llm", PAIR | {"nccl_ub": True}),
+    ("llm", PAIR | {"nccl_symmetric": True}),
+    ("llm", PAIR | {"nccl_symmetric": True, "fsdp": True}),
     ("llm", PAIR | {"tp": 2}),
     ("llm", PAIR | {"pp": 2}),
     ("llm", PAIR | {"pp": 2, "vp": 2}),
@@ -60,6 +62,8 @@ def test_a_layout_trains_as_one_rank_does(runs, family, options, compiled):
     assert_same_training(run, reference.losses, reference.grad_norms, rel=0.002)
     named = options.keys() & set(IN_EFFECT)
     assert {name: run.effective[name] for name in named} == {name: options[name] for name in named}
+    windows = sum(step["counts"].get("windows", 0) for step in run.ranks[0])  # FSDP registers its slots in step 1
+    assert CARDS or not options.get("fsdp") or bool(windows) == ("nccl_symmetric" in options)
     run.assert_steady(may_wait="ep" in options)  # a rank reads how many tokens to send
 
 

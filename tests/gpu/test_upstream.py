@@ -77,3 +77,17 @@ def test_no_cuda_on_import(tmp_path):
     """With the workaround, every run here shows that its ranks were forked."""
     code = "import torch, bitsandbytes; print(torch.cuda.is_initialized())"
     assert run(sys.executable, "-c", code, env=gpu_variables(tmp_path)).stdout.split()[-1] == "True"
+
+
+def test_has_captured_graphs(runs, after):
+    look = """
+from lightning.pytorch.callbacks import LambdaCallback
+from recipes.backend.patches.megatron import has_captured_graphs
+def before_any_step(trainer, model):
+    layer = model.towers[0].blocks[0]
+    assert not has_captured_graphs(layer)
+    ways_to_ask = [name for name in dir(layer.cudagraph_manager) if "created" in name or "captured" in name]
+    raise SystemError(ways_to_ask)
+build.trainer.callbacks.append(LambdaCallback(on_train_start=before_any_step))"""
+    with pytest.raises(AssertionError, match=r"SystemError: \[\]"):
+        runs.train("llm", **BF16, cuda_graphs=True, customize=after(look))

@@ -3,7 +3,7 @@
 from tests.ranks import on_ranks
 
 
-def _fit(recipe, probe):
+def fit_with(recipe, probe):
     from lightning.pytorch.callbacks import LambdaCallback
 
     model, data, trainer, _ = recipe.build()
@@ -15,7 +15,7 @@ def _fit(recipe, probe):
 
 def probed(recipe, probe):
     """Train, calling `probe(model, trainer)` first. It returns a function, whose result after training is returned."""
-    return on_ranks(recipe.hardware.num_gpus, _fit, recipe, probe)[0]
+    return on_ranks(recipe.hardware.num_gpus, fit_with, recipe, probe)[0]
 
 
 def record_calls(model, name):

@@ -62,6 +62,9 @@ LAYOUTS = [
     ([TIED], {"fsdp": True, "cp": 2, "offload_layers": 2}),
     ([WAN], {"cp": 2, "finetune": "lora", "recompute": "full"}),
     ([LANGUAGE[0]], {"pp": 2}),
+    ([WAN], POOLED | {"cp": 2, "recompute": "all-but-attention"}),
+    ([FLUX], POOLED | {"finetune": "lora", "recompute": "cheap"}),
+    ([TIED], {"tp": 2, "recompute": "all-but-attention"}),
     ([LANGUAGE[0]], {"pp": 2, "finetune": "lora", "lora_separate": True}),
     ([LANGUAGE[0], DIT], {"tp": 2}),
     ([TIED], {"tp": 2, "finetune": "lora"}),
@@ -81,6 +84,31 @@ def test_compiled_blocks_train_as_eager_ones(family, model, options):
     assert eager.effective["compiled_fraction"] == 0
     assert run.effective["compiled_fraction"] == (pytest.approx(0.99, abs=0.009) if "ep" in options else 1)  # routers
     assert graphs == [KINDS[family, model]] * 3
+
+
+def products_and_attention(recipe):
+    """How often a compiled step runs a matrix product, and attention's forward kernel."""
+    import torch
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    profile = torch.profiler.profile()
+    model, data, trainer, _ = recipe.build()
+    start = LambdaCallback(on_train_batch_start=lambda *_: trainer.global_step and profile.start())
+    trainer.callbacks.append(start)
+    with mock.patch("torch.compile", partial(torch.compile, backend=WITHOUT_CODE)):
+        trainer.fit(model, data)
+    profile.stop()
+    counts = {each.key.removeprefix("aten::"): each.count for each in profile.key_averages()}
+    return counts["mm"] + counts["addmm"], counts["_scaled_dot_product_flash_attention_for_cpu"]
+
+
+def test_partial_recompute_repeats_no_attention_and_cheap_recompute_no_product():
+    def counted(kind):
+        recipe = recipe_of(*DIT, num_gpus=1, global_batch_size=1, max_steps=2, compile=True, recompute=kind)
+        return on_ranks(1, products_and_attention, recipe)[0]
+
+    none, cheap, most, full = map(counted, ("none", "cheap", "all-but-attention", "full"))
+    assert cheap == none and most == (full[0], none[1]) and full[0] > none[0] and full[1] == 2 * none[1]
 
 
 def test_images_of_other_sizes_take_no_new_graph(conversations):

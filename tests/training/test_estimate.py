@@ -3,6 +3,7 @@
 import weakref
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 
@@ -12,7 +13,8 @@ from recipes.estimate.state import local_parameters, state_bytes
 from recipes.models.transformer import Stack
 from tests.helpers import FULL_PRESETS, TWINS, recipe_of
 from tests.ranks import on_ranks, trained
-from tests.training.probes import probed
+from tests.training.probes import fit_with, probed
+from tests.training.test_compiled import WITHOUT_CODE
 from tests.training.test_layouts import DIT, FLUX, LANGUAGE, WAN, cases
 
 
@@ -131,6 +133,24 @@ ACTIVATIONS = [
 def test_activations_are_those_that_autograd_keeps(family, model, options):
     recipe = resized(family, model, **options)
     assert estimated_bytes(recipe) == pytest.approx(probed(recipe, kept_bytes), rel=0.1)
+
+
+def kept_when_compiled(recipe):
+    import torch
+
+    with mock.patch("torch.compile", partial(torch.compile, backend=WITHOUT_CODE)):
+        return fit_with(recipe, kept_bytes)
+
+
+@pytest.mark.parametrize(
+    ("family", "model", "options"),
+    cases([([FLUX], {"recompute": "cheap", "finetune": "lora", "quantize": "int8"})])
+    + cases([([WAN], SPLIT | {"recompute": "cheap", "cp": 2}), ([LANGUAGE[0]], {"recompute": "all-but-attention"})]),
+)
+def test_partial_recompute_keeps_what_is_estimated(family, model, options):
+    recipe = resized(family, model, compile=True, **options)
+    kept = on_ranks(recipe.hardware.num_gpus, kept_when_compiled, recipe)[0]
+    assert estimated_bytes(recipe) == pytest.approx(kept, rel=0.1)
 
 
 def live_state(model, trainer):

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from tests.helpers import recipe_of
-from tests.ranks import trained
+from tests.ranks import on_ranks, train_in, trained
 from tests.training.probes import probed
 from tests.training.test_layouts import FLUX, LANGUAGE, assert_same_training, cases
 from tests.upstream.helpers import built, in_ranks
@@ -190,6 +190,45 @@ def test_bf16_gradients_train_as_fp32_ones_do(family, model, layout):
     reference = trained(recipe_of(family, model, **shared, num_gpus=1))
     assert (run.effective["grad_precision"], reference.effective["grad_precision"]) == ("bf16", "fp32")
     assert_same_training(run, reference, rel=5e-3)
+
+
+def gradient_bytes(model, trainer):
+    """What the gradients take as the last forward pass ends, and after its step."""
+
+    def held():
+        gradients = [weight.main_grad for weight in model.parameters() if weight.requires_grad]
+        return sum(each.nbytes for each in gradients if each is not None)
+
+    during = []
+    model.module.register_forward_hook(lambda *_: during.append(held()))
+    return lambda: (during[-1], held())
+
+
+def with_a_buffer(recipe):
+    from pathlib import Path
+
+    with mock.patch("recipes.backend.optim.step.drop_gradient_buffer"):
+        return train_in(Path(), recipe)
+
+
+ONE_BATCH = {"precision": "bf16", "num_gpus": 1, "micro_batch_size": 2, "global_batch_size": 2, "max_steps": 3}
+
+
+@pytest.mark.parametrize(
+    ("family", "model", "options"),
+    cases([([("llm", "tiny-tied"), ("diffusion", "tiny-wan2.2-14b")], {"ema": 0.9}), ([FLUX], {"finetune": "lora"})])
+    + cases([([LANGUAGE[0]], {"optimizer": "muon", "distributed_optimizer": False})]),
+)
+def test_one_rank_with_one_micro_batch_trains_to_the_bit_without_a_buffer(family, model, options):
+    recipe = recipe_of(family, model, **ONE_BATCH, **options)
+    run, (reference,) = trained(recipe), on_ranks(1, with_a_buffer, recipe)
+    assert run.losses == reference.losses and run.grad_norms == pytest.approx(reference.grad_norms, rel=1e-6)
+
+
+@pytest.mark.parametrize(("batch", "each"), [(2, (0, 2)), (4, (4, 4))])
+def test_only_gradients_that_are_summed_take_a_buffer(batch, each):
+    recipe = recipe_of("llm", **ONE_BATCH | {"global_batch_size": batch})
+    assert probed(recipe, gradient_bytes) == tuple(size * recipe.architecture.parameters for size in each)
 
 
 @in_ranks()

@@ -18,7 +18,7 @@ from tests.ranks import claim_transformer_engine_version, on_ranks
 CONTEXT = {
     "vp": {"pp": 2},
     "sequence_parallel": {"tp": 2},
-    "tp_comm_overlap": {"tp": 2},
+    "tp_comm_overlap": {"tp": 2, "precision": "bf16"},
     "double_buffer_pool": {"fsdp_double_buffer": True},
     "fp8_recipe": {"precision": "fp8"},
     "keep_fp8_transpose_cache": {"precision": "fp8", "fsdp": True},
@@ -32,10 +32,7 @@ CONTEXT = {
     "lora_split_output": {"finetune": "lora"},
     "quantize": {"finetune": "lora"},
     "swap_blocks": {"finetune": "lora"},
-    "quantize_encoders": {"finetune": "lora", "quantize": "nf4"},
-    "dpo_beta": {"objective": "dpo"},
     "keep_best": {"val_fraction": 0.5},
-    "val_every": {"val_fraction": 0.5},
     "wandb_project": {"wandb": True},
     "wandb_name": {"wandb": True},
     "memory_profile_dir": {"memory_profile": True},
@@ -48,9 +45,9 @@ CONTEXT = {
 VALUES = {"gpu": "gb200", "gpus_per_node": 4, "frames": 9, "min_lr": 1e-5, "freeze": "vision", "warmup_steps": 3}
 VALUES |= {"fsdp_shard_size": 2, "profile_steps": "2-3", "profile_ranks": "1"}
 VALUES |= {"ema": 0.9, "lora_dropout": 0.1, "adam_beta1": 0.8, "adam_beta2": 0.9, "lr_schedule": "linear"}
-VALUES |= {"data_encoding": "cp1252", "pack": True, "val_fraction": 0.5}
+VALUES |= {"max_image_tokens": 16}
 VALUES |= {"lora_tokens": "1", "warmup_ratio": 0.5, "max_tokens": 10**6}
-VALUES |= {"sample_prompt": "a cat", "per_device_batch_size": 3}
+VALUES |= {"recompute": "full", "sample_prompt": "a cat", "per_device_batch_size": 3}
 VALUES["finetune"] = "lora"  # "full" changes defaults that twins pin, so it has a test of its own
 # These two decide whether a plan is refused, and test_rules.py shows that they do.
 CHECKS_ONLY = {"gpu_memory_gb", "memory_check"}
@@ -72,7 +69,11 @@ SAVING = {option.name for option in options_of(Saving)} | {"lora_tokens"}
 LOADED |= {"control_data", "train_text_encoder"}
 # tests/launching/test_hangs.py runs with this.
 WATCHING = {"hang_minutes"}
-ELSEWHERE = WATCHING | CHECKS_ONLY | FOR_THE_PROCESS | LOADED | OF_THE_STEP | SAMPLING | SAVING
+# These are refused on synthetic batches. The tests of data, packing, buckets, caches, validation and DPO use them.
+NEED_DATA = {"encoded", "epochs", "val_data", "val_fraction", "val_every", "buckets", "max_tiles", "dpo_beta", "pack"}
+NEED_DATA |= {"references", "data_encoding", "data_check", "quantize_encoders", "caption_dropout", "encode_once"}
+NEED_DATA |= {"skip_bad"}
+ELSEWHERE = NEED_DATA | WATCHING | CHECKS_ONLY | FOR_THE_PROCESS | LOADED | OF_THE_STEP | SAMPLING | SAVING
 
 
 def other_value(option, current):
@@ -146,24 +147,38 @@ def without_effect(pairs, folder):
     return [name for name, before, after in pairs if seen[before] == seen[after]]
 
 
+@pytest.fixture(scope="module")
+def accepted(tmp_path_factory, real_data):
+    """For each twin, the options that it accepts another value of, each with the recipes before and after."""
+    folder = tmp_path_factory.mktemp("options")
+    (folder / "nccl.yaml").write_text("dp: {max_ctas: 8}")
+
+    def changes(family, model):
+        files = {"data": real_data(family, model), "nccl_communicator_config": folder / "nccl.yaml"}
+        options = next(each for each in FAMILIES if each.name == family).options
+        for name in sorted(options.keys() - CUSTOM - ELSEWHERE):
+            base = {"gpu": "h100", "num_gpus": 16, "global_batch_size": 32} | CONTEXT.get(name, {})
+            base |= {} if name == "compile" else {"compile": False}  # which would take its time to set up
+            base |= {"data": files["data"]} if name == "trigger" else {}
+            before = recipe_of(family, model, **base)
+            value = files.get(name) or other_value(options[name], before.settings[name])
+            after = recipe_of(family, model, **base | {name: value})
+            assert before.settings[name] != after.settings[name]
+            is_all = name == "lora_targets" and not any(group.adapted.mlp for group in before.architecture.groups)
+            if not faults_of(after) and not is_all:
+                yield name, before, after
+
+    return {twin: list(changes(*twin)) for twin in TWINS}
+
+
 @pytest.mark.parametrize(("family", "model"), TWINS)
-def test_every_option_of_a_recipe_has_an_effect_or_is_refused(tmp_path, real_data, family, model):
-    (tmp_path / "nccl.yaml").write_text("dp: {max_ctas: 8}")
-    files = {"data": real_data(family, model), "nccl_communicator_config": tmp_path / "nccl.yaml"}
-    files["control_data"] = (str(tmp_path),)
-    options, pairs = next(each for each in FAMILIES if each.name == family).options, []
-    for name, option in ((name, option) for name, option in options.items() if name not in CUSTOM):
-        base = {"gpu": "h100", "num_gpus": 16, "global_batch_size": 32} | CONTEXT.get(name, {})
-        base |= {} if name == "compile" else {"compile": False}  # which would take its time to set up
-        base |= {"data": files["data"]} if name == "trigger" else {}
-        before = recipe_of(family, model, **base)
-        after = recipe_of(family, model, **base | {name: files.get(name) or other_value(option, before.settings[name])})
-        assert before.settings[name] != after.settings[name]
-        is_all = name == "lora_targets" and not any(group.adapted.mlp for group in before.architecture.groups)
-        if name not in ELSEWHERE and not faults_of(after) and not is_all:
-            pairs.append((name, before, after))
-    assert len(pairs) > len(options.keys() - ELSEWHERE) / 2
-    assert on_ranks(1, without_effect, pairs, tmp_path) == [[]]
+def test_every_option_of_a_recipe_has_an_effect_or_is_refused(tmp_path, accepted, family, model):
+    assert on_ranks(1, without_effect, accepted[family, model], tmp_path) == [[]]
+
+
+def test_no_option_escapes_that_test_by_being_refused_for_every_twin(accepted):
+    tried = {name for changes in accepted.values() for name, *_ in changes}
+    assert {name for family in FAMILIES for name in family.options} - CUSTOM - ELSEWHERE == tried
 
 
 @pytest.mark.parametrize(("family", "model"), FULL_PRESETS)

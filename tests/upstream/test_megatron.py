@@ -1,5 +1,5 @@
 from functools import partial
-from inspect import getsource, signature
+from inspect import signature
 from unittest import mock
 
 import pytest
@@ -162,14 +162,24 @@ def test_gather_before_blocks():
 def test_loss_from_head():
     from megatron.core.models.gpt import GPTModel
 
-    assert "loss = self.compute_language_model_loss(labels, logits)" in getsource(GPTModel._postprocess)
+    whole_loss = mock.patch.object(GPTModel, "compute_language_model_loss", side_effect=MemoryError)
+    with whole_loss as called, mock.patch("recipes.backend.kernels.loss.loss_from_head"), pytest.raises(MemoryError):
+        train("llm")
+    labels, logits = called.call_args.args
+    assert logits.shape == (*labels.T.shape, recipe_of("llm").architecture.vocabulary)
 
 
 @in_ranks()
 def test_torch_adam():
+    import runpy
+    import sys
+
     from megatron.core import optimizer
 
-    assert "import FusedAdam as Adam" in getsource(optimizer)
+    names = "transformer_engine", "transformer_engine.pytorch", "transformer_engine.pytorch.optimizers"
+    with mock.patch.dict(sys.modules, dict.fromkeys(names, library := mock.Mock())):
+        chosen = runpy.run_module("megatron.core.optimizer.__init__")
+    assert chosen["Adam"] is library.FusedAdam and not chosen["USING_PYTORCH_OPTIMIZER"]
     assert [name for name in signature(optimizer.OptimizerConfig).parameters if "torch" in name] == [
         "use_torch_optimizer_for_cpu_offload"
     ]
@@ -186,12 +196,14 @@ def test_start_of_share():
 
 
 @in_ranks()
-def test_can_register_symmetrically():
+def test_symmetric_pools():
     from megatron.core import nccl_allocator
 
     from recipes.backend.patches.cpu.megatron import unregistered_user_buffers
+    from recipes.backend.patches.nccl import symmetric_pools
 
     unregistered_user_buffers.undo()
+    symmetric_pools.undo()
     nccl_allocator._allocator, nccl_allocator._build_nccl_allocator = object(), lambda: None
     with pytest.raises(ValueError, match="requires higher PyTorch version"):
         nccl_allocator.create_nccl_mem_pool(symmetric=True)
@@ -221,32 +233,33 @@ def test_register_or_fail():
     from recipes.backend.patches.nccl import register_or_fail, registered_groups
 
     unregistered_user_buffers.undo()
-    group = mock.Mock()
+    group, pool = mock.Mock(), mock.Mock(registration={})
     register = group._get_backend().register_mem_pool
     register.side_effect = RuntimeError("NCCL communicator has not been initialized")
     with mock.patch("torch.cuda.use_mem_pool"), mock.patch("torch.zeros"):
-        with pytest.raises(RuntimeError, match="drop --nccl-ub"), nccl_allocator.nccl_mem("pool", group=group):
+        with pytest.raises(RuntimeError, match="drop --nccl-ub"), nccl_allocator.nccl_mem(pool, group=group):
             pass
         assert not registered_groups
         register_or_fail.undo()
-        with nccl_allocator.nccl_mem("pool", group=group):  # Megatron's own goes on
+        with nccl_allocator.nccl_mem(pool, group=group):  # Megatron's own goes on
             pass
         register_or_fail.apply()
         group._get_backend().allreduce.side_effect = lambda *args: (
             register.configure_mock(side_effect=None) or mock.DEFAULT
         )
-        with nccl_allocator.nccl_mem("pool", group=group):
+        with nccl_allocator.nccl_mem(pool, group=group):
             pass
     assert (register.call_count, registered_groups) == (3, {group})
 
 
 @in_ranks()
-def test_has_captured_graphs():
-    from megatron.core.transformer.cuda_graphs import CudaGraphManager, _CudaGraphRunner
+def test_drop_gradient_buffer():
+    from recipes.backend.optim import step
 
-    assert "self.cudagraph_runners = " in getsource(CudaGraphManager.__init__)
-    assert "self.cudagraph_created = False" in getsource(_CudaGraphRunner.__init__)
-    assert not [name for name in vars(CudaGraphManager) if "created" in name or "captured" in name]
+    with mock.patch.object(step, "drop_gradient_buffer") as dropped:
+        train("llm", precision="bf16", global_batch_size=1)
+    (ddp,) = dropped.call_args.args
+    assert ddp.buffers[0].grad_data.untyped_storage().nbytes() >= 4 * recipe_of("llm").architecture.parameters
 
 
 def without(name, value, twin, options):
@@ -295,17 +308,26 @@ def test_follow_weights():
 
 @in_ranks()
 def test_count_parameters_once():
-    from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP
+    from contextlib import nullcontext
 
-    assert "!= len(list(root_module.parameters()))" in getsource(MegatronFSDP._register_fsdp_hooks)
+    from recipes.backend import fsdp
+
+    walks = mock.patch.object(fsdp.Root, "parameters", autospec=True, side_effect=fsdp.Root.parameters)
+    with walks as walked, mock.patch.object(fsdp, "count_parameters_once", nullcontext()):
+        train("llm", fsdp=True, max_steps=1)
+    assert walked.call_count > len(list(walked.call_args.args[0].modules()))
 
 
 @in_ranks()
 def test_reduce_in_order():
-    from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP
+    from megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer import GradReducePipeline as Pipeline
 
-    source = getsource(MegatronFSDP._register_fsdp_hooks)
-    assert "self._params_require_handle_grad = set()" in source and "list(self._params_require_handle_grad)" in source
+    reductions = mock.patch.object(Pipeline, "reduce_gradients", autospec=True, side_effect=Pipeline.reduce_gradients)
+    with reductions as reduced, mock.patch("recipes.backend.fsdp.reduce_in_order"):
+        train("llm", fsdp=True, max_steps=1, finetune="lora")  # whose first block has an input with no gradient
+    pipeline, last = reduced.call_args.args  # those that no hook took
+    places = [[*map(id, pipeline.buffer.params)].index(id(each)) for each in last]
+    assert len(places) >= 8 and places not in (sorted(places), sorted(places, reverse=True)), places
 
 
 @in_ranks(2)

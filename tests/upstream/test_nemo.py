@@ -1,5 +1,5 @@
 import sys
-from inspect import getsource, signature
+from inspect import signature
 from unittest import mock
 
 import pytest
@@ -10,13 +10,22 @@ from tests.upstream.helpers import built, in_ranks, train
 
 @in_ranks()
 def test_wrapping_in():
-    from nemo.lightning.megatron_parallel import MegatronParallel
+    """Megatron's own class is told of no blocks, so it takes those of a language model."""
+    from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+    from megatron.core.transformer.transformer_layer import TransformerLayer
 
-    from recipes.backend.patches.nemo import wait_around_wrapping
+    from recipes.backend.patches.nemo import wrapping_in
 
-    wait_around_wrapping.undo()
-    assert "= FullyShardedDataParallel(" in getsource(MegatronParallel.init_ddp)
-    assert "fsdp_unit_modules" not in getsource(MegatronParallel.init_ddp)
+    model, data, trainer, _ = recipe_of("diffusion", num_gpus=1, fsdp=True).build()
+    with (
+        wrapping_in(FullyShardedDataParallel),
+        mock.patch(
+            "megatron.core.distributed.fsdp.mcore_fsdp_adapter.MegatronFSDP", side_effect=InterruptedError
+        ) as inner,
+        pytest.raises(InterruptedError),
+    ):
+        trainer.fit(model, data)
+    assert inner.call_args.kwargs["fsdp_unit_modules"] == [TransformerLayer]
 
 
 @in_ranks()
@@ -64,7 +73,10 @@ def test_finish_vision_config():
 def test_use_megatrons_fp8_context():
     from nemo.collections.diffusion.models.flux.model import Flux
 
-    assert '"current"' in getsource(Flux.get_fp8_context) and "tensorwise" not in getsource(Flux.get_fp8_context)
+    names = [f"transformer_engine{each}" for each in ("", ".common", ".common.recipe", ".pytorch")]
+    flux = mock.Mock(config=mock.Mock(fp8="hybrid", fp8_recipe="tensorwise"))
+    with mock.patch.dict(sys.modules, dict.fromkeys(names, mock.Mock())), pytest.raises(ValueError, match="tensorwise"):
+        Flux.get_fp8_context(flux)
     assert list(signature(Flux.get_fp8_context).parameters) == ["self"]
 
 
@@ -82,8 +94,19 @@ def test_scale_rotary_embedding():
 def test_wait_around_wrapping():
     from nemo.lightning.megatron_parallel import MegatronParallel
 
-    source = getsource(MegatronParallel.init_model_parallel)
-    assert "torch.cuda.Stream()" in source and "wait_stream" not in source and "synchronize" not in source
+    from recipes.backend.patches.nemo import wait_around_wrapping
+
+    wait_around_wrapping.undo()
+    cuda, usual = mock.MagicMock(), MegatronParallel.init_model_parallel
+
+    def watched(self):
+        names = "Stream", "stream", "current_stream", "synchronize"
+        with mock.patch.multiple("torch.cuda", **{name: getattr(cuda, name) for name in names}):
+            usual(self)
+
+    with mock.patch.object(MegatronParallel, "init_model_parallel", watched):
+        train("llm", max_steps=1)
+    assert [name for name, *_ in cuda.mock_calls] == ["Stream", "stream", "stream().__enter__", "stream().__exit__"]
 
 
 @in_ranks()

@@ -1,7 +1,7 @@
 import os
 import sys
 from datetime import timedelta
-from inspect import getsource, signature
+from inspect import signature
 from unittest import mock
 
 import pytest
@@ -48,10 +48,15 @@ def test_many_tensors():
 @in_ranks()
 def test_flash_attention_of_last():
     import torch
-    from torch.nn.attention.bias import CausalBias, causal_lower_right
+    from torch.nn.attention.bias import causal_lower_right
 
-    assert "_scaled_dot_product_flash_attention(" in getsource(CausalBias._dispatch)
-    assert "it means lower right" in getsource(CausalBias._dispatch)
+    query, keys = torch.ones(1, 1, 2, 8), torch.ones(1, 1, 4, 8)
+    with (
+        mock.patch("torch.nn.attention.bias.can_use_flash_attention", return_value=True),
+        mock.patch.object(torch.ops.aten, "_scaled_dot_product_flash_attention", return_value=[query]) as kernel,
+    ):
+        torch.nn.functional.scaled_dot_product_attention(query, keys, keys, causal_lower_right(2, 4))
+    assert kernel.call_args.kwargs["is_causal"]  # so that is how torch itself asks for the lower right
     with pytest.raises(torch._dynamo.exc.Unsupported):
         torch.compile(lambda: causal_lower_right(2, 4), fullgraph=True, backend="eager")()
 

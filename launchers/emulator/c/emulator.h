@@ -15,7 +15,9 @@
 #define NUMBER(name) atol(TEXT(name))
 
 /* counters.py reads these, in this order. */
-enum Counter { LAUNCHES, TRITON_LAUNCHES, PRODUCTS, COPIES, COLLECTIVES, WAITS, GRAPH_LAUNCHES, CUDNN_PLANS, COUNTERS };
+enum Counter {
+    LAUNCHES, TRITON_LAUNCHES, PRODUCTS, COPIES, COLLECTIVES, WAITS, GRAPH_LAUNCHES, CUDNN_PLANS, WINDOWS, COUNTERS
+};
 extern long emulator_counters[COUNTERS];
 static inline void tally(enum Counter which) { __atomic_add_fetch(&emulator_counters[which], 1, __ATOMIC_RELAXED); }
 

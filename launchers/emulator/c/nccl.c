@@ -297,5 +297,6 @@ ncclResult_t ncclCommRegister(const ncclComm_t comm, void *data, size_t size, vo
 }
 
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *data, size_t size, ncclWindow_t *window, int flags) {
+    tally(WINDOWS);
     return ncclCommRegister(comm, data, size, (void **)window);
 }

@@ -4,7 +4,17 @@ import ctypes
 from collections import Counter
 from functools import cache
 
-NAMES = ("launches", "triton_launches", "products", "copies", "collectives", "waits", "graph_launches", "cudnn_plans")
+NAMES = (
+    "launches",
+    "triton_launches",
+    "products",
+    "copies",
+    "collectives",
+    "waits",
+    "graph_launches",
+    "cudnn_plans",
+    "windows",
+)
 
 
 def counters() -> Counter[str]:

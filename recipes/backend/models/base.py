@@ -158,9 +158,11 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         tower.swapped, tower.offloaded = set(swapped), set(tower.blocks[: memory.offload_layers])
         for block in tower.blocks:
             sharded_init.finish(block, block in tower.swapped)
-        recompute(tower, memory)  # within the graph, which then skips what backward does not need
+        is_frugal = tower.name in self.plan.architecture.frugal_towers
+        if not (is_frugal and memory.recompute == "cheap"):  # which it does anyway
+            recompute(tower, memory)  # within the graph, which then skips what backward does not need
         if self.is_compiled(tower.name):
-            compile_blocks(tower, self.varies_in_size(tower.name), tower.name in self.plan.architecture.frugal_towers)
+            compile_blocks(tower, self.varies_in_size(tower.name), is_frugal)
         if tower.offloaded:
             Offloader(tower.blocks[: memory.offload_layers])
         if self.plan.sharding.fsdp:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from recipes.backend.optim.shares import Share
+from recipes.backend.patches.torch import ManyTensors
 from recipes.backend.weights.files import StoredShards
 from recipes.backend.weights.shards import MOMENTS, Shard
 
@@ -37,12 +38,12 @@ class AdamW:
         values = 0
         for share in shares:
             batches.setdefault((id(share.settings), values // BATCH_VALUES), []).append(share)
-            values += len(share.gradient)
+            values += len(share.weight)
         return list(batches.values())
 
     def start(self, share: Share, step: int) -> dict[str, Tensor]:
         """A share's state on the device: that of a checkpoint, or else the first."""
-        moments = {kind: torch.zeros_like(share.gradient, dtype=torch.float32) for kind in MOMENTS}
+        moments = {kind: torch.zeros_like(share.weight, dtype=torch.float32) for kind in MOMENTS}
         if self.stored:
             for kind, values in moments.items():
                 self.stored.fill_all(kind, share.shards(values))
@@ -64,5 +65,8 @@ class AdamW:
         settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
         settings |= dict(zip(("beta1", "beta2"), group["betas"], strict=True))
         means, squares, steps = ([share.state[kind] for share in shares] for kind in (*MOMENTS, "step"))
-        masters, gradients = [share.master for share in shares], [share.gradient.float() for share in shares]
+        masters, gradients = [share.master for share in shares], [share.gradient for share in shares]
+        if any(each.dtype != torch.float32 for each in gradients):
+            narrow, gradients = gradients, [torch.empty_like(each) for each in masters]
+            ManyTensors.copy(gradients, narrow)
         adamw(masters, gradients, means, squares, [], steps, fused=True, grad_scale=step.divisor, **settings)

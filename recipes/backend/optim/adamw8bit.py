@@ -30,7 +30,7 @@ class AdamW8bit(AdamW):
         return prod(share.metadata.shape) >= LEAST_VALUES
 
     def start(self, share: Share, step: int) -> dict[str, Tensor]:
-        state, count = {}, len(share.gradient)
+        state, count = {}, len(share.weight)
         moments = super().start(share, step) if self.stored else {}
         for kind, levels in self.levels.items():
             empty = levels.new_zeros(count, dtype=torch.uint8), levels.new_zeros(-(-count // BLOCK))

@@ -1,6 +1,6 @@
 """This rank's share of each trained parameter, under DDP, the distributed optimizer or FSDP."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -27,9 +27,13 @@ class Share:
     counts_in_norm: bool
     settings: dict[str, Any]  # its group in Megatron's optimizer, which has the current rate and the weight decay
     master: Tensor  # in fp32
-    gradient: Tensor
+    read_gradient: Callable[[], Tensor]  # without a buffer, each step's is in other memory
     weight: Tensor  # the model's own
     state: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def gradient(self) -> Tensor:
+        return self.read_gradient()
 
     def shards(self, values: Tensor) -> Iterator[Shard]:
         """One of its tensors, as views that know their place in the whole parameter."""
@@ -57,18 +61,23 @@ def shares_of(optimizer: Any, chunks: list[Any], most_values: int) -> Iterator[S
         is_unique = not own.is_duplicate and (isinstance(optimizer, DistributedOptimizer) or not own.is_replica)
         counts = param_is_not_shared(master) and param_is_not_tensor_parallel_duplicate(master)
         for first in range(0, count, most_values):
-            tensors = flat(master), *_gradient_and_weight(chunks[0].module, parameter, slice(start, start + count))
-            parts = (each[first : first + most_values] for each in tensors)
-            yield Share(own, start + first, parameter in in_blocks, is_unique, counts, groups[master], *parts)
+            part = slice(first, min(first + most_values, count))
+            tensors = flat(master)[part], *_gradient_and_weight(chunks[0].module, parameter, start, part)
+            yield Share(own, start + first, parameter in in_blocks, is_unique, counts, groups[master], *tensors)
 
 
-def _gradient_and_weight(wrapper: Any, parameter: nn.Parameter, part: slice) -> list[Tensor]:
+def _gradient_and_weight(
+    wrapper: Any, parameter: nn.Parameter, start: int, part: slice
+) -> tuple[Callable[[], Tensor], Tensor]:
+    """A part of the values that this rank updates, which begin at `start` in the parameter."""
     if not isinstance(wrapper, FullyShardedDataParallel):
-        return [flat(each)[part] for each in (parameter.main_grad, parameter)]
+        part = slice(start + part.start, start + part.stop)
+        return lambda: parameter.main_grad.view(-1)[part], flat(parameter)[part]
     buffers = wrapper.param_and_grad_buffer
     group = buffers.parameter_groups[buffers.param_to_param_group[parameter]]
     both = (group.main_grad_buffer, group.model_weight_buffer)
-    return [each.get_item(each.param_idx[parameter], only_shard=True) for each in both]
+    gradient, weight = (each.get_item(each.param_idx[parameter], only_shard=True)[part] for each in both)
+    return lambda: gradient, weight
 
 
 def _masters(optimizer: Any, chunks: list[Any]) -> Iterator[tuple[nn.Parameter, int, Tensor]]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.optimizer import DistributedOptimizer
 from nemo import lightning as nl
 from torch import Tensor, distributed
@@ -22,10 +23,11 @@ from recipes.backend.optim.adamw8bit import AdamW8bit
 from recipes.backend.optim.own import own_rule
 from recipes.backend.optim.shares import Share, shares_of, unchained
 from recipes.backend.optim.whole import WholeMatrices
-from recipes.backend.patches.megatron import no_master_weights
+from recipes.backend.patches.megatron import drop_gradient_buffer, no_master_weights
 from recipes.backend.patches.torch import ManyTensors
 from recipes.backend.weights.files import StoredShards
 from recipes.backend.weights.shards import AVERAGE, WEIGHT, Shard
+from recipes.estimate.state import has_gradient_buffer
 from recipes.spec.faults import refusal
 from recipes.spec.fixes import drop
 from recipes.spec.plan import Plan
@@ -41,6 +43,7 @@ class ShardedOptimizer(nl.MegatronOptimizerModule):
 
     def follow(self, plan: Plan) -> "ShardedOptimizer":
         self.offloads, self.ema, kind = plan.memory.offload_optimizer, plan.optimizer.ema, plan.optimizer.kind
+        self.has_buffer = has_gradient_buffer(plan)
         if kind == "muon":
             self.rule = WholeMatrices(torch.optim.Muon, MUON, only_matrices=True, offloads=self.offloads)
         else:
@@ -65,6 +68,8 @@ class ShardedOptimizer(nl.MegatronOptimizerModule):
         if wrapper.ddp_config.use_megatron_fsdp and parallel_state.get_tensor_model_parallel_world_size() == 1:
             # Only the sums over tensor parallel ranks read these views, which are fp32 copies of bf16 gradients.
             wrapper.module.attach_grad_to_optimizer_state = lambda: None
+        if not self.has_buffer and get_num_microbatches() == 1:  # a user's own data module may have more
+            drop_gradient_buffer(wrapper)
         return [optimizer]
 
     def finalize_model_grads(self, model: Any, tokens: Tensor, **groups: Any) -> None:
@@ -76,7 +81,7 @@ class ShardedOptimizer(nl.MegatronOptimizerModule):
     @cached_property
     def shares(self) -> list[list[Share]]:
         """Those of each of Megatron's optimizers."""
-        found = [list(shares_of(each, self.chunks, BATCH_VALUES if self.offloads else 2**62)) for each in self.chained]
+        found = [list(shares_of(each, self.chunks, BATCH_VALUES)) for each in self.chained]
         for share in chain(*found) if self.offloads else ():
             share.master = to_host(share.weight.float())
         return found
@@ -91,7 +96,7 @@ class ShardedOptimizer(nl.MegatronOptimizerModule):
             taken[rule := self.rule if self.rule.takes(share) else rest].append(share)
             state = rule.start(share, self.steps)
             if self.ema:
-                state[AVERAGE] = torch.zeros_like(share.gradient, dtype=torch.float32)
+                state[AVERAGE] = torch.zeros_like(share.weight, dtype=torch.float32)
             if self.ema and stored:
                 stored.fill_all(AVERAGE, share.shards(state[AVERAGE]))
             share.state = {name: to_host(each) if self.offloads and each.ndim else each for name, each in state.items()}
@@ -154,7 +159,7 @@ def _on_device(shares: list[Share]) -> Iterator[list[Share]]:
     """Copies of offloaded shares on the device, which are then written back. The host waits for neither."""
 
     def fetched(tensor: Tensor) -> Tensor:
-        return tensor.to(shares[0].gradient.device, non_blocking=True, copy=True)
+        return tensor.to(shares[0].weight.device, non_blocking=True, copy=True)
 
     copies = [
         replace(each, master=fetched(each.master), state={k: fetched(v) for k, v in each.state.items()})

@@ -54,7 +54,7 @@ class WholeMatrices(AdamW):
     def batches(self, shares: list[Share]) -> list[list[Share]]:
         """A batch has one matrix for each rank. Every rank has every batch, also one of which it holds nothing."""
         self.group = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
-        held = [(shard.name, shard.shape, share) for share in shares for shard in share.shards(share.gradient)]
+        held = [(shard.name, shard.shape, share) for share in shares for shard in share.shards(share.weight)]
         by_rank: list[Any] = [None] * self.group.size()
         own = {name: (shape, share.settings["weight_decay"]) for name, shape, share in held}
         distributed.all_gather_object(by_rank, own, self.group)

@@ -199,6 +199,28 @@ def no_master_weights() -> Changes:
     yield from ((Tensor, name, lambda self: self) for name in ("clone", "float"))
 
 
+def drop_gradient_buffer(ddp: DistributedDataParallel) -> None:
+    """DDP zeroes a buffer and adds each gradient into it, also when a step has only one gradient to add.
+
+    This frees the buffer of a lone rank. A weight's `main_grad` is then the tensor that backward made, which takes no
+    memory during the forward pass.
+    """
+
+    def clear() -> None:
+        for weight in ddp.params_with_grad:
+            weight.main_grad = None
+
+    def collect() -> None:
+        for weight in ddp.params_with_grad:
+            weight.main_grad, weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad, None
+
+    clear()
+    ddp.grad_accs.clear()  # DDP's hooks go with them
+    for buffer in ddp.buffers + ddp.expert_parallel_buffers:
+        buffer.grad_data.untyped_storage().resize_(0)
+    ddp.zero_grad_buffer, ddp.finish_grad_sync = clear, collect
+
+
 def start_of_share(optimizer: DistributedOptimizer, parameter: nn.Parameter) -> int:
     """Where this rank's part of a flattened parameter starts. The optimizer tells only through a private method."""
     return optimizer._get_model_param_range_map(parameter)["param"].start

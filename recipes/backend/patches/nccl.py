@@ -34,7 +34,7 @@ def _registered(pool: Any, group: ProcessGroup | None = None, groups: Sequence[P
         yield
     for each in groups:
         try:
-            each._get_backend(device).register_mem_pool(pool)
+            each._get_backend(device).register_mem_pool(pool, **pool.registration)
         except RuntimeError as error:
             raise RuntimeError(f"NCCL cannot register user buffers here, so drop --nccl-ub: {error}") from error
         registered_groups.add(each)
@@ -69,6 +69,15 @@ def _allocator() -> Any:
         return torch.cuda.memory.CUDAPluggableAllocator(library, "allocate", "release")
 
 
-def can_register_symmetrically() -> bool:
-    """Megatron asks for symmetric memory through an argument that newer torch no longer has, and then raises."""
-    return bool({"symmetric", "symm_mem"} & set(signature(torch.cuda.MemPool).parameters))
+@Patch
+def symmetric_pools() -> Changes:
+    """Megatron asks for symmetric memory as it makes a pool. Newer torch is asked as the pool is registered."""
+    create = nccl_allocator.create_nccl_mem_pool
+
+    def create_pool(symmetric: bool = False) -> Any:
+        is_older = {"symmetric", "symm_mem"} & set(signature(torch.cuda.MemPool).parameters)
+        pool = create(symmetric and bool(is_older))
+        pool.registration = {"symm": True} if symmetric and not is_older else {}
+        return pool
+
+    yield nccl_allocator, "create_nccl_mem_pool", create_pool

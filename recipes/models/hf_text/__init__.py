@@ -99,6 +99,7 @@ class HuggingFace(Architecture):
     compiles: bool = False  # whether its blocks compile whole, for any length
 
     backend = "recipes.models.hf_text.network:HuggingFaceModel"
+    norms_outputs = True
     is_resizable = False
     unsupported: ClassVar = dict.fromkeys(("tp", "pp", "cp", "sequence_parallel"), NOT_SPLIT)
     chat: ClassVar = Chat("", "### {role}\n", "\n\n")

@@ -22,6 +22,7 @@ class ZImage(ImageTransformer):
     axes: tuple[int, ...] = (32, 48, 48)  # how positions share a head
 
     adapter = "recipes.models.z_image.adapter:ZImageAdapter"
+    norms_outputs = True
     class_name, pipeline = "ZImageTransformer2DModel", "ZImage(Img2Img|Inpaint)?Pipeline"
     published_names: ClassVar = {
         "blocks": "n_layers",

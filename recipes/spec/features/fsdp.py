@@ -35,6 +35,9 @@ class Sharding:
         "register communication buffers with NCCL; under FSDP, turns double buffering on",
         aliases=("-ubr", "--use_user_buffer_registration"),
     )
+    nccl_symmetric: bool = option(
+        False, "register those buffers as symmetric windows, for NCCL's kernels that take fewer SMs; turns --nccl-ub on"
+    )
     distributed_optimizer: bool = option(True, "shard the optimizer state across data parallel ranks")
     fsdp_shard_size: int | None = option(
         None, "shard within each N data parallel ranks, and replicate across them; turns FSDP on", least=2
@@ -52,9 +55,16 @@ def without_fsdp(plan: "Plan") -> Fix:
     return drop(next((name for name in IMPLY_FSDP if plan.implied_by("fsdp") == flag(name)), "fsdp"))
 
 
+def without_user_buffers(plan: "Plan") -> Fix:
+    """Drops the flag that turned them on."""
+    return drop("nccl_symmetric" if plan.sharding.nccl_symmetric else "nccl_ub")
+
+
 def imply_sharding(settings: "Settings") -> None:
     for name in filter(settings.get, IMPLY_FSDP):
         settings.imply("fsdp", True, flag(name))
+    if settings["nccl_symmetric"]:
+        settings.imply("nccl_ub", True, "--nccl-symmetric")
     if settings["fsdp"] and settings["nccl_ub"]:
         settings.imply("fsdp_double_buffer", True, "--nccl-ub under FSDP")
     if settings["fsdp"]:
@@ -87,6 +97,18 @@ def user_buffers(plan: "Plan") -> Findings:
             "--nccl-ub under FSDP registers the double buffers, which --no-fsdp-double-buffer turns off",
             drop("fsdp_double_buffer", False),
         )
+
+
+@rule
+def symmetric_buffers(plan: "Plan") -> Findings:
+    """Symmetric registration needs user buffers that serve one group of ranks. With several, it is known to hang."""
+    sharding = plan.sharding
+    if sharding.nccl_symmetric and not sharding.nccl_ub:
+        yield "--nccl-symmetric needs user buffers, which --no-nccl-ub turns off", drop("nccl_ub", False)
+    elif sharding.nccl_symmetric and (sharding.fsdp_shard_size or (sharding.fsdp and plan.parallelism.ep > 1)):
+        cause = "--fsdp-shard-size" if sharding.fsdp_shard_size else "FSDP with EP"
+        message = f"--nccl-symmetric cannot run with {cause}, which registers each buffer with several groups"
+        yield message, drop("nccl_symmetric")
 
 
 @rule

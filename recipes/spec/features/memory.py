@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from recipes.spec.faults import Findings
 from recipes.spec.features.fsdp import without_fsdp
 from recipes.spec.features.kernels import fp8_library
-from recipes.spec.fixes import drop, use
+from recipes.spec.fixes import drop, one_of, use
 from recipes.spec.options import flag, option
 from recipes.spec.rules import rule
 
@@ -16,12 +16,18 @@ if TYPE_CHECKING:
     from recipes.spec.settings import Settings
 
 
+PARTIAL = ("cheap", "all-but-attention")  # the kinds of recompute that keep some of a block's results
+
+
 @dataclass(frozen=True)
 class Memory:
     affects = "method"
 
     recompute: str = option(
-        "none", "recompute whole blocks, or selected modules, in every tower", choices=("none", "full", "selective")
+        "none",
+        "what backward makes again in place of keeping it: cheap operations, all but attention, whole blocks, or "
+        "selected modules",
+        choices=("none", *PARTIAL, "full", "selective"),
     )
     recompute_layers: int | None = option(
         None,
@@ -74,6 +80,31 @@ def recompute(plan: "Plan") -> Findings:
         yield f"--recompute {memory.recompute} has no effect on 0 layers", drop("recompute_layers")
     if not memory.recompute_modules and memory.recompute == "selective":
         yield "--recompute selective has no modules to recompute", use(recompute_modules=("core_attn", "mlp"))
+
+
+def partial_kinds(plan: "Plan") -> list[str]:
+    """Those of `PARTIAL` that the plan can take."""
+    return [kind for kind in PARTIAL if not _obstacle(plan, kind)]
+
+
+def _obstacle(plan: "Plan", kind: str) -> str | None:
+    layout = plan.parallelism
+    if not plan.kernels.compile:
+        return "needs compiled blocks"
+    if plan.architecture.expert_dimensions() and layout.ep * layout.etp > 1:
+        return "needs blocks that are compiled whole, and EP and ETP compile them in parts"
+    if kind == "cheap" and layout.tp > 1:
+        return "saves nothing under TP, where torch keeps both ends of each collective"
+    return None
+
+
+@rule
+def partial_recompute(plan: "Plan") -> Findings:
+    """--recompute cheap and all-but-attention need compiling, and exclude EP and ETP. The first also excludes TP."""
+    kind = plan.memory.recompute
+    if kind in PARTIAL and plan.was_given("recompute") and (obstacle := _obstacle(plan, kind)):
+        fix = one_of("recompute", [*partial_kinds(plan), "full"])
+        yield f"--recompute {kind} {obstacle}", fix if plan.kernels.compile else fix | use(compile=True)
 
 
 def deepest_tower(plan: "Plan") -> int:

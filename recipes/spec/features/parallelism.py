@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from recipes.spec.devices import BUILT_IN, PRESET_GPU, devices
 from recipes.spec.faults import Findings
-from recipes.spec.fixes import drop, one_of, use
+from recipes.spec.features.fsdp import without_user_buffers
+from recipes.spec.fixes import one_of, use
 from recipes.spec.options import as_typed, flag, option
 from recipes.spec.rules import divisors, rule, warning
 
@@ -181,4 +182,4 @@ def no_nvlink(plan: "Plan") -> Findings:
         if (size := getattr(plan.parallelism, name)) > joined:
             yield f"{as_typed(name, size)} waits for PCIe in every layer: {lack}", use(**{name: gcd(size, joined)})
     if plan.sharding.nccl_ub and not plan.communication.sharp:
-        yield f"--nccl-ub has no NVLink switch to reduce in: {lack}", drop("nccl_ub")
+        yield f"--nccl-ub has no NVLink switch to reduce in: {lack}", without_user_buffers(plan)
