@@ -42,7 +42,8 @@ OURS: dict[str, dict] = {
 }
 OURS_IN_FP8 = {"llama3-70b": {"fsdp_double_buffer": True, "cp": 1, "recompute": "all-but-attention"}}
 LENGTH, PATCHES = 8192, 4096  # of a sequence, and of an image of 1,024 pixels a side
-FLOAT8 = ["--model.converters=quantize.linear.float8", "--quantize.linear.float8.filter_fqns=output"]
+IN_BF16 = "output,img_mod,txt_mod,modulation,final_layer,_in"  # as on our side: modulations, and what is in no block
+FLOAT8 = ["--model.converters=quantize.linear.float8", f"--quantize.linear.float8.filter_fqns={IN_BF16}"]
 FLOAT8 += [
     f"--quantize.linear.float8.{name}"
     for name in ("enable_fsdp_float8_all_gather", "precompute_float8_dynamic_scale_for_fsdp")

@@ -19,7 +19,7 @@ MULTICAST = 16 * 2 * MIB  # NVLS takes this for each rank of the node: 16 channe
 CUBLAS = (32 + 1) * MIB  # torch's workspaces for cuBLAS and cuBLASLt, on one thread
 SEGMENTS = 5 * (2 + 20) * MIB  # the last pages of small and of large tensors are partly empty, on each of five streams
 # Free memory between the tensors, as a share of them. These are fitted to traces on the emulated GPU.
-FEW_FRAGMENTS, MANY_FRAGMENTS = 0.015, 0.035
+FEW_FRAGMENTS, MANY_FRAGMENTS = 0.015, 0.03
 OUTGROWN = 4.25  # a large block's gradient fits no gap that small blocks' gradients leave, but freed activations serve
 
 

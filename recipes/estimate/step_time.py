@@ -24,9 +24,9 @@ OF_PRODUCTS, OF_MEMORY, OF_LINKS = 0.7, 0.85, 0.8
 OF_ATTENTION = {"cudnn": 0.55, "flash": 0.6, "efficient": 0.35}
 BEFORE_HOPPER = 0.55  # torch's other two kernels of attention use none of Hopper's instructions
 HOST_GB_S = 25  # between host and GPU, on PCIe 4
-# Counted in traces: the bytes that other kernels move for each byte that products and attention write, uncompiled and
-# compiled; and those of the optimizer's step for each byte of its state.
-OTHER_BYTES, UPDATE_BYTES = (16, 7), 4
+# These are fitted to traces. The first three are the bytes that other kernels move for each byte that products and
+# attention write. The last is those of the optimizer's step, for each byte of its state.
+COMPILED_BYTES, EAGER_BYTES, ADAPTER_BYTES, UPDATE_BYTES = 7, 16, 4, 4
 BLOCK_SECONDS = 0.004  # that the host takes to launch a block's forward and backward kernels, as for SDXL on an H100
 UNITS = (("minute", 60, 5400), ("hour", 3600, 2 * 86400), ("day", 86400, float("inf")))
 
@@ -89,7 +89,8 @@ def _kernel_seconds(plan: Plan, device: Device, work: Work) -> tuple[float, floa
     of_products = flops_per_second(device, plan.training.precision)
     is_flash = work.masked_flops and work.layout.cp > 1  # cuDNN's causal kernel takes no earlier keys
     attention = work.attention_flops / flops_per_second(device, "flash" if is_flash else "cudnn")
-    other = OTHER_BYTES[bool(plan.kernels.compile)] * (work.products + work.attended) / _bytes_per_second(device)
+    factor = (COMPILED_BYTES if plan.kernels.compile else EAGER_BYTES) + (ADAPTER_BYTES if work.lora_rank else 0)
+    other = factor * (work.products + work.attended) / _bytes_per_second(device)
     forward = work.forward_flops - work.attention_flops
     if not work.backward:
         return forward / of_products + attention + other / 3, 0
@@ -135,9 +136,9 @@ class _Stage:
             whole = held * (layout.tp if layout.sequence_parallel and group.stage == "spread" else 1)
             each_pass = 4 * ring(whole, layout.tp, 1) + ring(each.keys * samples * width, layout.cp, layout.tp)
             if experts:  # to the experts and back, with no ring to share the network cards
-                near = layout.ep * layout.etp <= linked
-                speed = device.link_gb_s if near else device.network_gb_s
-                each_pass += 2 * held * (1 - 1 / layout.ep) / (speed * GB) + 2 * ring(held * layout.etp, layout.etp, 1)
+                routed, near = held * each.experts_per_token, layout.ep * layout.etp <= linked
+                speed = OF_LINKS * (device.link_gb_s if near else device.network_gb_s) * GB
+                each_pass += 2 * routed * (1 - 1 / layout.ep) / speed + 2 * ring(routed * layout.etp, layout.etp, 1)
             self.exchanges += passes * each_pass
             if layout.pp > 1 and group.stage == "spread":  # a chunk's input comes, and its gradient goes back
                 self.exchanges += 2 * layout.vp * held / (device.network_gb_s * GB)

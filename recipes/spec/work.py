@@ -45,6 +45,7 @@ class Work:
     stream: float = 0  # values that enter a block, which is all that full recompute keeps
     keys: float = 0  # values of keys and values that context parallel ranks exchange
     widest: tuple[float, float] = (0, 0)  # the values in and out of its widest linear layer, and that one's weights
+    experts_per_token: int = 1
     stacked: float = 0  # the weights of experts that its group does not count as such
     _module: str = ""
 

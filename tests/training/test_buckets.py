@@ -5,7 +5,7 @@ import pytest
 from tests.helpers import recipe_of
 from tests.inputs import flag, planned, refused, write_clock, write_pair, write_shapes
 from tests.ranks import on_ranks, trained, trained_in
-from tests.training.probes import _fit, record_calls
+from tests.training.probes import fit_with, record_calls
 from tests.training.test_cache import prepared
 from tests.training.test_compiled import KINDS, compiled_run
 from tests.training.test_layouts import DIT, FLUX, WAN, assert_same_training
@@ -30,7 +30,7 @@ def batches_seen(model, trainer):
 @pytest.mark.parametrize("twin", [FLUX, ("diffusion", "tiny"), WAN, DIT], ids="-".join)
 def test_all_ranks_have_one_shape_in_a_step(shapes, twin):
     recipe = recipe_of(*twin, data=shapes, **BUCKETS, height=128, width=128, **({"frames": 1} if twin == WAN else {}))
-    first, second = on_ranks(2, _fit, recipe, batches_seen)
+    first, second = on_ranks(2, fit_with, recipe, batches_seen)
     assert [shape for _, shape in first] == [shape for _, shape in second]
     assert all(shape == LATENTS[caption.split()[0]] for caption, shape in first + second)
     assert len({caption for caption, _ in first + second}) == 6
@@ -96,7 +96,7 @@ def lengths_seen(model, trainer):
 @pytest.mark.parametrize(("twin", "frames"), [(WAN, 17), (DIT, 33)], ids=str)
 def test_stills_and_clips_of_several_lengths_train_together(lengths, twin, frames):
     """Wan's VAE keeps the first frame, and joins the rest in fours. The DiT takes 30 frames a second."""
-    (seen,) = on_ranks(1, _fit, recipe_of(*twin, data=lengths, **BUCKETS | ALONE, frames=frames), lengths_seen)
+    (seen,) = on_ranks(1, fit_with, recipe_of(*twin, data=lengths, **BUCKETS | ALONE, frames=frames), lengths_seen)
     assert seen == ({(17, 5), (9, 3), (5, 2), (1, 1)} if twin == WAN else {(17, 9), (9, 5), (5, 3), (1, 1)})
 
 

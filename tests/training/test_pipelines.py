@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from tests.helpers import PIPELINES, PRESETS, call, recipe_of
 from tests.inputs import refused
 from tests.ranks import on_ranks, trained, trained_in
-from tests.training.probes import _fit, record_calls
+from tests.training.probes import fit_with, record_calls
 from tests.training.test_layouts import assert_same_training, cases
 
 KONTEXT, DEV, KLEIN, QWEN, QWEN_EDIT, Z_IMAGE, WAN_5B, WAN_14B, WAN_I2V = PIPELINES
@@ -302,7 +302,7 @@ def beside_diffusers_formula(model, trainer):
 
 
 def test_the_loss_is_that_of_diffusers_examples():
-    (found,) = on_ranks(1, _fit, recipe_of(*KLEIN, num_gpus=1, max_steps=1), beside_diffusers_formula)
+    (found,) = on_ranks(1, fit_with, recipe_of(*KLEIN, num_gpus=1, max_steps=1), beside_diffusers_formula)
     assert found == pytest.approx((0, 1), abs=1e-5)
 
 

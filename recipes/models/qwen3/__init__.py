@@ -89,6 +89,7 @@ class Qwen3Moe(Qwen3):
 
     def count_mlp_work(self, work: Work, tokens: float) -> None:
         """The experts are taken to be evenly loaded."""
+        work.experts_per_token = self.experts_per_token
         layout, h, held = work.layout, self.text.hidden, held_tokens(work, tokens)
         routed, ffn = held * layout.etp * self.experts_per_token, self.text.ffn / layout.etp
         count_parts(work, held * h)

@@ -21,7 +21,7 @@ PRESETS = (
         "qwen3-30b-a3b",
         "Qwen3 30B-A3B, which sends each token to 8 of 128 experts",
         Qwen3Moe(Stack(layers=48, hidden=2048, ffn=768, heads=32, kv_groups=4, head_dim=128), VOCABULARY),
-        LANGUAGE_DEFAULTS | {"tokenizer": "Qwen/Qwen3-30B-A3B", "seq_length": 4096, "num_gpus": 16, "tp": 2, "ep": 8},
+        LANGUAGE_DEFAULTS | {"tokenizer": "Qwen/Qwen3-30B-A3B", "seq_length": 4096, "num_gpus": 16, "pp": 2, "ep": 8},
         twin="tiny-qwen3-moe",
         published="Qwen/Qwen3-30B-A3B",
         by_name_only=True,
