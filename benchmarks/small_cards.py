@@ -24,7 +24,7 @@ from tests.gpu.small_cards import CASES, MOST_MISS, TRACED, recipe_for, write_da
 
 def main(numbers: list[str]) -> int:
     columns = "plan", "card, GB", "chosen", "peak (emulated)", "estimate", "miss", "swapped in, GB a micro batch"
-    columns += f"seconds at {HOST_GB_S} GB/s", "seconds of products (modelled)"
+    columns += f"seconds at {HOST_GB_S} GB/s", "seconds of kernels (modelled)"
     print(f"| {' | '.join(columns)} |\n" + "| --- " * len(columns) + "|")
     missed = False
     with tempfile.TemporaryDirectory() as home:

@@ -146,7 +146,7 @@ def reused_bytes(plan: Plan, stage: int) -> float:
         return 0
     work, made, growth = work_of(plan), 0.0, [0.0]
     for group, count, recomputed, offloaded in reversed([*managed(plan, stage)]):
-        values = group.each * is_trained(plan, group) + adapter_parameters(plan, group)
+        values = group.each * is_trained(plan, group)
         kept = _kept(plan, work[group.name], recomputed, count) - _kept(plan, work[group.name], recomputed, offloaded)
         made += (gradients := values * count * gradient_bytes(plan))
         growth.append(growth[-1] + gradients - kept * _images(plan, group) * _rows(plan))

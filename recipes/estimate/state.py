@@ -36,8 +36,9 @@ def has_gradient_buffer(plan: Plan) -> bool:
     """One GPU with one micro batch a step sums no gradients, so it can keep each as backward made it, in bf16."""
     sums = plan.hardware.num_gpus > 1 or plan.batch.global_batch_size > plan.batch.micro_batch_size
     needs_fixed_memory = plan.sharding.fsdp or plan.sharding.nccl_ub or plan.kernels.cuda_graphs
-    # These two would save nothing: their peak is at the end of backward, or while Megatron sets the buffer up.
-    return sums or needs_fixed_memory or plan.training.precision == "fp32" or plan.memory.offload_optimizer
+    # Adapters' small gradients would leave more in fragments than they save. An offloaded run peaks as it starts.
+    saves_nothing = plan.training.precision == "fp32" or plan.tuning.finetune == "lora" or plan.memory.offload_optimizer
+    return sums or needs_fixed_memory or saves_nothing
 
 
 def gradient_bytes(plan: Plan) -> int:

@@ -103,7 +103,7 @@ class ImageTransformer(Denoiser):
                 own.attention(tokens, tokens * cp, h)
                 with own.inside("core_attn"):
                     own.keep(tokens * h + own.keys)
-                own.keep(tokens * h * group.kept[own.compiled])
+                own.keep(tokens * h * (group.kept[own.compiled] - (not own.needs_last)))
 
     def published(self) -> Published:
         values = {key: getattr(self, name) for name, key in self.published_names.items()}

@@ -1,4 +1,4 @@
-"""Every family with default flags, compiled, through the command line."""
+"""Every family with default flags, compiled. The main job goes through the command line."""
 
 import json
 import sys
@@ -33,10 +33,10 @@ def test_the_main_job_trains_compiled(main_job):
 
 
 @pytest.mark.parametrize("family", ["llm", "neva", "llama4", "vlm", "diffusion"])
-def test_a_family_trains_compiled(tmp_path, real_data, family):
+def test_a_family_trains_compiled(runs, real_data, family):
     """The tiny models compute in fp32, in which experts do not compile. The full ones compute in bf16."""
-    flags = ["--data", real_data(family), "--max-steps", 6, "--customize", PROBE]
-    _, job = launched(tmp_path, family, *flags, *(["--precision", "bf16"] if family == "llama4" else []))
+    options = {"precision": "bf16"} if family == "llama4" else {}
+    job = runs.train(family, data=real_data(family), max_steps=6, loader_processes=None, **options)
     assert (job.effective["compiled_fraction"], job.effective["transformer_engine"]) == (1, False)
     blocks = sum(tower["blocks"] for tower in job.effective["towers"].values())
     # Blocks share graphs. The loss has two, and torch compiles Llama 4's vision block apart for a single tile.

@@ -46,10 +46,10 @@ def test_a_flag_of_transformer_engines_takes_effect(runs, family, options):
 
 SMALL = {"finetune": "lora", "swap_blocks": 3, "offload_layers": 3, "offload_optimizer": True}
 COMPILED = [
-    ("llm", PAIR | {"cp": 2, "data": CHATS, "pack": True, "finetune": "lora", "recompute": "full"}),
-    ("diffusion", FP8 | {"model": "tiny-wan", "finetune": "lora", "recompute": "full"}),
+    ("llm", PAIR | {"cp": 2, "data": CHATS, "pack": True, "finetune": "lora", "recompute": "all-but-attention"}),
+    ("diffusion", FP8 | {"model": "tiny-wan", "finetune": "lora", "recompute": "cheap"}),
     ("flux", PAIR | {"model": "tiny-flux2-klein", "cp": 2, "references": 1, "recompute": "full"}),
-    ("diffusion", {"model": "tiny-dit", "offload_layers": 2, "optimizer": "muon"}),
+    ("diffusion", {"model": "tiny-dit", "micro_batch_size": 2, "offload_layers": 2, "optimizer": "muon"}),
     ("llm", SMALL | {"model": "tiny-qwen3-moe", "quantize": "nf4", "optimizer": "adamw8bit", "recompute": "full"}),
     ("llm", SMALL | PAIR | {"quantize": "fp8", "fsdp_double_buffer": True}),
     ("llm", PAIR | {"tp": 2, "finetune": "lora"}),
@@ -59,7 +59,7 @@ COMPILED = [
 COMPILED += [
     (family, {"model": model} | tuning)
     for family, model in (TWINS + PIPELINES if CARDS else [])
-    for tuning in ({}, {"finetune": "lora"})
+    for tuning in ({}, {"finetune": "lora"}, {"recompute": "cheap"}, {"recompute": "all-but-attention"})
 ]
 
 
@@ -69,7 +69,7 @@ def test_a_layout_compiles(runs, family, options):
     assert run.effective["compiled_fraction"] == 1
     run.assert_steady(may_wait=options.get("model") == "tiny-z-image")
     if CARDS:
-        eager = runs.train(family, **BF16 | options | EAGER)
+        eager = runs.train(family, **BF16 | options | EAGER | {"recompute": "none"})
         assert_same_training(run, eager.losses, eager.grad_norms, rel=0.004)
 
 

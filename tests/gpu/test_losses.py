@@ -31,7 +31,7 @@ def test_a_gpu_carries_on_as_cpu_ranks_would(runs, tmp_path, real_data, family, 
 
 LAYOUTS = [
     ("flux", PAIR | {"fsdp_double_buffer": True}),
-    ("flux", PAIR | {"fsdp_double_buffer": True, "finetune": "lora", "recompute": "full"}),
+    ("llm", PAIR | {"fsdp_double_buffer": True, "finetune": "lora", "recompute": "full"}),
     ("flux", PAIR | {"fsdp": True, "nccl_ub": True, "double_buffer_pool": "megatron"}),  # joint blocks miss the pool
     ("llm", PAIR | {"overlap_param_gather": True}),
     ("llm", PAIR | {"fsdp": True}),

@@ -3,9 +3,12 @@
 import json
 import os
 from dataclasses import replace
+from statistics import median
 
 import pytest
 
+from recipes.estimate import step_time
+from recipes.spec.devices import BUILT_IN
 from recipes.spec.options import as_typed
 from tests.helpers import FULL_PRESETS, ROOT, dry_run, recipe_of
 from tests.ranks import on_ranks
@@ -39,6 +42,16 @@ def test_the_estimate_has_not_drifted_from_the_recorded_traces(family, model, op
     """Tracing them all takes half an hour. After a change to a preset, run `python benchmarks/traces.py PRESET`."""
     recorded = json.loads(TRACED.read_text())["plans"][name_of(model, options)]
     assert_estimated(recorded | {"estimated_peak_bytes": recipe_of(family, model, **options).estimate().peak_bytes})
+
+
+def test_the_searchs_times_are_near_those_of_the_recorded_traces(monkeypatch):
+    """A trace takes the host to be always ahead."""
+    monkeypatch.setattr(step_time, "BLOCK_SECONDS", 0)
+    recorded, misses = json.loads(TRACED.read_text())["plans"], []
+    for family, model, options in CASES:
+        seconds = step_time.step_time(recipe_of(family, model, **options), BUILT_IN["h100"]).total
+        misses.append(abs(seconds / recorded[name_of(model, options)]["modelled_seconds"] - 1))
+    assert median(misses) < 0.05 and max(misses) < 0.25
 
 
 def test_one_process_is_the_first_and_the_last_stage_of_512_ranks():

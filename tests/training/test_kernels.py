@@ -216,7 +216,7 @@ ONE_BATCH = {"precision": "bf16", "num_gpus": 1, "micro_batch_size": 2, "global_
 
 @pytest.mark.parametrize(
     ("family", "model", "options"),
-    cases([([("llm", "tiny-tied"), ("diffusion", "tiny-wan2.2-14b")], {"ema": 0.9}), ([FLUX], {"finetune": "lora"})])
+    cases([([("llm", "tiny-tied"), ("diffusion", "tiny-wan2.2-14b")], {"ema": 0.9}), ([FLUX], {"finetune": "full"})])
     + cases([([LANGUAGE[0]], {"optimizer": "muon", "distributed_optimizer": False})]),
 )
 def test_one_rank_with_one_micro_batch_trains_to_the_bit_without_a_buffer(family, model, options):
