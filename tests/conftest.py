@@ -18,7 +18,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A background job of a shell ignores Ctrl-C, and so would every command that the tests start and interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# For the processes that tests start. They share the cores, so more threads would only spin; and small runs spend a
+# For the processes that tests start. Two share the cores, so more threads would only spin; and small runs spend a
 # quarter of their time on fresh pages if malloc hands its memory back.
 os.environ["OMP_NUM_THREADS"] = "1"
 MALLOC = {"hugetlb": 1, "mmap_threshold": 2**25, "trim_threshold": 2**30, "top_pad": 2**26}

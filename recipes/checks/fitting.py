@@ -69,7 +69,8 @@ def _with_host_memory(plan: P) -> P | None:
         variant = _with_fewest_swapped(variant, share) if variant and "swap_blocks" in choices else variant
         return variant if variant and moved_bytes(variant) <= usual_bytes(variant) else None
 
-    if not ladder or not next(search(with_choices(base, ladder[-1]), 1, plan), None):
+    # The last step saves the most, but only the first may allow a pipeline.
+    if not any(next(search(with_choices(base, each), 1, plan), None) for each in (*ladder[-1:], *ladder[:-1][:1])):
         return None
     return next(filter(None, (tried(choices, share) for share in (USABLE, 1) for choices in ladder)), None)
 

@@ -72,11 +72,12 @@ def is_trained(plan: Plan, group: Weights) -> bool:
 
 def adapter_parameters(plan: Plan, group: Weights) -> int:
     tuning = plan.tuning
-    is_adapted = tuning.finetune == "lora" and group.tower not in tuning.freeze
+    if tuning.finetune != "lora" or group.tower in tuning.freeze:
+        return 0
     counts = [group.adapted, group.separate] if tuning.lora_separate else [group.adapted]
     has_both = {"attention", "mlp"} <= set(group.adapted.among(tuning.lora_targets))
     shared = group.shared if has_both and not tuning.lora_split_output else 0
-    return tuning.lora_rank * (sum(each.of(tuning.lora_targets) for each in counts) - shared) if is_adapted else 0
+    return tuning.lora_rank * (sum(each.of(tuning.lora_targets) for each in counts) - shared)
 
 
 def on_stage(plan: Plan, stage: int) -> Iterator[tuple[Weights, float]]:
@@ -225,6 +226,8 @@ def update_bytes(plan: Plan, stage: int) -> float:
 
 def swapped_bytes(plan: Plan, stage: int) -> float:
     """The weights that a rank keeps on the host. A micro batch copies them in twice: for forward and for backward."""
+    if not plan.memory.swap_blocks:
+        return 0
     return sum(
         values * stored_bytes(plan, group) * swapped_share(plan, group) / (copies if plan.sharding.fsdp else 1)
         for group, values, copies, are_adapters in _held(plan, stage)
@@ -256,4 +259,5 @@ def fullest_stage(plan: Plan) -> int:
 def state_within(plan: Plan, share: float) -> bool:
     """Whether the state takes at most this share of the GPU. True where the device's memory is not known."""
     memory_gb = plan.hardware.gpu_memory_gb
-    return memory_gb is None or state_bytes(plan, fullest_stage(plan)).total <= share * memory_gb * GB
+    stages = {0, plan.parallelism.pp - 1}
+    return memory_gb is None or all(state_bytes(plan, stage).total <= share * memory_gb * GB for stage in stages)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 from recipes.estimate.passes import managed, microbatches, work_of
 from recipes.estimate.state import (
-    fullest_stage,
     gradient_bytes,
     has_gradient_buffer,
     is_trained,
@@ -53,10 +52,10 @@ def step_time(plan: Plan, device: Device) -> StepTime:
     else:  # once a step, behind the last microbatch
         waits = max(slowest.gather + slowest.reduce - compute, 0)
     # Swapped blocks come in twice for each microbatch, behind its compute. An offloaded state comes and goes once.
-    stage, speed = fullest_stage(plan), HOST_GB_S * GB
-    waits += count * max(2 * swapped_bytes(plan, stage) / speed - compute, 0)
-    waits += 2 * optimizer_bytes(plan, stage) / speed if plan.memory.offload_optimizer else 0
-    update = UPDATE_BYTES * optimizer_bytes(plan, stage) / _bytes_per_second(device)
+    state, speed = optimizer_bytes(plan, 0), HOST_GB_S * GB
+    waits += count * max(2 * swapped_bytes(plan, 0) / speed - compute, 0)
+    waits += 2 * state / speed if plan.memory.offload_optimizer else 0
+    update = UPDATE_BYTES * state / _bytes_per_second(device)
     return StepTime(
         count * compute + update, count * exchanges + waits, (layout.pp - 1) / layout.vp * (compute + exchanges)
     )

@@ -67,6 +67,12 @@ def test_one_micro_batch_on_one_gpu_fits_where_two_would_not():
     assert dry_run(line, "--micro-batch-size", 1).rules == ["state-fits"]
 
 
+def test_a_pipeline_is_tried_with_an_offloaded_optimizer():
+    """Only a pipeline with an offloaded optimizer fits, and offloaded activations rule a pipeline out."""
+    plan = planned("llm --model llama3-70b --num-gpus 8 --no-fsdp --tp 4")["plan"]
+    assert (plan["parallelism"]["pp"], plan["memory"]["offload_optimizer"]) == (2, True)
+
+
 def test_the_layout_is_the_one_that_a_search_picks():
     flags = "--model llama3-70b -f lora --num-gpus 4"
     found, best = planned(f"llm {flags}"), call("search", *flags.split(), "--json").json["layouts"][0]
