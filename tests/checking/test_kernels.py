@@ -80,7 +80,7 @@ def test_bf16_gradients_take_half_the_bytes():
 
 def test_fp8_copies_of_the_weights_are_whole_on_every_rank():
     def gathered(**options):
-        return recipe_of("llm", "llama3-8b", fsdp=True, kernels="te", **options).estimate().bytes.gathered
+        return recipe_of("llm", "llama3-8b", fsdp=True, kernels="te", tp=1, **options).estimate().bytes.gathered
 
     blocks = 8_030_261_248 - 2 * 128_256 * 4096 - 4096
     assert gathered(precision="fp8") - gathered() == blocks

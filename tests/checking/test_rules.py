@@ -20,7 +20,7 @@ BROKEN, UNWISE, ENVIRONMENT, ON_FILES = (
 def with_fix(line, fix):
     """The command line with the fix's first suggestion in place of what it said about that flag."""
     drop, name, value = re.search(
-        r"(drop )?--([a-z8-]+)(?: (?!to |would )([\w.]+(?:,[a-z]+)*(?:-\d+)?))?", fix
+        r"(drop )?--([a-z8-]+)(?: (?!to |would )([\w.]+(?:,[a-z]+)*(?:-\w+)*))?", fix
     ).groups()
     stem = name.removeprefix("no-")
     rest = re.sub(rf" --(no-)?{stem}(?![\w-])( (?!--)\S+)?", "", line)
