@@ -110,9 +110,9 @@ def _spared(plan: Plan, work: Work) -> float:
     if plan.memory.recompute in ("none", "selective"):
         return sum(work.kept[module] for module in plan.memory.recompute_modules)
     kind = plan.memory.recompute if work.compiled else "full"
-    kept = work.stream * work.width + (0 if kind == "full" else work.attended)
     if kind == "cheap" and work.frugal:
         return 0
+    kept = work.stream * work.width + (0 if kind == "full" else work.attended)
     if kind == "cheap":  # and what context parallel ranks have gathered
         kept += work.products + (work.keys * (work.layout.cp > 1) - work.stream * (not work.needs_last)) * work.width
     return max(work.kept.total() - kept, 0)

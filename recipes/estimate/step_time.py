@@ -55,7 +55,7 @@ def step_time(plan: Plan, device: Device) -> StepTime:
     state, speed = optimizer_bytes(plan, 0), HOST_GB_S * GB
     waits += count * max(2 * swapped_bytes(plan, 0) / speed - compute, 0)
     waits += 2 * state / speed if plan.memory.offload_optimizer else 0
-    update = UPDATE_BYTES * state / _bytes_per_second(device)
+    update = UPDATE_BYTES * state / bytes_per_second(device)
     return StepTime(
         count * compute + update, count * exchanges + waits, (layout.pp - 1) / layout.vp * (compute + exchanges)
     )
@@ -89,7 +89,7 @@ def _kernel_seconds(plan: Plan, device: Device, work: Work) -> tuple[float, floa
     is_flash = work.masked_flops and work.layout.cp > 1  # cuDNN's causal kernel takes no earlier keys
     attention = work.attention_flops / flops_per_second(device, "flash" if is_flash else "cudnn")
     factor = (COMPILED_BYTES if plan.kernels.compile else EAGER_BYTES) + (ADAPTER_BYTES if work.lora_rank else 0)
-    other = factor * (work.products + work.attended) / _bytes_per_second(device)
+    other = factor * (work.products + work.attended) / bytes_per_second(device)
     forward = work.forward_flops - work.attention_flops
     if not work.backward:
         return forward / of_products + attention + other / 3, 0
@@ -100,7 +100,7 @@ def _kernel_seconds(plan: Plan, device: Device, work: Work) -> tuple[float, floa
     return products + 3.5 * attention + other, again.get(plan.memory.recompute, 0)
 
 
-def _bytes_per_second(device: Device) -> float:
+def bytes_per_second(device: Device) -> float:
     return OF_MEMORY * device.memory_gb_s * GB
 
 
@@ -129,7 +129,7 @@ class _Stage:
             learning = (dense + experts) * is_trained(plan, group) + adapters
             summed = learning * (width + 2 * gradient_bytes(plan)) if has_gradient_buffer(plan) else 0
             once, redone = _kernel_seconds(plan, device, each)
-            kernels = samples * (count * once + recomputed * redone) + count * summed / _bytes_per_second(device)
+            kernels = samples * (count * once + recomputed * redone) + count * summed / bytes_per_second(device)
             self.compute += max(kernels, BLOCK_SECONDS * (count + again / 3) if group.blocks else 0)
             held, passes = each.stream * samples * width, count * (2 if each.backward else 1) + again
             whole = held * (layout.tp if layout.sequence_parallel and group.stage == "spread" else 1)

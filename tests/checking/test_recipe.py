@@ -1,6 +1,5 @@
 import dataclasses
 import itertools
-from dataclasses import replace
 
 import pytest
 
@@ -134,7 +133,9 @@ def test_a_rehearsal_keeps_the_strategy_on_the_twin(family, model, flags):
     twin = rehearsal_of(recipe)
     assert faults_of(twin) == []
     assert twin.hardware.is_cpu and type(twin.architecture) is type(recipe.architecture)
-    memory = replace(recipe.memory, recompute="full") if recipe.memory.recompute in PARTIAL else recipe.memory
+    memory = (
+        dataclasses.replace(recipe.memory, recompute="full") if recipe.memory.recompute in PARTIAL else recipe.memory
+    )
     assert (twin.sharding, twin.memory, twin.training.precision) == (recipe.sharding, memory, "bf16")
     assert (memory != recipe.memory) == ("--recompute" in "".join(not_exercised(recipe)))
     assert vars(twin.parallelism) == {name: min(size, 2) for name, size in vars(recipe.parallelism).items()}

@@ -7,6 +7,7 @@ import pytest
 from launchers.settings import Launch
 from launchers.slurm.cluster import Cluster
 from recipes.checks import faults_of
+from recipes.spec.family import find_family
 from recipes.spec.features.custom import Custom
 from recipes.spec.features.recording import SAMPLE_OPTIONS
 from recipes.spec.features.saving import Saving
@@ -155,7 +156,7 @@ def accepted(tmp_path_factory, real_data):
 
     def changes(family, model):
         files = {"data": real_data(family, model), "nccl_communicator_config": folder / "nccl.yaml"}
-        options = next(each for each in FAMILIES if each.name == family).options
+        options = find_family(family).options
         for name in sorted(options.keys() - CUSTOM - ELSEWHERE):
             base = {"gpu": "h100", "num_gpus": 16, "global_batch_size": 32} | CONTEXT.get(name, {})
             base |= {} if name == "compile" else {"compile": False}  # which would take its time to set up
@@ -173,6 +174,8 @@ def accepted(tmp_path_factory, real_data):
 
 @pytest.mark.parametrize(("family", "model"), TWINS)
 def test_every_option_of_a_recipe_has_an_effect_or_is_refused(tmp_path, accepted, family, model):
+    options = find_family(family).options
+    assert len(accepted[family, model]) > len(options.keys() - ELSEWHERE) / 2
     assert on_ranks(1, without_effect, accepted[family, model], tmp_path) == [[]]
 
 
