@@ -10,6 +10,7 @@ import tempfile
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -19,14 +20,25 @@ from launchers.emulator.build import library
 from launchers.emulator.machine import Machine
 from launchers.emulator.timeline import Work, replay
 from launchers.trace import trace
-from recipes import flux, llm
+from recipes import flux, llama4, llm
 from recipes.spec.devices import BUILT_IN, GB, Device
 
-# For each preset, torchtitan's name for it, and the settings to try: TP, the micro batch, and what is recomputed.
+
+class Setting(NamedTuple):
+    """One of torchtitan's."""
+
+    recompute: str
+    micro_batch: int = 1
+    tp: int = 1
+    ep: int = 1
+
+
+# For each preset: our family, torchtitan's name and flavor for it, and the settings to try.
 PEERS = {
-    "flux-schnell": ("flux-schnell", [(1, 1, "none"), (1, 8, "full")]),
-    "llama3-8b": ("8B", [(1, 2, "selective"), (1, 1, "none")]),
-    "llama3-70b": ("70B", [(1, 1, "full"), (2, 1, "selective"), (4, 1, "selective")]),
+    "flux-schnell": (flux, "flux flux-schnell", [Setting("none"), Setting("full", 8)]),
+    "llama3-8b": (llm, "llama3 8B", [Setting("selective", 2), Setting("none")]),
+    "llama3-70b": (llm, "llama3 70B", [Setting("full"), Setting("selective", tp=2), Setting("selective", tp=4)]),
+    "llama4-scout": (llama4, "llama4 17bx16e", [Setting("full", 4), Setting("full", 4, ep=8)]),
 }
 # Our best settings, like the peer's, are the best of a few that were tried.
 OURS: dict[str, dict] = {
@@ -42,24 +54,27 @@ OURS: dict[str, dict] = {
 }
 OURS_IN_FP8 = {"llama3-70b": {"fsdp_double_buffer": True, "cp": 1, "recompute": "all-but-attention"}}
 LENGTH, PATCHES = 8192, 4096  # of a sequence, and of an image of 1,024 pixels a side
-IN_BF16 = "output,img_mod,txt_mod,modulation,final_layer,_in"  # as on our side: modulations, and what is in no block
+IN_BF16 = (
+    "output,img_mod,txt_mod,modulation,final_layer,_in,router"  # as on our side: modulations, and what is in no block
+)
 FLOAT8 = ["--model.converters=quantize.linear.float8", f"--quantize.linear.float8.filter_fqns={IN_BF16}"]
 FLOAT8 += [
     f"--quantize.linear.float8.{name}"
     for name in ("enable_fsdp_float8_all_gather", "precompute_float8_dynamic_scale_for_fsdp")
 ]
 # torchtitan's published runs, with their tokens a second on each GPU. Those H100s have 96 GB of slower memory.
-PUBLISHED = {("8B", 8, (1, 2, "selective")): 6667, ("70B", 256, (8, 16, "full")): 597.3}
+PUBLISHED = {("llama3 8B", 8, Setting("selective", 2)): 6667, ("llama3 70B", 256, Setting("full", 16, 8)): 597.3}
 PUBLISHED_GPU = replace(BUILT_IN[GPU], memory_gb=96 * 2**30 / GB, memory_gb_s=2400)
 
 
 def titan(
-    flavor: str, gpus: int, setting: tuple[int, int, str], samples: int, device: Device, is_fp8: bool = False
+    model: str, gpus: int, setting: Setting, samples: int, device: Device, is_fp8: bool = False
 ) -> tuple[Work, int] | None:
     """The work of a step of so many samples, and the peak of its tensors. None if it does not fit."""
-    tp, batch, recompute = setting
-    name, length = ("flux", PATCHES) if flavor.startswith("flux") else ("llama3", LENGTH)
+    (recompute, batch, tp, ep), (name, flavor) = setting, model.split()
+    length = PATCHES if name == "flux" else LENGTH
     flags = [f"--model.name={name}", f"--model.flavor={flavor}", f"--parallelism.tensor_parallel_degree={tp}"]
+    flags += [f"--parallelism.expert_parallel_degree={ep}"]
     flags += [f"--training.local_batch_size={batch}", f"--training.seq_len={length}"]
     flags += [f"--activation_checkpoint.mode={recompute}", "--activation_checkpoint.selective_ac_option=op"]
     with tempfile.TemporaryDirectory() as folder:
@@ -83,25 +98,25 @@ def main(words: list[str]) -> int:
     if not find_spec("torchtitan"):
         print("torchtitan is not installed; docs/work.md says how to", file=sys.stderr)
         return NOT_RUN
-    for (flavor, gpus, (tp, batch, recompute)), published in () if words else PUBLISHED.items():
-        work, _ = titan(flavor, gpus, (tp, batch, recompute), batch * gpus // tp, PUBLISHED_GPU)
-        rate = batch * LENGTH / tp / work.modelled_seconds
+    for (model, gpus, setting), published in () if words else PUBLISHED.items():
+        work, _ = titan(model, gpus, setting, setting.micro_batch * gpus // setting.tp, PUBLISHED_GPU)
+        rate = setting.micro_batch * LENGTH / setting.tp / work.modelled_seconds
         print(
-            f"torchtitan's {flavor} on {gpus}: {rate:,.0f} tokens/s modelled, {rate / published - 1:+.0%} from its own"
+            f"torchtitan's {model} on {gpus}: {rate:,.0f} tokens/s modelled, {rate / published - 1:+.0%} from its own"
         )
     print(HEADER)
     held = []
     fp8 = {"precision": "fp8", "kernels": "torch", "tp": 1} if is_fp8 else {}
     for preset in presets or PEERS:
         options = (OURS | OURS_IN_FP8 if is_fp8 else OURS)[preset] | fp8
-        recipe = (flux if preset.startswith("flux") else llm).pretrain_recipe(preset, gpu=GPU, **options)
-        flavor, settings = PEERS[preset]
+        family, model, settings = PEERS[preset]
+        recipe = family.pretrain_recipe(preset, gpu=GPU, **options)
         found, peers = trace(recipe), []
         print(row(f"{preset}, ours", found.work, found.tensor_bytes), flush=True)
         for setting in settings:
-            name = "torchtitan with TP {}, micro batch {}, {} recompute".format(*setting)
+            name = "torchtitan with {} recompute, micro batch {}, TP {}, EP {}".format(*setting)
             peer = titan(
-                flavor, recipe.hardware.num_gpus, setting, recipe.batch.global_batch_size, BUILT_IN[GPU], is_fp8
+                model, recipe.hardware.num_gpus, setting, recipe.batch.global_batch_size, BUILT_IN[GPU], is_fp8
             )
             print(row(name, *peer) if peer else f"| {name} | does not fit |", flush=True)
             peers += [peer] if peer else []

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torchtitan.config import ConfigManager
+from torchtitan.distributed import expert_parallel
 from torchtitan.models.attention import ScaledDotProductAttentionWrapper
 from torchtitan.protocols import train_spec
 from torchtitan.train import Trainer
@@ -33,6 +34,24 @@ def with_compiled_blocks(parallelize: Callable) -> Callable:
         return parallelize(model, *rest)
 
     return compile_first
+
+
+def load_experts_evenly() -> None:
+    """The host reads each expert's count of tokens from a compiled kernel and other ranks, which have no values."""
+    usual = expert_parallel.ExpertParallel._token_dispatch
+
+    def dispatch(self: object, module: nn.Module, inputs: tuple, mesh: object) -> tuple:
+        tokens, counts = inputs
+        return usual(self, module, (tokens, torch.full_like(counts, len(tokens) // len(counts))), mesh)
+
+    expert_parallel.ExpertParallel._token_dispatch = dispatch
+    # Or else torch 2.14 would stop selective recompute at the profiler's marks in FSDP's hooks.
+    marks = (
+        torch.ops.profiler._record_function_enter_new.default,
+        torch.ops.profiler._record_function_exit._RecordFunction,
+    )
+    torch.utils.checkpoint.SAC_IGNORED_OPS.update(marks)
+    expert_parallel.all_to_all_single = lambda counts, *args, **kwargs: counts
 
 
 class Denoising(Trainer):
@@ -58,6 +77,7 @@ if __name__ == "__main__":
     spec = replace(spec, parallelize_fn=with_compiled_blocks(spec.parallelize_fn)) if is_flux else spec
     train_spec.register_train_spec("synthetic", replace(spec, state_dict_adapter=None))
     config.model.name = "synthetic"
+    load_experts_evenly()
     trainer = (Denoising if is_flux else Trainer)(config)
     tokens = torch.randint(1000, (config.training.local_batch_size, config.training.seq_len))
     batches = (({"input": each}, each) for each in repeat(tokens))

@@ -17,6 +17,7 @@ from recipes.backend.patches.megatron_fsdp.hooks import (
     count_parameters_once,
     end_last_backward,
     reduce_in_order,
+    wait_for_a_slot,
     with_input_gradient,
 )
 from recipes.backend.patches.megatron_fsdp.host import shards_on_host
@@ -52,6 +53,7 @@ class BlockwiseFSDP(FullyShardedDataParallel):
             if any(weight.requires_grad for weight in block.parameters()):
                 block.register_forward_pre_hook(with_input_gradient, prepend=True, with_kwargs=True)
         reduce_in_order(self.module)
+        wait_for_a_slot(self.module)
         self._fill_hollow_weights()
 
     def _fill_hollow_weights(self) -> None:

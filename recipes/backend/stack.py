@@ -68,10 +68,11 @@ def _import_and_patch() -> None:
         nccl.allocator_without_headers,
         lone_groups.no_communicators_for_one_rank,
         megatron.torch_adam,
+        megatron.dispatcher_without_a_graph,
         megatron.fused_l2_norm,
         megatron.gather_before_blocks,
         megatron.plain_linears(linear),
-        megatron_tp.traceable_tensor_parallel(column_linear),
+        megatron_tp.traceable_tensor_parallel(linear, column_linear),
         megatron.rotation_without_copies,
         megatron.traceable_balance_loss,
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
+from math import prod
 from typing import Any
 
 from recipes.estimate.state import (
@@ -208,3 +209,14 @@ def logit_values(plan: Plan, stage: int) -> float:
         tokens = per_sample * _rows(plan)
         total += tokens * words / loss_chunks(tokens)
     return total
+
+
+def kept_logits(plan: Plan) -> float:
+    """The logits that a trained output layer keeps for backward, which saves a product.
+
+    It keeps them only if they are at most twice as many as its weights, and the plan recomputes nothing else.
+    """
+    heads = [each for each in work_of(plan).values() if each.logits[0] and each.trained]
+    values = sum(prod(each.logits) for each in heads) * _rows(plan)
+    has_room = plan.memory.recompute == "none" and values <= 2 * sum(each.widest[1] for each in heads)
+    return values if plan.kernels.compile and has_room else 0

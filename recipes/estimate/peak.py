@@ -7,6 +7,7 @@ from recipes.estimate.passes import (
     backward_bytes,
     batch_bytes,
     head_bytes,
+    kept_logits,
     logit_values,
     reused_bytes,
     saved_bytes,
@@ -18,6 +19,7 @@ from recipes.estimate.state import (
     fp8_weight_bytes,
     gathered_bytes,
     gradient_bytes,
+    loose_gradient_bytes,
     queued_gradients,
     state_bytes,
     update_bytes,
@@ -50,6 +52,8 @@ def stage_bytes(plan: Plan, stage: int) -> Bytes:
     width = weight_bytes(plan)
     # One chunk of them, beside its gradient. Unless it is compiled, the loss works on two fp32 copies.
     logits = logit_values(plan, stage) * (2 * width + (0 if plan.kernels.compile else 2 * FP32))
+    if logits and (kept := kept_logits(plan)):  # they are freed before FSDP takes a bucket for the layer's gradient
+        logits = max(logits, logits / 2 + kept * width - loose_gradient_bytes(plan))
     in_block = backward_bytes(plan, stage)
     backward = max(head_bytes(plan, stage), in_block - logits)
     # By the time that FSDP's queue of gradients is full, the loss and those blocks' activations have been freed.

@@ -41,6 +41,11 @@ def has_gradient_buffer(plan: Plan) -> bool:
     return sums or needs_fixed_memory or saves_nothing
 
 
+def fuses_gradients(plan: Plan) -> bool:
+    """Whether the blocks' products write their gradients straight into the buffer. Adapters' are too small to gain."""
+    return bool(plan.kernels.compile) and plan.tuning.finetune != "lora" and has_gradient_buffer(plan)
+
+
 def gradient_bytes(plan: Plan) -> int:
     return FP32 if plan.training.grad_precision == "fp32" and has_gradient_buffer(plan) else 2
 
@@ -158,6 +163,12 @@ def _is_sharded(plan: Plan) -> bool:
     return plan.sharding.fsdp and plan.data_parallel_size * plan.parallelism.cp > 1
 
 
+def loose_gradient_bytes(plan: Plan) -> float:
+    """FSDP's largest bucket for gradients outside the blocks."""
+    outside = [group for group in plan.architecture.groups if not group.blocks]
+    return _slot_bytes(plan, outside, 0, 1) if _is_sharded(plan) else 0
+
+
 def gathered_bytes(plan: Plan) -> float:
     """What FSDP holds whole outside its pool: all that is in no block, and the blocks that are under way."""
     if not _is_sharded(plan):
@@ -167,7 +178,7 @@ def gathered_bytes(plan: Plan) -> float:
     if not plan.sharding.fsdp_double_buffer:
         return sum(_slot_bytes(plan, [group]) for group in outside) + _in_flight_bytes(plan, blocks)
     # Here their gradients are reduced a bucket at a time.
-    loose = sum(_slot_bytes(plan, [group], 1, 0) for group in outside) + _slot_bytes(plan, outside, 0, 1)
+    loose = sum(_slot_bytes(plan, [group], 1, 0) for group in outside) + loose_gradient_bytes(plan)
     pooled = pooled_blocks(plan)
     unpooled = [group for group in blocks if group not in pooled]
     return loose + (2 * _slot_bytes(plan, unpooled) if unpooled else 0)
@@ -248,7 +259,7 @@ def state_bytes(plan: Plan, stage: int) -> StateBytes:
         weights += min(plan.memory.swap_blocks, 2) * max(sizes, default=0)  # the slots
     pool = 0.0
     if sharding.fsdp_double_buffer and _is_sharded(plan):
-        pool = _slot_bytes(plan, pooled_blocks(plan), 2, 1 if sharding.double_buffer_pool == "all" else 2)
+        pool = _slot_bytes(plan, pooled_blocks(plan), 2, 2)
     return StateBytes(round(weights), round(gradients), round(optimizer), round(pool))
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from recipes.estimate.passes import managed, microbatches, work_of
 from recipes.estimate.state import (
+    fuses_gradients,
     gradient_bytes,
     has_gradient_buffer,
     is_trained,
@@ -127,7 +128,8 @@ class _Stage:
             each, (dense, experts, adapters) = work[group.name], local_weights(plan, group)
             again = recomputed if each.backward and plan.memory.recompute in ("all-but-attention", "full") else 0
             learning = (dense + experts) * is_trained(plan, group) + adapters
-            summed = learning * (width + 2 * gradient_bytes(plan)) if has_gradient_buffer(plan) else 0
+            apart = experts if fuses_gradients(plan) and group.blocks else learning  # made first, and added afterwards
+            summed = min(apart, learning) * (width + 2 * gradient_bytes(plan)) * has_gradient_buffer(plan)
             once, redone = _kernel_seconds(plan, device, each)
             kernels = samples * (count * once + recomputed * redone) + count * summed / bytes_per_second(device)
             self.compute += max(kernels, BLOCK_SECONDS * (count + again / 3) if group.blocks else 0)

@@ -81,6 +81,21 @@ def test_fp8_on_torchs_kernels_trains_nearly_as_bf16_does(runs, family, options)
     sharded.assert_steady()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, PAIR | {"fsdp_double_buffer": True}, PAIR | {"fsdp": True, "precision": "fp8", "kernels": "torch"}],
+    ids=case_name,
+)
+def test_gradients_that_products_write_into_the_buffer_are_autograds(runs, after, options):
+    """Only a compiled plan has them. Without the compiler, their kernels have true values."""
+    numerics = {name: options[name] for name in options.keys() & {"precision", "kernels"}}
+    reference = runs.train("llm", **BF16 | EAGER | numerics)
+    uncompiled = after("import torch; torch.compiler.set_stance('force_eager')")
+    run = runs.train("llm", **BF16 | options, values=True, customize=uncompiled)
+    assert_same_training(run, reference.losses, reference.grad_norms, rel=0.002)
+    assert run.grad_norms != reference.grad_norms  # which were rounded to bf16
+
+
 def test_a_sharded_checkpoint_resumes_on_one_rank(runs):
     first = runs.train("llm", **BF16, **EAGER, **PAIR, fsdp_double_buffer=True, stop_after=2)
     second = runs.train("llm", **BF16, **EAGER, resume=first.folder.path)

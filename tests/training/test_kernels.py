@@ -30,11 +30,12 @@ def largest_tensor(run):
     return max(sizes)
 
 
-@pytest.mark.parametrize("is_trained", [True, False])
+@pytest.mark.parametrize(("is_trained", "keeps"), [(True, False), (True, True), (False, False)])
 @pytest.mark.parametrize("to_compile", [True, False])
 @in_ranks(2)
-def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(is_trained, to_compile):
+def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(is_trained, keeps, to_compile):
     import torch
+    from torch.utils.flop_counter import FlopCounterMode
 
     from recipes.backend.kernels.loss import Passes, _CrossEntropy, _slopes, _totals
     from recipes.spec.work import loss_chunks
@@ -51,11 +52,14 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(is_trained, to_co
 
     def run():
         passes = Passes(_totals, _slopes) if to_compile else Passes()
-        losses = _CrossEntropy.apply(ours, rows, None, None, labels, group, passes, loss_chunks(tokens))
+        losses = _CrossEntropy.apply(ours, rows, None, None, labels, group, passes, loss_chunks(tokens), keeps)
         torch.testing.assert_close(losses, expected)
         losses.backward(scales)
 
-    assert largest_tensor(run) < 0.26 * tokens * len(rows)
+    with FlopCounterMode(display=False) as counter:
+        assert keeps == (largest_tensor(run) > 0.26 * tokens * len(rows))
+    # Products for the logits, and the input's gradient; for the weight's; and for the logits again.
+    assert counter.get_total_flops() == 2 * tokens * rows.numel() * (2 + is_trained + (is_trained and not keeps))
     torch.distributed.all_reduce(ours.grad)
     torch.testing.assert_close(ours.grad, hidden.grad)
     torch.testing.assert_close(rows.grad, weight.grad.chunk(2)[group.rank()] if is_trained else None)

@@ -28,6 +28,30 @@ def test_in_place_of_transformer_engine():
         built("llm")
 
 
+def recomputed_and_still_held(is_patched):
+    """Of the inputs of attention's last layer, how many are in memory when the step has ended."""
+    from weakref import ref
+
+    from recipes.backend.patches.megatron import dispatcher_without_a_graph
+    from tests.training.probes import fit_with
+
+    def probe(model, trainer):
+        made = []
+        for block in model.towers[0].blocks:
+            layer = block.self_attention.linear_proj
+            layer.register_forward_pre_hook(lambda _, inputs: made.append(ref(inputs[0].untyped_storage())))
+        return lambda: sum(each() is not None for each in made)
+
+    if not is_patched:
+        dispatcher_without_a_graph.undo()
+    return fit_with(recipe_of("llama4", text_only=True, ep=2, recompute="full", max_steps=1), probe)
+
+
+def test_dispatcher_without_a_graph():
+    """Two of the four blocks have experts."""
+    assert [on_ranks(2, recomputed_and_still_held, is_patched)[0] for is_patched in (True, False)] == [0, 2]
+
+
 @in_ranks()
 def test_router_without_transformer_engine():
     from recipes.backend.patches.megatron import router_without_transformer_engine
@@ -331,12 +355,23 @@ def test_reduce_in_order():
 
 
 @in_ranks(2)
-def test_one_slot_reduction():
-    from megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer import GradReducePipeline
+def test_wait_for_a_slot():
+    import torch
 
-    usual = mock.patch("recipes.backend.patches.megatron_fsdp.pool.OneSlotReduction", GradReducePipeline)
-    with usual, pytest.raises(AssertionError, match=r"fsdp_grads. No buffer found"):
-        train("llm", fsdp_double_buffer=True)
+    usual = mock.patch("recipes.backend.fsdp.wait_for_a_slot")
+    with usual, torch.compiler.set_stance("force_eager"), pytest.raises(AssertionError, match=r"fsdp_grads. No buffer"):
+        train("llm", fsdp_double_buffer=True, compile=True)
+
+
+@in_ranks()
+def test_claim_main_gradient():
+    """Megatron's own layers write into the buffer only with a kernel of Apex's."""
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+
+    config = built("llm").config
+    config.gradient_accumulation_fusion = True
+    with pytest.raises(RuntimeError, match="fused_weight_gradient_mlp_cuda"):
+        ColumnParallelLinear(4, 4, config=config, init_method=config.init_method)
 
 
 class Untraced:
@@ -386,9 +421,10 @@ def test_with_input_gradient():
 @in_ranks(2)
 def test_traceable_tensor_parallel():
     from recipes.backend.kernels.column_linear import column_linear
+    from recipes.backend.kernels.linear import linear
     from recipes.backend.patches.megatron_tp import traceable_tensor_parallel
 
-    traceable_tensor_parallel(column_linear).undo()
+    traceable_tensor_parallel(linear, column_linear).undo()
     with pytest.raises(Exception, match="tensor_parallel") as raised:
         train("llm", tp=2, compile=True)
     assert "dynamo" in type(raised.value).__module__

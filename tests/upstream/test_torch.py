@@ -23,6 +23,13 @@ def test_weight_behind():
 
 
 @in_ranks()
+def test_count_gradient_hooks():
+    import torch
+
+    assert [name for name in dir(torch.Tensor) if "hooks" in name and not name.startswith("_")] == []
+
+
+@in_ranks()
 def test_allocation_history():
     from torch.cuda import memory
 

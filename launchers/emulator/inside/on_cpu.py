@@ -121,6 +121,7 @@ REWRITTEN: dict[str, Callable] = {
     "aten::_softmax_backward_data": lambda g, y, axis, _: aten._softmax_backward_data(g, y, axis, g.dtype),
     "aten::_log_softmax_backward_data": lambda g, y, axis, _: aten._log_softmax_backward_data(g, y, axis, g.dtype),
     "aten::mm.dtype": lambda a, b, _: torch.mm(*_wide(a, b)),
+    "aten::mm.dtype_out": lambda a, b, _, out: out.copy_(torch.mm(*_wide(a, b))),
     "aten::addmm.dtype": lambda c, a, b, _, **scales: torch.addmm(*_wide(c, a, b), **scales),
     "aten::addmm.dtype_out": lambda c, a, b, _, out, **scales: out.copy_(torch.addmm(*_wide(c, a, b), **scales)),
     "aten::histc": lambda x, *more: torch.histc(x.float(), *more),

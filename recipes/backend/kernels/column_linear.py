@@ -1,15 +1,18 @@
 """The product of a layer whose outputs TP splits, as an operator that the compiler leaves whole.
 
-Traced, the layer would keep its gathered input for backward, and wait for each collective at once. This does as
-Megatron does: it keeps its own part of the sequence, and each collective of backward runs beside a product.
+Traced, the layer would keep its gathered input for backward, and wait for each collective at once. This keeps
+only its own part of the sequence, as Megatron does, and runs each collective beside a product.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
 from torch import Tensor, distributed
 from torch.nn import functional
+
+from recipes.backend.kernels.gradients import weight_gradient
 
 
 def _start_gather(part: Tensor) -> tuple[Tensor, distributed.Work]:
@@ -19,16 +22,30 @@ def _start_gather(part: Tensor) -> tuple[Tensor, distributed.Work]:
 
 
 @torch.library.custom_op("megarecipes::column_linear", mutates_args=())
-def column_linear(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int) -> Tensor:
-    """`x` is one of so many parts of the sequence, or all of it."""
-    if parts > 1:
-        x, gathering = _start_gather(x)
-        gathering.wait()
-    return functional.linear(x, weight, bias).contiguous()
+def column_linear(x: Tensor, weight: Tensor, bias: Tensor | None, key: Tensor | None, parts: int) -> Tensor:
+    """`x` is one of so many parts of the sequence, or all of it. `key` is for `weight_gradient`."""
+    if parts == 1:
+        return functional.linear(x, weight, bias).contiguous()
+    whole, gathering = _start_gather(x)
+    output, start = (
+        whole.new_empty(*whole.shape[:-1], len(weight)),
+        parallel_state.get_tensor_model_parallel_rank() * len(x),
+    )
+
+    def multiply(tokens: Tensor, out: Tensor) -> None:
+        if len(tokens):
+            product = torch.mm if bias is None else partial(torch.addmm, bias)
+            product(tokens.flatten(0, -2), weight.T, out=out.flatten(0, -2))
+
+    multiply(x, output[start : start + len(x)])  # while the other parts arrive
+    gathering.wait()
+    for others in (slice(start), slice(start + len(x), None)):
+        multiply(whole[others], output[others])
+    return output
 
 
 @torch.library.custom_op("megarecipes::column_linear_backward", mutates_args=())
-def _gradients(gradient: Tensor, weight: Tensor, x: Tensor | None, parts: int) -> list[Tensor]:
+def _gradients(gradient: Tensor, weight: Tensor, x: Tensor | None, key: Tensor | None, parts: int) -> list[Tensor]:
     """Of the input and, unless `x` is None, of the weight."""
     group, gradient = parallel_state.get_tensor_model_parallel_group(), gradient.contiguous()
     x, gathering = _start_gather(x) if x is not None and parts > 1 else (x, None)
@@ -40,28 +57,35 @@ def _gradients(gradient: Tensor, weight: Tensor, x: Tensor | None, parts: int) -
         summing = distributed.all_reduce(whole, group=group, async_op=True)
     if gathering:
         gathering.wait()
-    of_weight = [] if x is None else [gradient.flatten(0, -2).T @ x.flatten(0, -2)]
+    multiply = torch.mm if key is None else partial(weight_gradient, key=key)
+    of_weight = [] if x is None else [multiply(gradient.flatten(0, -2).T, x.flatten(0, -2))]
     summing.wait()
     return [of_x, *of_weight]
 
 
 def _keep(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    x, weight, _, ctx.parts = inputs
-    ctx.save_for_backward(weight, x if weight.requires_grad else None)
+    x, weight, _, key, ctx.parts = inputs
+    ctx.save_for_backward(weight, x if weight.requires_grad else None, key)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    weight, x = ctx.saved_tensors
-    found = _gradients(gradient, weight, x, ctx.parts)
+    weight, x, key = ctx.saved_tensors
+    found = _gradients(gradient, weight, x, key, ctx.parts)
     of_bias = gradient.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None
-    return found[0], None if x is None else found[1], of_bias, None
+    return found[0], None if x is None else found[1], of_bias, None, None
 
 
-def _empty_gradients(gradient: Tensor, weight: Tensor, x: Tensor | None, parts: int) -> list[Tensor]:
+def _empty_gradients(
+    gradient: Tensor, weight: Tensor, x: Tensor | None, key: Tensor | None, parts: int
+) -> list[Tensor]:
     of_x = gradient.new_empty(gradient.shape[0] // parts, *gradient.shape[1:-1], weight.shape[1])
-    return [of_x] if x is None else [of_x, weight.new_empty(weight.shape)]
+    return [of_x] if x is None else [of_x, weight.new_empty(weight.shape if key is None else ()).expand(weight.shape)]
 
 
-column_linear.register_fake(lambda x, weight, _, parts: x.new_empty(x.shape[0] * parts, *x.shape[1:-1], len(weight)))
+def _empty_output(x: Tensor, weight: Tensor, bias: Tensor | None, key: Tensor | None, parts: int) -> Tensor:
+    return x.new_empty(x.shape[0] * parts, *x.shape[1:-1], len(weight))
+
+
+column_linear.register_fake(_empty_output)
 column_linear.register_autograd(_backward, setup_context=_keep)
 _gradients.register_fake(_empty_gradients)

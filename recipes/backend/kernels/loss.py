@@ -1,4 +1,4 @@
-"""Cross entropy, fused with the output layer. The logits are made a chunk at a time, and never exist whole."""
+"""Cross entropy, fused with the output layer. The logits are made a chunk at a time, and never in fp32."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -79,8 +79,9 @@ class _CrossEntropy(torch.autograd.Function):
     """Each token's loss, from [token, channel] and this tensor parallel rank's rows of the output layer.
 
     Forward takes chunks of tokens. Under a frozen layer it also finds the gradient of each token, so that backward has
-    only to scale it. A trained layer makes the logits again, in chunks of the vocabulary, so that each row of its own
-    gradient comes from one product. `added` goes onto the logits in `columns`, for the tokens that LoRA trains.
+    only to scale it. A trained layer's backward takes chunks of the vocabulary, so that each row of its own gradient
+    comes from one product. It makes their logits again, unless it `keeps` them. `added` goes onto the logits in
+    `columns`, for the tokens that LoRA trains.
     """
 
     @staticmethod
@@ -94,12 +95,14 @@ class _CrossEntropy(torch.autograd.Function):
         group: Any,
         passes: Passes,
         count: int,
+        keeps: bool,
     ) -> Tensor:
         ctx.passes, ctx.is_trained, ctx.count = passes, ctx.needs_input_grad[1], count
         labels = labels - group.rank() * len(weight)
         totals, gradients, of_added = [], [], []
+        kept = hidden.new_empty(len(hidden), len(weight)) if keeps and ctx.is_trained else None
         for number, (tokens, wanted) in enumerate(zip(hidden.chunk(count), labels.chunk(count), strict=True)):
-            logits = tokens @ weight.T
+            logits = torch.mm(tokens, weight.T, out=None if kept is None else kept.chunk(count)[number])
             if added is not None:
                 logits.index_add_(1, columns, added.chunk(count)[number])
             totals.append(_over_ranks(passes.totals(logits, wanted), group))
@@ -111,7 +114,7 @@ class _CrossEntropy(torch.autograd.Function):
             del logits  # before the next are made
         log_sums, of_labels = torch.cat(totals, dim=1)
         if ctx.is_trained:
-            ctx.save_for_backward(hidden, weight, labels, log_sums)
+            ctx.save_for_backward(hidden, weight, labels, log_sums, kept)
         elif gradients:
             ctx.save_for_backward(torch.cat(gradients), torch.cat(of_added) if of_added else None)
         return log_sums - of_labels
@@ -122,17 +125,19 @@ class _CrossEntropy(torch.autograd.Function):
             scaled = (
                 None if each is None else (each * scales.unsqueeze(1)).to(each.dtype) for each in ctx.saved_tensors
             )
-            return next(scaled), None, next(scaled), *[None] * 5
-        hidden, weight, labels, log_sums = ctx.saved_tensors
+            return next(scaled), None, next(scaled), *[None] * 6
+        hidden, weight, labels, log_sums, kept = ctx.saved_tensors
         of_hidden, of_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
         size, scales = -(-len(weight) // (SIDE * ctx.count)) * SIDE, scales.contiguous()
         for start in range(0, len(weight), size):
             rows = weight[start : start + size]
-            slopes = ctx.passes.slopes(hidden @ rows.T, labels - start, log_sums, scales)
+            logits = hidden @ rows.T if kept is None else kept[:, start : start + size]
+            slopes = ctx.passes.slopes(logits, labels - start, log_sums, scales)
+            del logits
             of_hidden += slopes @ rows
             torch.mm(slopes.T, hidden, out=of_weight[start : start + size])
             del slopes
-        return of_hidden.to(hidden.dtype), of_weight, *[None] * 6
+        return of_hidden.to(hidden.dtype), of_weight, *[None] * 7
 
 
 def _over_ranks(totals: Tensor, group: Any) -> Tensor:
@@ -150,6 +155,7 @@ class ChunkedLoss:
     tp_group: Any
     passes: Passes
     own_loss: Callable[[Tensor, Tensor], Tensor] | None  # a user's, which takes the whole logits
+    keeps_logits = False
     trained: numpy.ndarray | None = None  # [batch, sequence]: the tokens whose loss counts. Others may get zero.
     token_rows: Sequence[nn.Module] = ()  # those of --lora-tokens; in a list, since they may be the embeddings' child
 
@@ -169,7 +175,9 @@ class ChunkedLoss:
 
     def _cross_entropy(self, hidden: Tensor, weight: Tensor, labels: Tensor, chunks: int) -> Tensor:
         added = next(((rows(hidden, whole=False), rows.columns) for rows in self.token_rows), (None, None))
-        return _CrossEntropy.apply(hidden, weight, *added, labels, self.tp_group, self.passes, chunks)
+        return _CrossEntropy.apply(
+            hidden, weight, *added, labels, self.tp_group, self.passes, chunks, self.keeps_logits
+        )
 
 
 class Head(ChunkedLoss, ColumnParallelLinear):

@@ -23,11 +23,13 @@ from recipes.backend.towers import Tower
 from recipes.backend.transforms import lora
 from recipes.backend.transforms.compiling import compile_blocks
 from recipes.backend.transforms.float8 import use_float8
+from recipes.backend.transforms.gradients import fuse_gradients
 from recipes.backend.transforms.offload import Offloader
 from recipes.backend.transforms.recompute import recompute
 from recipes.backend.transforms.swap import ON_HOST, Swapper, frozen_matrices, spread
 from recipes.backend.weights.shard_metadata import metadata_of
 from recipes.backend.weights.sharded_init import ShardedInit
+from recipes.estimate.state import fuses_gradients
 from recipes.spec.plan import Plan
 from recipes.spec.seeds import seed_for
 
@@ -158,6 +160,8 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         tower.swapped, tower.offloaded = set(swapped), set(tower.blocks[: memory.offload_layers])
         for block in tower.blocks:
             sharded_init.finish(block, block in tower.swapped)
+        if fuses_gradients(self.plan) and self.is_compiled(tower.name):
+            fuse_gradients(tower)
         is_frugal = tower.name in self.plan.architecture.frugal_towers
         if not (is_frugal and memory.recompute == "cheap"):  # which it does anyway
             recompute(tower, memory)  # within the graph, which then skips what backward does not need

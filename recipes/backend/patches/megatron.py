@@ -17,6 +17,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe import moe_utils, router
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from megatron.core.transformer.torch_norm import L2Norm
 from megatron.core.utils import get_pg_size
 from torch import Tensor, nn
@@ -48,6 +49,23 @@ def in_place_of_transformer_engine(stand_ins: Mapping[str, object]) -> Patch:
 def router_without_transformer_engine() -> Changes:
     """The router tests a name that is undefined without Transformer Engine."""
     yield moe_utils, "te_general_gemm", None
+
+
+@Patch
+def dispatcher_without_a_graph() -> Changes:
+    """The dispatcher of tokens stores the router's scores, only to know their type.
+
+    In a recomputed block, their graph would keep all that was made again before them, until the next micro batch.
+    """
+    prepare = MoEAlltoAllTokenDispatcher.dispatch_preprocess
+
+    def prepare_and_forget(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return prepare(self, *args, **kwargs)
+        finally:  # torch ends a recomputation with an exception
+            self.probs = self.probs.detach()
+
+    yield MoEAlltoAllTokenDispatcher, "dispatch_preprocess", prepare_and_forget
 
 
 class _AlsoMinimized(torch.autograd.Function):
@@ -219,6 +237,18 @@ def drop_gradient_buffer(ddp: DistributedDataParallel) -> None:
     for buffer in ddp.buffers + ddp.expert_parallel_buffers:
         buffer.grad_data.untyped_storage().resize_(0)
     ddp.zero_grad_buffer, ddp.finish_grad_sync = clear, collect
+
+
+def claim_main_gradient(weight: Any) -> tuple[Tensor, bool]:
+    """The weight's part of the buffer of gradients, and whether that is empty. Megatron then adds nothing to it itself.
+
+    DDP keeps a sum there. FSDP has a new bucket for each micro batch, if it has other ranks to reduce that with.
+    """
+    is_empty = False
+    if hasattr(weight, "get_main_grad") and not weight.grad_added_to_main_grad:
+        weight.main_grad, is_empty = weight.get_main_grad(), weight._gbuf.is_data_distributed
+    weight.grad_added_to_main_grad = True
+    return weight.main_grad, is_empty
 
 
 def start_of_share(optimizer: DistributedOptimizer, parameter: nn.Parameter) -> int:

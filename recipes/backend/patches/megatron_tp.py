@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, mappings
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed import _functional_collectives as collectives
 
@@ -24,7 +24,7 @@ _EXCHANGES: dict[str, Callable[[Tensor, ProcessGroup], Tensor]] = {
 
 
 @cache
-def traceable_tensor_parallel(column_linear: Callable[[Tensor, Tensor, Tensor | None, int], Tensor]) -> Patch:
+def traceable_tensor_parallel(linear: Callable[..., Tensor], column_linear: Callable[..., Tensor]) -> Patch:
     """Megatron's collectives write in place, and its products keep state between passes. torch can trace neither."""
 
     def exchanging(usual: Callable, traceable: Callable) -> Callable:
@@ -41,8 +41,8 @@ def traceable_tensor_parallel(column_linear: Callable[[Tensor, Tensor, Tensor | 
                 return usual(self, input, weight, **options)
             if options["sequence_parallel"] or options["allreduce_dgrad"]:
                 parts = self.tp_group.size() if options["sequence_parallel"] else 1
-                return column_linear(input, weight, options["bias"], parts)
-            return nn.functional.linear(input, weight, options["bias"])
+                return column_linear(input, weight, options["bias"], getattr(self, "gradient_key", None), parts)
+            return linear(self, input, options["bias"])
 
         return multiply
 

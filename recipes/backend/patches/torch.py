@@ -29,6 +29,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def count_gradient_hooks(weight: Tensor) -> int:
+    """The hooks that get the weight's gradient, before or after it is stored. They have no public list."""
+    return len(weight._backward_hooks or ()) + len(weight._post_accumulate_grad_hooks or ())
+
+
 def flash_attention_of_last(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     """Causal attention whose queries are the last of the keys' tokens, on a GPU.
 

@@ -1,5 +1,7 @@
 """Where FSDP's hooks do not fire, and what setting them costs."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -72,3 +74,15 @@ def count_parameters_once() -> Changes:
 def shards_unchecked() -> Changes:
     """FSDP checks that all ranks' shards together cover a tensor. A traced rank has only copies of its own."""
     yield param_and_grad_buffer, "validate_uneven_dtensor", lambda tensor: None
+
+
+def wait_for_a_slot(fsdp: MegatronFSDP) -> None:
+    """`get_main_grad` takes one of the pool's slots for gradients, and does not wait for a reduction to free one."""
+
+    def waiting(usual: Callable[[], Tensor], bucket: int) -> Tensor:
+        fsdp.grad_reduce_pipeline._enforce_double_buffer_limit([bucket])
+        return usual()
+
+    for weight, bucket in fsdp.param_and_grad_buffer.param_to_param_group.items():
+        if hasattr(weight, "get_main_grad"):
+            weight.get_main_grad = partial(waiting, weight.get_main_grad, bucket)

@@ -1,14 +1,13 @@
-"""Persistent buffers that serve every block: two for weights, and one for gradients."""
+"""Persistent buffers that serve every block: two for weights, and two for gradients."""
 
 from collections import defaultdict
 from functools import cached_property
 from typing import Any
 
-from megatron.core.distributed.fsdp.src.megatron_fsdp import megatron_fsdp, param_and_grad_buffer
+from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer
 from megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer import (
     Bucket,
     FixedPoolAllocator,
-    GradReducePipeline,
 )
 
 from recipes.backend.patches import Changes, Patch
@@ -23,8 +22,6 @@ class AllBlocksAllocator(FixedPoolAllocator):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.name == "fsdp_grads":
-            self.size = 1
         self.fsdp_double_buffer_units = list(self.fsdp_unit_buckets)
         buckets = max(map(len, self.fsdp_unit_buckets.values()))
         self.idle_buffer = [(slot, bucket) for slot in range(self.size) for bucket in range(buckets)]
@@ -47,23 +44,7 @@ class AllBlocksAllocator(FixedPoolAllocator):
         return {bucket: max(sizes.values()) for sizes in sharing.values() for bucket in sizes}
 
 
-class OneSlotReduction(GradReducePipeline):
-    """Megatron keeps two slots for gradients, but fills one only when a block's backward pass has ended.
-
-    By then the last block's reduction has had that whole pass to finish, so one slot overlaps as much.
-    """
-
-    def _enforce_double_buffer_limit(self, add_buckets: list[int]) -> None:
-        if not self.buffer.ddp_config.fsdp_double_buffer:
-            return
-        groups = self.buffer.parameter_groups
-        (unit,) = {groups[bucket].fsdp_unit_id for bucket in add_buckets}
-        while unit is not None and {groups[each].fsdp_unit_id for *_, each in self.grad_reduce_queue} - {unit, None}:
-            self.wait_for_previous_grad_reduce(len(self.grad_reduce_queue) - 1)
-
-
 @Patch
 def pool_for_all_blocks() -> Changes:
     """FSDP has no setting for the class of its pool."""
     yield param_and_grad_buffer, "FixedPoolAllocator", AllBlocksAllocator
-    yield megatron_fsdp, "GradReducePipeline", OneSlotReduction
