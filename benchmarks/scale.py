@@ -27,7 +27,7 @@ from recipes.spec.devices import BUILT_IN, GB, Device
 class Setting(NamedTuple):
     """One of torchtitan's."""
 
-    recompute: str
+    recompute: str  # its mode, or "alternate" for every second block
     micro_batch: int = 1
     tp: int = 1
     ep: int = 1
@@ -38,21 +38,16 @@ PEERS = {
     "flux-schnell": (flux, "flux flux-schnell", [Setting("none"), Setting("full", 8)]),
     "llama3-8b": (llm, "llama3 8B", [Setting("selective", 2), Setting("none")]),
     "llama3-70b": (llm, "llama3 70B", [Setting("full"), Setting("selective", tp=2), Setting("selective", tp=4)]),
-    "llama4-scout": (llama4, "llama4 17bx16e", [Setting("full", 4), Setting("full", 4, ep=8)]),
+    "llama4-scout": (llama4, "llama4 17bx16e", [Setting("full", 4, ep=8), Setting("alternate", ep=16)]),
 }
 # Our best settings, like the peer's, are the best of a few that were tried.
 OURS: dict[str, dict] = {
-    "flux-schnell": {"fsdp_double_buffer": True, "recompute": "cheap"},
-    "llama3-8b": {"fsdp_double_buffer": True},
-    "llama3-70b": {
-        "fsdp_double_buffer": True,
-        "tp": 2,
-        "cp": 1,
-        "recompute": "all-but-attention",
-        "recompute_layers": 42,
-    },
+    "flux-schnell": {"recompute": "cheap"},
+    "llama3-8b": {},
+    "llama3-70b": {"tp": 2, "cp": 1, "recompute": "all-but-attention", "recompute_layers": 42},
+    "llama4-scout": {"text_only": True, "tp": 1, "ep": 8, "micro_batch_size": 4, "recompute_layers": 46},
 }
-OURS_IN_FP8 = {"llama3-70b": {"fsdp_double_buffer": True, "cp": 1, "recompute": "all-but-attention"}}
+OURS_IN_FP8 = {"llama3-70b": {"cp": 1, "recompute": "all-but-attention"}}
 LENGTH, PATCHES = 8192, 4096  # of a sequence, and of an image of 1,024 pixels a side
 IN_BF16 = (
     "output,img_mod,txt_mod,modulation,final_layer,_in,router"  # as on our side: modulations, and what is in no block
@@ -76,7 +71,8 @@ def titan(
     flags = [f"--model.name={name}", f"--model.flavor={flavor}", f"--parallelism.tensor_parallel_degree={tp}"]
     flags += [f"--parallelism.expert_parallel_degree={ep}"]
     flags += [f"--training.local_batch_size={batch}", f"--training.seq_len={length}"]
-    flags += [f"--activation_checkpoint.mode={recompute}", "--activation_checkpoint.selective_ac_option=op"]
+    mode, option = ("selective", 2) if recompute == "alternate" else (recompute, "op")
+    flags += [f"--activation_checkpoint.mode={mode}", f"--activation_checkpoint.selective_ac_option={option}"]
     with tempfile.TemporaryDirectory() as folder:
         machine = Machine(GPU, 8, device.memory_gb, alone=True)
         variables = machine.variables(library(), Path(folder)) | ONE_RANK | {"WORLD_SIZE": str(gpus)}
@@ -110,7 +106,7 @@ def main(words: list[str]) -> int:
     for preset in presets or PEERS:
         options = (OURS | OURS_IN_FP8 if is_fp8 else OURS)[preset] | fp8
         family, model, settings = PEERS[preset]
-        recipe = family.pretrain_recipe(preset, gpu=GPU, **options)
+        recipe = family.pretrain_recipe(preset, gpu=GPU, fsdp_double_buffer=True, **options)
         found, peers = trace(recipe), []
         print(row(f"{preset}, ours", found.work, found.tensor_bytes), flush=True)
         for setting in settings:

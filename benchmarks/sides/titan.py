@@ -45,12 +45,6 @@ def load_experts_evenly() -> None:
         return usual(self, module, (tokens, torch.full_like(counts, len(tokens) // len(counts))), mesh)
 
     expert_parallel.ExpertParallel._token_dispatch = dispatch
-    # Or else torch 2.14 would stop selective recompute at the profiler's marks in FSDP's hooks.
-    marks = (
-        torch.ops.profiler._record_function_enter_new.default,
-        torch.ops.profiler._record_function_exit._RecordFunction,
-    )
-    torch.utils.checkpoint.SAC_IGNORED_OPS.update(marks)
     expert_parallel.all_to_all_single = lambda counts, *args, **kwargs: counts
 
 

@@ -69,6 +69,7 @@ def _import_and_patch() -> None:
         lone_groups.no_communicators_for_one_rank,
         megatron.torch_adam,
         megatron.dispatcher_without_a_graph,
+        megatron.recompute_ends_at_the_experts,
         megatron.fused_l2_norm,
         megatron.gather_before_blocks,
         megatron.plain_linears(linear),

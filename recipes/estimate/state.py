@@ -6,12 +6,14 @@ from math import ceil
 
 from recipes.spec.architecture import Weights
 from recipes.spec.devices import GB
+from recipes.spec.family import preset_of
 from recipes.spec.features.fsdp import shard_size
 from recipes.spec.plan import Plan
 from recipes.spec.work import FP32
 
 MOMENT_BYTES = {"adamw": 2 * FP32, "adamw8bit": 2 + 2 * FP32 / 256, "muon": FP32}  # for each trained value
-UPDATE_BATCH = 2**27  # the values that the optimizer widens or fetches at a time
+UPDATE_BATCH = 2**27  # the optimizer widens bf16 gradients, and fetches offloaded state, about so many at a time
+LEAST_FUSED = 2**24
 # Megatron's limits, in parameters, on what FSDP has under way without double buffering.
 QUEUED_GRADIENTS, PREFETCHED_WEIGHTS = 1_000_000_000, 500_000_000
 
@@ -41,9 +43,13 @@ def has_gradient_buffer(plan: Plan) -> bool:
     return sums or needs_fixed_memory or saves_nothing
 
 
-def fuses_gradients(plan: Plan) -> bool:
-    """Whether the blocks' products write their gradients straight into the buffer. Adapters' are too small to gain."""
-    return bool(plan.kernels.compile) and plan.tuning.finetune != "lora" and has_gradient_buffer(plan)
+def fuses_gradient(plan: Plan, values: float) -> bool:
+    """Whether a block's linear layer with so many weights writes their gradient straight into the buffer.
+
+    That costs the host more time than a small layer would save. A twin's layers do it anyway, to rehearse it.
+    """
+    is_large = values >= LEAST_FUSED or preset_of(plan).is_twin
+    return is_large and bool(plan.kernels.compile) and plan.tuning.finetune != "lora" and has_gradient_buffer(plan)
 
 
 def gradient_bytes(plan: Plan) -> int:

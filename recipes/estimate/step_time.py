@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from recipes.estimate.passes import managed, microbatches, work_of
 from recipes.estimate.state import (
-    fuses_gradients,
+    fuses_gradient,
     gradient_bytes,
     has_gradient_buffer,
     is_trained,
@@ -13,6 +13,7 @@ from recipes.estimate.state import (
     swapped_bytes,
     weight_bytes,
 )
+from recipes.spec.architecture import Weights
 from recipes.spec.devices import GB, Device, devices
 from recipes.spec.faults import plural
 from recipes.spec.features.fsdp import shard_size
@@ -24,9 +25,9 @@ OF_PRODUCTS, OF_MEMORY, OF_LINKS = 0.7, 0.85, 0.8
 OF_ATTENTION = {"cudnn": 0.55, "flash": 0.6, "efficient": 0.35}
 BEFORE_HOPPER = 0.55  # torch's other two kernels of attention use none of Hopper's instructions
 HOST_GB_S = 25  # between host and GPU, on PCIe 4
-# These are fitted to traces. The first three are the bytes that other kernels move for each byte that products and
+# These are fitted to traces. The first four are the bytes that other kernels move for each byte that products and
 # attention write. The last is those of the optimizer's step, for each byte of its state.
-COMPILED_BYTES, EAGER_BYTES, ADAPTER_BYTES, UPDATE_BYTES = 7, 16, 4, 4
+COMPILED_BYTES, EAGER_BYTES, ADAPTER_BYTES, FP8_BYTES, UPDATE_BYTES = 7, 16, 4, 6, 4
 BLOCK_SECONDS = 0.004  # that the host takes to launch a block's forward and backward kernels, as for SDXL on an H100
 UNITS = (("minute", 60, 5400), ("hour", 3600, 2 * 86400), ("day", 86400, float("inf")))
 
@@ -84,13 +85,23 @@ def flops_per_second(device: Device, kind: str) -> float:
     return tflops * 1e12 * OF_PRODUCTS
 
 
-def _kernel_seconds(plan: Plan, device: Device, work: Work) -> tuple[float, float]:
+def _fp8_share(plan: Plan, group: Weights, work: Work) -> float:
+    """The share of a group's products that run in FP8. On torch's kernels, routed experts do not."""
+    if not (plan.fp8_library and group.blocks and group.tower == plan.architecture.towers[-1]):
+        return 0
+    count, _ = plan.architecture.expert_dimensions() or (1, 0)
+    routed = group.experts * work.experts_per_token / count if plan.fp8_library == "torch" else 0
+    return 1 - routed / (routed + group.whole + group.split)
+
+
+def _kernel_seconds(plan: Plan, device: Device, group: Weights, work: Work) -> tuple[float, float]:
     """For one sample: the seconds of a block's forward and backward kernels, and of recomputing it."""
-    of_products = flops_per_second(device, plan.training.precision)
+    in_fp8, usual = _fp8_share(plan, group, work), "fp32" if plan.training.precision == "fp32" else "bf16"
+    of_products = 1 / (in_fp8 / flops_per_second(device, "fp8") + (1 - in_fp8) / flops_per_second(device, usual))
     is_flash = work.masked_flops and work.layout.cp > 1  # cuDNN's causal kernel takes no earlier keys
     attention = work.attention_flops / flops_per_second(device, "flash" if is_flash else "cudnn")
     factor = (COMPILED_BYTES if plan.kernels.compile else EAGER_BYTES) + (ADAPTER_BYTES if work.lora_rank else 0)
-    other = factor * (work.products + work.attended) / bytes_per_second(device)
+    other = (factor + FP8_BYTES * in_fp8) * (work.products + work.attended) / bytes_per_second(device)
     forward = work.forward_flops - work.attention_flops
     if not work.backward:
         return forward / of_products + attention + other / 3, 0
@@ -128,9 +139,11 @@ class _Stage:
             each, (dense, experts, adapters) = work[group.name], local_weights(plan, group)
             again = recomputed if each.backward and plan.memory.recompute in ("all-but-attention", "full") else 0
             learning = (dense + experts) * is_trained(plan, group) + adapters
-            apart = experts if fuses_gradients(plan) and group.blocks else learning  # made first, and added afterwards
-            summed = min(apart, learning) * (width + 2 * gradient_bytes(plan)) * has_gradient_buffer(plan)
-            once, redone = _kernel_seconds(plan, device, each)
+            is_fused = group.blocks and each.trained and fuses_gradient(plan, each.widest[1])
+            summed = (
+                (experts if is_fused else learning) * (width + 2 * gradient_bytes(plan)) * has_gradient_buffer(plan)
+            )
+            once, redone = _kernel_seconds(plan, device, group, each)
             kernels = samples * (count * once + recomputed * redone) + count * summed / bytes_per_second(device)
             self.compute += max(kernels, BLOCK_SECONDS * (count + again / 3) if group.blocks else 0)
             held, passes = each.stream * samples * width, count * (2 if each.backward else 1) + again

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from math import lcm
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from recipes.estimate.state import state_within
 from recipes.files.memo import from_memory, remembered
@@ -28,9 +28,6 @@ from recipes.spec.features.tuning import imply_frozen_towers
 from recipes.spec.options import as_typed, make_part
 from recipes.spec.plan import DETECTED, IMPLIED, TO_FIT, A, D, P, Plan
 from recipes.spec.settings import Implied, Settings
-
-if TYPE_CHECKING:
-    pass
 
 FSDP_NEEDS = ("fsdp", "distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
 MOST_STATE = 2 / 3  # of a GPU, before FSDP turns itself on. Activations need the rest.

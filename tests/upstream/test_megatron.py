@@ -52,6 +52,22 @@ def test_dispatcher_without_a_graph():
     assert [on_ranks(2, recomputed_and_still_held, is_patched)[0] for is_patched in (True, False)] == [0, 2]
 
 
+def times_sent_back(is_patched):
+    from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher as Dispatcher
+
+    from recipes.backend.patches.megatron import recompute_ends_at_the_experts
+
+    if not is_patched:
+        recompute_ends_at_the_experts.undo()
+    with mock.patch.object(Dispatcher, "token_combine", autospec=True, side_effect=Dispatcher.token_combine) as sent:
+        train("llama4", text_only=True, ep=2, recompute="full", max_steps=1, global_batch_size=2)
+    return sent.call_count
+
+
+def test_recompute_ends_at_the_experts():
+    assert [on_ranks(2, times_sent_back, is_patched)[0] for is_patched in (True, False)] == [2, 4]
+
+
 @in_ranks()
 def test_router_without_transformer_engine():
     from recipes.backend.patches.megatron import router_without_transformer_engine

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from recipes.backend.data.module import Sample, Samples
 from recipes.backend.data.prefetch import to_device
 from recipes.backend.device import dtype_of, own_device
+from recipes.backend.kernels.loss import ChunkedLoss
 from recipes.backend.patches.nemo import MeanOverTokens
 from recipes.backend.seeds import seeded
 from recipes.backend.strategy import fp8_of, layout_of
@@ -29,7 +30,7 @@ from recipes.backend.transforms.recompute import recompute
 from recipes.backend.transforms.swap import ON_HOST, Swapper, frozen_matrices, spread
 from recipes.backend.weights.shard_metadata import metadata_of
 from recipes.backend.weights.sharded_init import ShardedInit
-from recipes.estimate.state import fuses_gradients
+from recipes.estimate.passes import kept_logits
 from recipes.spec.plan import Plan
 from recipes.spec.seeds import seed_for
 
@@ -141,6 +142,8 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
                 lora.prepare(tower, plan, self.takes_adapter)
         self.initialize(network, sharded_init)
         self.tune(network)
+        for head in (each for each in network.modules() if isinstance(each, ChunkedLoss)):
+            head.keeps_logits = kept_logits(plan) > 0
         for tower in towers:
             self._transform(tower, sharded_init)
         network.config.block_types = list(self.block_types)
@@ -160,12 +163,11 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         tower.swapped, tower.offloaded = set(swapped), set(tower.blocks[: memory.offload_layers])
         for block in tower.blocks:
             sharded_init.finish(block, block in tower.swapped)
-        if fuses_gradients(self.plan) and self.is_compiled(tower.name):
-            fuse_gradients(tower)
         is_frugal = tower.name in self.plan.architecture.frugal_towers
         if not (is_frugal and memory.recompute == "cheap"):  # which it does anyway
             recompute(tower, memory)  # within the graph, which then skips what backward does not need
         if self.is_compiled(tower.name):
+            fuse_gradients(tower, self.plan)
             compile_blocks(tower, self.varies_in_size(tower.name), is_frugal)
         if tower.offloaded:
             Offloader(tower.blocks[: memory.offload_layers])

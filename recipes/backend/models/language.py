@@ -42,7 +42,6 @@ from recipes.datasets.held_out import validation_plan
 from recipes.datasets.mixture import mixed
 from recipes.datasets.selection import Selection
 from recipes.datasets.text.samples import TextSamples
-from recipes.estimate.passes import kept_logits
 from recipes.models.transformer import PATCH, Grid, LanguagePlan, Stack
 
 # Only the decoder computes in FP8, and is split into stages, chunks of the sequence and experts.
@@ -203,8 +202,6 @@ class LanguageModel(RecipeModel):
         own_loss = (lambda logits, labels: loss(logits, labels, self.batch)) if loss else None
         fuse_loss(decoder, self.plan.kernels.compile, own_loss, dynamic=self.plan.data.pack is not None)
         self.heads = [decoder.output_layer] if decoder.post_process else []  # in a list, or it would be a child twice
-        for head in self.heads:
-            head.keeps_logits = kept_logits(self.plan) > 0
         if ids := self.plan.tuning.token_ids:
             train_tokens(decoder, ids)
         route_locally(network)

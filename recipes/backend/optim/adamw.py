@@ -11,8 +11,7 @@ from recipes.backend.optim.shares import Share
 from recipes.backend.patches.torch import ManyTensors
 from recipes.backend.weights.files import StoredShards
 from recipes.backend.weights.shards import MOMENTS, Shard
-
-BATCH_VALUES = 2**27  # bf16 gradients are widened, and offloaded state is fetched, about so many at a time
+from recipes.estimate.state import UPDATE_BATCH
 
 
 class Step(NamedTuple):
@@ -37,7 +36,7 @@ class AdamW:
         batches: dict[tuple[int, int], list[Share]] = {}
         values = 0
         for share in shares:
-            batches.setdefault((id(share.settings), values // BATCH_VALUES), []).append(share)
+            batches.setdefault((id(share.settings), values // UPDATE_BATCH), []).append(share)
             values += len(share.weight)
         return list(batches.values())
 

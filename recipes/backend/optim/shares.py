@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from recipes.backend.patches.megatron import start_of_share
 from recipes.backend.weights.shards import Shard, ShardMetadata, StackedMetadata
+from recipes.estimate.state import UPDATE_BATCH
 
 
 @dataclass(eq=False)
@@ -49,8 +50,8 @@ def unchained(optimizer: Any) -> list[Any]:
     return getattr(optimizer, "chained_optimizers", [optimizer])
 
 
-def shares_of(optimizer: Any, chunks: list[Any], most_values: int) -> Iterator[Share]:
-    """The shares of one of Megatron's optimizers. A longer one than `most_values` is cut up."""
+def shares_of(optimizer: Any, chunks: list[Any]) -> Iterator[Share]:
+    """The shares of one of Megatron's optimizers. A longer one than a batch is cut up."""
     if not optimizer.optimizer:
         return
     metadata = {parameter: each for chunk in chunks for parameter, each in chunk.metadata.items()}
@@ -60,8 +61,8 @@ def shares_of(optimizer: Any, chunks: list[Any], most_values: int) -> Iterator[S
         own, count = metadata[parameter], len(flat(master))
         is_unique = not own.is_duplicate and (isinstance(optimizer, DistributedOptimizer) or not own.is_replica)
         counts = param_is_not_shared(master) and param_is_not_tensor_parallel_duplicate(master)
-        for first in range(0, count, most_values):
-            part = slice(first, min(first + most_values, count))
+        for first in range(0, count, UPDATE_BATCH):
+            part = slice(first, min(first + UPDATE_BATCH, count))
             tensors = flat(master)[part], *_gradient_and_weight(chunks[0].module, parameter, start, part)
             yield Share(own, start + first, parameter in in_blocks, is_unique, counts, groups[master], *tensors)
 

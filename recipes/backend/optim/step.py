@@ -18,7 +18,7 @@ from nemo import lightning as nl
 from torch import Tensor, distributed
 
 from recipes.backend.device import to_host
-from recipes.backend.optim.adamw import BATCH_VALUES, AdamW, Step
+from recipes.backend.optim.adamw import AdamW, Step
 from recipes.backend.optim.adamw8bit import AdamW8bit
 from recipes.backend.optim.own import own_rule
 from recipes.backend.optim.shares import Share, shares_of, unchained
@@ -81,7 +81,7 @@ class ShardedOptimizer(nl.MegatronOptimizerModule):
     @cached_property
     def shares(self) -> list[list[Share]]:
         """Those of each of Megatron's optimizers."""
-        found = [list(shares_of(each, self.chunks, BATCH_VALUES)) for each in self.chained]
+        found = [list(shares_of(each, self.chunks)) for each in self.chained]
         for share in chain(*found) if self.offloads else ():
             share.master = to_host(share.weight.float())
         return found

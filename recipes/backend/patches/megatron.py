@@ -15,12 +15,13 @@ from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.mlp import MLP
-from megatron.core.transformer.moe import moe_utils, router
+from megatron.core.transformer.moe import moe_utils, router, token_dispatcher
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from megatron.core.transformer.torch_norm import L2Norm
 from megatron.core.utils import get_pg_size
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from recipes.backend.patches import Changes, Patch, loaded_modules, replacing
 
@@ -66,6 +67,22 @@ def dispatcher_without_a_graph() -> Changes:
             self.probs = self.probs.detach()
 
     yield MoEAlltoAllTokenDispatcher, "dispatch_preprocess", prepare_and_forget
+
+
+@Patch
+def recompute_ends_at_the_experts() -> Changes:
+    """A block is recomputed up to the last tensor that it saves, which is the order of the tokens as they come back.
+
+    This keeps that small tensor apart, so that the experts' outputs are not sent back a second time.
+    """
+    keeping = saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor)
+    usual = token_dispatcher.unpermute
+
+    def unpermute(*args: Any, **kwargs: Any) -> Tensor:
+        with keeping:
+            return usual(*args, **kwargs)
+
+    yield token_dispatcher, "unpermute", unpermute
 
 
 class _AlsoMinimized(torch.autograd.Function):

@@ -18,7 +18,6 @@ from recipes.backend.patches.transformers import known_packing
 from recipes.backend.seeds import seeded
 from recipes.backend.transforms.tokens import add_output_rows, add_rows
 from recipes.backend.weights.sharded_init import ShardedInit
-from recipes.estimate.passes import kept_logits
 from recipes.models.hf_text import HuggingFace, is_within
 from recipes.models.hf_text.library import make, make_empty, set_tensor
 from recipes.models.hf_text.packing import attend_without_a_mask
@@ -129,7 +128,7 @@ class HuggingFaceModel(LanguageModel):
         head.own_loss = (lambda logits, labels: loss(logits, labels, self.batch)) if loss else None
         head.passes = Passes.of(plan.kernels.compile, plan.data.pack is not None, plan.architecture.logit_cap)
         head.scale, head.tp_group = plan.architecture.logit_scale, parallel_state.get_tensor_model_parallel_group()
-        self.heads, head.keeps_logits = [head], kept_logits(plan) > 0
+        self.heads = [head]
         if ids := plan.tuning.token_ids:
             add_rows(table, ids)
             add_output_rows(head, ids, table if head.embeddings else None)
