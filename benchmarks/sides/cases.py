@@ -15,8 +15,9 @@ CASES = {
     "sdxl": ("diffusion", "sdxl", 2, {"height": 1024, "width": 1024}),
     "wan": ("diffusion", "wan-1.3b", 1, RECOMPUTE | {"frames": 33}),
 }
-# Our side takes these in the place of a case's own. The libraries recompute whole blocks, or nothing.
-OUR_RECOMPUTE = {"flux-cut": "cheap"} | dict.fromkeys(("flux-lora", "sdxl", "wan"), "all-but-attention")
+# Our side takes these in the place of a case's own. The libraries recompute whole blocks or nothing, and offload none.
+MOST = {"recompute": "all-but-attention"}
+OURS = {"flux-cut": {"recompute": "cheap"}, "flux-lora": MOST, "sdxl": MOST, "wan": MOST | {"offload_layers": 12}}
 
 
 def targets_of(case: str) -> tuple[float, float]:
@@ -30,7 +31,7 @@ def recipe_of(case: str, twins: bool, steps: int, is_ours: bool = False) -> Reci
     if twins:
         kept = {name: value for name, value in options.items() if not family.options[name].full_size}
         return make_recipe(family, family.preset(model).twin, kept | shared | {"gpu": "cpu", "global_batch_size": 1})
-    options = options | {"recompute": OUR_RECOMPUTE[case]} if is_ours and case in OUR_RECOMPUTE else options
+    options = options | OURS.get(case, {}) if is_ours else options
     sizes = {"micro_batch_size": batch, "global_batch_size": batch}
     cut = {"arch": {"joint_blocks": 3, "single_blocks": 6}} if case == "flux-cut" else {}
     return make_recipe(family, model, options | cut | shared | sizes | detected_options(shared))

@@ -31,14 +31,16 @@ from recipes.backend.weights.sharded_init import first_values
 class BlockwiseFSDP(FullyShardedDataParallel):
     """Megatron's FSDP, with the model's own blocks as its units.
 
-    It reads `block_types` and `pool_all_blocks` from the model's config, and without them chooses as Megatron does.
+    It reads `block_types`, `pool_all_blocks` and `gradient_slots` from the model's config. Without the first two, it
+    chooses as Megatron does.
     """
 
     def __init__(
         self, config: TransformerConfig, ddp_config: DistributedDataParallelConfig, module: nn.Module, **options: Any
     ) -> None:
         root = module if isinstance(module, Float16Module) else Root(module)
-        pool = pool_for_all_blocks if getattr(config, "pool_all_blocks", False) else nullcontext()
+        slots = getattr(config, "gradient_slots", 1)
+        pool = pool_for_all_blocks(slots) if getattr(config, "pool_all_blocks", False) else nullcontext()
         swapped = {weight for weight in root.parameters() if hasattr(weight, ON_HOST)}
         mesh_for_experts.apply()  # and not for a while: each step makes the gradients' DTensors
         with count_parameters_once, pool, shards_on_host(swapped):

@@ -13,7 +13,7 @@ from recipes.spec.work import FP32
 
 MOMENT_BYTES = {"adamw": 2 * FP32, "adamw8bit": 2 + 2 * FP32 / 256, "muon": FP32}  # for each trained value
 UPDATE_BATCH = 2**27  # the optimizer widens bf16 gradients, and fetches offloaded state, about so many at a time
-LEAST_FUSED = 2**24
+LEAST_FUSED = 2**26  # the dense parameters of a block on one rank
 # Megatron's limits, in parameters, on what FSDP has under way without double buffering.
 QUEUED_GRADIENTS, PREFETCHED_WEIGHTS = 1_000_000_000, 500_000_000
 
@@ -43,13 +43,21 @@ def has_gradient_buffer(plan: Plan) -> bool:
     return sums or needs_fixed_memory or saves_nothing
 
 
-def fuses_gradient(plan: Plan, values: float) -> bool:
-    """Whether a block's linear layer with so many weights writes their gradient straight into the buffer.
+def fused_towers(plan: Plan) -> set[str]:
+    """The towers whose linear layers write their gradients straight into the buffer.
 
-    That costs the host more time than a small layer would save. A twin's layers do it anyway, to rehearse it.
+    That costs the host more time than small blocks would save. A twin's do it anyway, to rehearse it.
     """
-    is_large = values >= LEAST_FUSED or preset_of(plan).is_twin
-    return is_large and bool(plan.kernels.compile) and plan.tuning.finetune != "lora" and has_gradient_buffer(plan)
+    if not (plan.kernels.compile and has_gradient_buffer(plan)):
+        return set()
+    least = 0 if preset_of(plan).is_twin else LEAST_FUSED
+    trained = (group for group in plan.architecture.groups if group.blocks and is_trained(plan, group))
+    return {group.tower for group in trained if local_weights(plan, group)[0] >= least}
+
+
+def gradient_slots(plan: Plan) -> int:
+    """Those of the pool. A block that writes into one needs another beside it, for the block that is being reduced."""
+    return 2 if plan.sharding.double_buffer_pool != "all" or fused_towers(plan) else 1
 
 
 def gradient_bytes(plan: Plan) -> int:
@@ -265,7 +273,7 @@ def state_bytes(plan: Plan, stage: int) -> StateBytes:
         weights += min(plan.memory.swap_blocks, 2) * max(sizes, default=0)  # the slots
     pool = 0.0
     if sharding.fsdp_double_buffer and _is_sharded(plan):
-        pool = _slot_bytes(plan, pooled_blocks(plan), 2, 2)
+        pool = _slot_bytes(plan, pooled_blocks(plan), 2, gradient_slots(plan))
     return StateBytes(round(weights), round(gradients), round(optimizer), round(pool))
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from recipes.estimate.passes import managed, microbatches, work_of
 from recipes.estimate.state import (
-    fuses_gradient,
+    fused_towers,
     gradient_bytes,
     has_gradient_buffer,
     is_trained,
@@ -124,6 +124,7 @@ class _Stage:
         width, copies = weight_bytes(plan), shard_size(plan)
         expert_copies = plan.sharding.fsdp_shard_size or plan.hardware.num_gpus // layout.expert_replica_size
         replicas = plan.data_parallel_size * layout.cp // copies  # under hybrid sharding
+        fused = fused_towers(plan)
         linked = plan.hardware.gpus_per_node * (device.rack_nodes or 1)
 
         def ring(whole: float, ranks: int, stride: int) -> float:
@@ -139,7 +140,7 @@ class _Stage:
             each, (dense, experts, adapters) = work[group.name], local_weights(plan, group)
             again = recomputed if each.backward and plan.memory.recompute in ("all-but-attention", "full") else 0
             learning = (dense + experts) * is_trained(plan, group) + adapters
-            is_fused = group.blocks and each.trained and fuses_gradient(plan, each.widest[1])
+            is_fused = group.blocks and group.tower in fused
             summed = (
                 (experts if is_fused else learning) * (width + 2 * gradient_bytes(plan)) * has_gradient_buffer(plan)
             )

@@ -115,8 +115,10 @@ def test_state_bytes_by_hand():
     assert (ddp.weights, ddp.gradients, ddp.optimizer) == (2 * n, 4 * n, 12 * n // 8)
     sharded = flux.pretrain_recipe("flux-dev", num_gpus=16, fsdp_double_buffer=True).estimate().bytes
     assert sharded.weights + sharded.gradients + sharded.optimizer == 18 * 11_901_408_320 // 16
-    # Two slots of a joint block, which is 648 MiB in bf16, and one of its fp32 gradients.
-    assert sharded.double_buffer == pytest.approx((2 + 2) * 648 * 2**20, rel=1e-3)
+    # Two slots of a joint block, which is 648 MiB in bf16, and two of its fp32 gradients; or one, uncompiled.
+    assert sharded.double_buffer == pytest.approx((2 + 4) * 648 * 2**20, rel=1e-3)
+    eager = flux.pretrain_recipe("flux-dev", fsdp_double_buffer=True, compile=False).estimate().bytes
+    assert eager.double_buffer == pytest.approx((2 + 2) * 648 * 2**20, rel=1e-3)
 
 
 def test_fsdp_takes_the_place_of_a_default_pipeline_but_not_of_a_given_one():

@@ -26,6 +26,7 @@ def compiled_run(recipe, backend, folder=Path(), cache=None):
     from torch._dynamo.utils import counters
 
     from recipes.backend.callbacks.steps import StepRecorder
+    from recipes.backend.kernels import gradients
     from recipes.backend.transforms.compiling import _traced
     from tests.ranks import train_in
 
@@ -41,9 +42,10 @@ def compiled_run(recipe, backend, folder=Path(), cache=None):
     with (
         mock.patch("torch.compile", partial(torch.compile, backend=backend)),
         mock.patch.object(StepRecorder, "on_train_batch_end", counting),
+        mock.patch.object(gradients, "claim_main_gradient", side_effect=gradients.claim_main_gradient) as claim,
     ):
         run = train_in(folder, recipe)
-    assert not counters["graph_break"]
+    assert not counters["graph_break"] and claim.called == (recipe.tuning.finetune != "lora")
     return run, graphs, {name: counters["inductor"][f"fxgraph_cache_{name}"] for name in ("hit", "miss")}
 
 

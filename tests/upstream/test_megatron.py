@@ -390,6 +390,15 @@ def test_claim_main_gradient():
         ColumnParallelLinear(4, 4, config=config, init_method=config.init_method)
 
 
+@in_ranks(2)
+def test_one_slot_reduction():
+    from megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer import GradReducePipeline
+
+    usual = mock.patch("recipes.backend.patches.megatron_fsdp.pool.OneSlotReduction", GradReducePipeline)
+    with usual, pytest.raises(AssertionError, match=r"fsdp_grads. No buffer found"):
+        train("llm", fsdp_double_buffer=True)
+
+
 class Untraced:
     __init__ = start_pass = nothing
 

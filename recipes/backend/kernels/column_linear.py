@@ -12,7 +12,7 @@ from megatron.core import parallel_state
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from recipes.backend.kernels.gradients import weight_gradient
+from recipes.backend.kernels.gradients import key_of, weight_gradient
 
 
 def _start_gather(part: Tensor) -> tuple[Tensor, distributed.Work]:
@@ -21,16 +21,18 @@ def _start_gather(part: Tensor) -> tuple[Tensor, distributed.Work]:
     return whole, distributed.all_gather_into_tensor(whole, part.contiguous(), group, async_op=True)
 
 
+def column_linear(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int) -> Tensor:
+    """`x` is one of so many parts of the sequence, or all of it."""
+    return _product(x, weight, bias, key_of(weight), parts)
+
+
 @torch.library.custom_op("megarecipes::column_linear", mutates_args=())
-def column_linear(x: Tensor, weight: Tensor, bias: Tensor | None, key: Tensor | None, parts: int) -> Tensor:
-    """`x` is one of so many parts of the sequence, or all of it. `key` is for `weight_gradient`."""
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, key: Tensor | None, parts: int) -> Tensor:
     if parts == 1:
         return functional.linear(x, weight, bias).contiguous()
     whole, gathering = _start_gather(x)
-    output, start = (
-        whole.new_empty(*whole.shape[:-1], len(weight)),
-        parallel_state.get_tensor_model_parallel_rank() * len(x),
-    )
+    output = whole.new_empty(*whole.shape[:-1], len(weight))
+    start = parallel_state.get_tensor_model_parallel_rank() * len(x)
 
     def multiply(tokens: Tensor, out: Tensor) -> None:
         if len(tokens):
@@ -86,6 +88,6 @@ def _empty_output(x: Tensor, weight: Tensor, bias: Tensor | None, key: Tensor | 
     return x.new_empty(x.shape[0] * parts, *x.shape[1:-1], len(weight))
 
 
-column_linear.register_fake(_empty_output)
-column_linear.register_autograd(_backward, setup_context=_keep)
+_product.register_fake(_empty_output)
+_product.register_autograd(_backward, setup_context=_keep)
 _gradients.register_fake(_empty_gradients)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from recipes.backend.kernels.gradients import weight_gradient
+from recipes.backend.kernels.gradients import key_of, weight_gradient
 from recipes.backend.patches.torch import scaled_mm
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2  # gradients need the wider range
@@ -17,8 +17,8 @@ MULTIPLE = 16  # of the sides of a product
 Scaled = tuple[Tensor, Tensor]  # a matrix in FP8, and what to multiply it by
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, key: Tensor | None = None) -> Tensor:
-    output = _Product.apply(x.flatten(0, -2).to(weight.dtype), weight, key).unflatten(0, x.shape[:-1])
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    output = _Product.apply(x.flatten(0, -2).to(weight.dtype), weight, key_of(weight)).unflatten(0, x.shape[:-1])
     return output if bias is None else output + bias
 
 

@@ -20,12 +20,18 @@ _for_hooks: dict[int, Tensor] = {}  # gradients that autograd is to be handed af
 ALIGNMENT = 16  # bytes, which the output of a product in FP8 must start at
 
 
-def key_of(weight: nn.Parameter) -> Tensor:
-    """A tensor that names the weight. Blocks share a compiled graph, so the name must be one of its inputs."""
-    if id(weight) not in _weights:
-        _weights[id(weight)] = weight
+def give_key(weight: Any) -> None:
+    """Give the weight a tensor that names it. Blocks share a compiled graph, so the name must be one of its inputs.
+
+    A copy of the weight does not get the key, and so gets autograd's gradient.
+    """
+    if key_of(weight) is None:
+        _weights[id(weight)], weight.gradient_key = weight, torch.tensor([id(weight)], device="cpu")
         weight.register_hook(partial(_add_the_rest, id(weight)))
-    return torch.tensor([id(weight)], device="cpu")
+
+
+def key_of(weight: Tensor) -> Tensor | None:
+    return getattr(weight, "gradient_key", None)
 
 
 def weight_gradient(left: Tensor, right: Tensor, key: Tensor, scales: Sequence[Tensor] = ()) -> Tensor:
@@ -72,7 +78,7 @@ def _add_the_rest(key: int, gradient: Tensor) -> Tensor | None:
     return torch.empty_like(weight)  # which autograd keeps without a copy
 
 
-# `torch.library.custom_op` would take the host several times as long for each call.
+# `torch.library.custom_op` takes the host longer for each call.
 torch.library.define(
     "megarecipes::weight_gradient", "(Tensor left, Tensor right, Tensor key, Tensor[] scales) -> Tensor"
 )

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recipes.backend.kernels import float8, quantized
-from recipes.backend.kernels.gradients import weight_gradient
+from recipes.backend.kernels.gradients import key_of, weight_gradient
 
 
 class LowRank(NamedTuple):
@@ -23,15 +23,14 @@ class LowRank(NamedTuple):
 def linear(layer: nn.Module, x: Tensor, bias: Tensor | None, adapter: LowRank | None = None) -> Tensor:
     """The weight may be packed, cast to FP8 or used as it is."""
     has_tokens = x.ndim > 2  # or else one row a sample, for which nothing below saves what it costs
-    key = getattr(layer, "gradient_key", None)
     if hasattr(layer, "weight_packed"):
         output = quantized.linear(layer, x, bias)
     elif has_tokens and hasattr(layer, "is_float8"):
-        output = float8.linear(x, layer.weight, bias, key)
+        output = float8.linear(x, layer.weight, bias)
     elif has_tokens and adapter is not None and torch.compiler.is_compiling() and _is_frozen(layer.weight, bias):
         output = _adapted(x.flatten(0, -2), layer.weight, bias, adapter.between.flatten(0, -2), adapter.weight)
         return output.unflatten(0, x.shape[:-1])
-    elif key is not None:
+    elif (key := key_of(layer.weight)) is not None:
         output = _Fused.apply(x.reshape(-1, x.shape[-1]), layer.weight, bias, key)
         output = output.view(*x.shape[:-1], output.shape[1])
     else:

@@ -31,6 +31,7 @@ from recipes.backend.transforms.swap import ON_HOST, Swapper, frozen_matrices, s
 from recipes.backend.weights.shard_metadata import metadata_of
 from recipes.backend.weights.sharded_init import ShardedInit
 from recipes.estimate.passes import kept_logits
+from recipes.estimate.state import fused_towers, gradient_slots
 from recipes.spec.plan import Plan
 from recipes.spec.seeds import seed_for
 
@@ -150,6 +151,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         # Such a block waits for all its weights at once. transformers' blocks may read one past its layer's hook.
         network.config.compiled_types = self.block_types if plan.kernels.compile or self.reads_any_weight else ()
         network.config.pool_all_blocks = plan.sharding.double_buffer_pool == "all"
+        network.config.gradient_slots = gradient_slots(plan)
         self.module, self.towers = network, towers
         self.in_blocks = {each for tower in towers for block in tower.blocks for each in block.parameters()}
         self.metadata = {parameter: place for tower in towers for parameter, place in metadata_of(tower)}
@@ -163,11 +165,12 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         tower.swapped, tower.offloaded = set(swapped), set(tower.blocks[: memory.offload_layers])
         for block in tower.blocks:
             sharded_init.finish(block, block in tower.swapped)
+        if tower.name in fused_towers(self.plan) and self.is_compiled(tower.name):
+            fuse_gradients(tower)
         is_frugal = tower.name in self.plan.architecture.frugal_towers
         if not (is_frugal and memory.recompute == "cheap"):  # which it does anyway
             recompute(tower, memory)  # within the graph, which then skips what backward does not need
         if self.is_compiled(tower.name):
-            fuse_gradients(tower, self.plan)
             compile_blocks(tower, self.varies_in_size(tower.name), is_frugal)
         if tower.offloaded:
             Offloader(tower.blocks[: memory.offload_layers])

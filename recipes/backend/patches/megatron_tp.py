@@ -41,7 +41,7 @@ def traceable_tensor_parallel(linear: Callable[..., Tensor], column_linear: Call
                 return usual(self, input, weight, **options)
             if options["sequence_parallel"] or options["allreduce_dgrad"]:
                 parts = self.tp_group.size() if options["sequence_parallel"] else 1
-                return column_linear(input, weight, options["bias"], getattr(self, "gradient_key", None), parts)
+                return column_linear(input, weight, options["bias"], parts)
             return linear(self, input, options["bias"])
 
         return multiply
