@@ -148,6 +148,28 @@ def test_one_layout_for_cudnn_gradients(overlay, tmp_path):
     assert outcome.stdout.splitlines()[-1:] == ["[(1, 0), (1, 0), (0, 0), (0, 0)]"], outcome.stderr
 
 
+SAVED_WEIGHT = """
+import torch
+from recipes.backend.patches.torch import keeps_gradient_hooks
+class Square(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: ctx.save_for_backward(x) or x * x)
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient * ctx.saved_tensors[0])
+weight, seen = torch.ones((), requires_grad=True), []
+weight.register_hook(seen.append)
+with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+    Square.apply(weight).backward()
+print(bool(seen), keeps_gradient_hooks())
+"""
+
+
+def test_keeps_gradient_hooks():
+    assert run(SITE_PYTHON, "-c", SAVED_WEIGHT, env=os.environ | {"PYTHONPATH": str(ROOT)}).stdout.split() == [
+        "False",
+        "False",
+    ]
+    assert run(sys.executable, "-c", SAVED_WEIGHT).stdout.split() == ["True", "True"]
+
+
 def in_the_oldest_torch(file):
     (path,) = SITE_PYTHON.parents[1].glob(f"lib/*/site-packages/torch/{file}")
     return path.read_text()

@@ -34,6 +34,14 @@ def count_gradient_hooks(weight: Tensor) -> int:
     return len(weight._backward_hooks or ()) + len(weight._post_accumulate_grad_hooks or ())
 
 
+def keeps_gradient_hooks() -> bool:
+    """torch 2.9 drops a weight's hooks once a Python backward has read the weight through `saved_tensors_hooks`.
+
+    Double buffering and offloading both save it so. 2.11 is the first release that was found not to.
+    """
+    return torch.__version__ >= "2.11"
+
+
 def flash_attention_of_last(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     """Causal attention whose queries are the last of the keys' tokens, on a GPU.
 

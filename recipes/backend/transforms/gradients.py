@@ -4,12 +4,13 @@ from functools import cache
 from typing import Any
 
 from recipes.backend.kernels.gradients import give_key
+from recipes.backend.patches.torch import keeps_gradient_hooks
 from recipes.backend.towers import Tower
 from recipes.backend.transforms.quantize import LINEAR_LAYERS, through_linear
 
 
 def fuse_gradients(tower: Tower) -> None:
-    for block in tower.blocks:
+    for block in tower.blocks if keeps_gradient_hooks() else ():
         for layer in block.modules():
             if isinstance(layer, LINEAR_LAYERS) and layer.weight.requires_grad:
                 kind: Any = type(layer)
