@@ -5,6 +5,8 @@ import pytest
 
 from recipes import RecipeError, flux, llm, neva
 from recipes.checks import faults_of
+from recipes.estimate.passes import kept_logits
+from recipes.estimate.state import fused_towers
 from recipes.resolving.rehearsal import not_exercised, rehearsal_of
 from recipes.spec.features.memory import PARTIAL
 from tests.helpers import FULL_PRESETS, recipe_of
@@ -119,6 +121,18 @@ def test_state_bytes_by_hand():
     assert sharded.double_buffer == pytest.approx((2 + 4) * 648 * 2**20, rel=1e-3)
     eager = flux.pretrain_recipe("flux-dev", fsdp_double_buffer=True, compile=False).estimate().bytes
     assert eager.double_buffer == pytest.approx((2 + 2) * 648 * 2**20, rel=1e-3)
+
+
+def test_only_small_logits_are_kept_and_only_large_blocks_fuse_their_gradients():
+    def found(model="llama3-8b", **options):
+        recipe = llm.pretrain_recipe(model, memory_check=False, **options)
+        return kept_logits(recipe), fused_towers(recipe)
+
+    fused = {"language"}
+    assert found() == (8192 * 128_256, fused)  # twice as many tokens as the hidden size
+    assert found(micro_batch_size=2) == found(recompute="full") == (0, fused)
+    assert found(tp=4) == (8192 * 128_256 / 4, set())  # a block has 218M parameters
+    assert found(compile=False) == found(finetune="lora") == (0, set())
 
 
 def test_fsdp_takes_the_place_of_a_default_pipeline_but_not_of_a_given_one():

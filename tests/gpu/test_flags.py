@@ -47,15 +47,15 @@ def test_a_flag_of_transformer_engines_takes_effect(runs, family, options):
 SMALL = {"finetune": "lora", "swap_blocks": 3, "offload_layers": 3, "offload_optimizer": True}
 COMPILED = [
     ("llm", PAIR | {"cp": 2, "data": CHATS, "pack": True, "finetune": "lora", "recompute": "all-but-attention"}),
-    ("diffusion", FP8 | {"model": "tiny-wan", "finetune": "lora", "recompute": "cheap"}),
     ("flux", PAIR | {"model": "tiny-flux2-klein", "cp": 2, "references": 1, "recompute": "full"}),
-    ("diffusion", {"model": "tiny-dit", "micro_batch_size": 2, "offload_layers": 2, "optimizer": "muon"}),
+    ("diffusion", {"model": "tiny-dit", "micro_batch_size": 2, "offload_layers": 2, "recompute": "cheap"}),
     ("llm", SMALL | {"model": "tiny-qwen3-moe", "quantize": "nf4", "optimizer": "adamw8bit", "recompute": "full"}),
     ("llm", SMALL | PAIR | {"quantize": "fp8", "fsdp_double_buffer": True}),
     ("llm", PAIR | {"tp": 2, "finetune": "lora"}),
-    ("llm", FP8 | {"kernels": "torch", "data": CHATS}),
+    ("llm", FP8 | {"kernels": "torch", "data": CHATS, "optimizer": "muon"}),
 ]
 # Only a real card shows what each model's compiled kernels compute.
+COMPILED += [("diffusion", FP8 | {"model": "tiny-wan", "finetune": "lora", "recompute": "cheap"})] if CARDS else []
 COMPILED += [
     (family, {"model": model} | tuning)
     for family, model in (TWINS + PIPELINES if CARDS else [])

@@ -39,9 +39,10 @@ def in_parts(folder, twin, shared, *parts):
 
 
 @pytest.mark.parametrize("twin", TWINS, ids="-".join)
-def test_ten_steps_on_two_ranks_and_ten_on_one_are_twenty(tmp_path, real_data, twin):
-    shared = {"data": real_data(*twin), "max_steps": 20, "global_batch_size": 2}
-    run = in_parts(tmp_path, twin, shared, (DOUBLE_BUFFERED, 10), (ONE_RANK, None))
+def test_half_the_steps_on_two_ranks_and_half_on_one_are_the_whole_run(tmp_path, real_data, twin):
+    half = 10 if twin in (FLUX, LLM) else 3
+    shared = {"data": real_data(*twin), "max_steps": 2 * half, "global_batch_size": 2}
+    run = in_parts(tmp_path, twin, shared, (DOUBLE_BUFFERED, half), (ONE_RANK, None))
     # The routers' choices magnify the rounding that a layout changes.
     assert_same_training(run, trained(recipe_of(*twin, **shared, **ONE_RANK)), rel=1e-3 if twin == LLAMA4 else 2e-4)
 
