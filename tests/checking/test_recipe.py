@@ -124,8 +124,8 @@ def test_state_bytes_by_hand():
 
 
 def test_only_small_logits_are_kept_and_only_large_blocks_fuse_their_gradients():
-    def found(model="llama3-8b", **options):
-        recipe = llm.pretrain_recipe(model, memory_check=False, **options)
+    def found(**options):
+        recipe = recipe_of("llm", "llama3-8b", memory_check=False, **options)
         return kept_logits(recipe), fused_towers(recipe)
 
     fused = {"language"}

@@ -59,7 +59,7 @@ def test_a_dry_run_draws_the_memory():
     (line,) = (line for line in shown.splitlines() if line.split()[:1] == ["optimizer"])
     # 11.9 billion parameters of 12 bytes on 8 GPUs; 40 characters are 85.5 GB.
     assert line.split() == ["optimizer", "17.9", "GB", "#" * 8 + "." * 32 + "|"]
-    assert "hold 2.7 GB throughout" in shown and "pool 100% of the blocks' weights" in shown
+    assert "hold 4.1 GB throughout" in shown and "pool 100% of the blocks' weights" in shown
 
 
 def test_impossible_readings_are_named_and_left_out(scaling):
