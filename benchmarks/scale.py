@@ -49,9 +49,8 @@ OURS: dict[str, dict] = {
 }
 OURS_IN_FP8 = {"llama3-70b": {"cp": 1, "recompute": "all-but-attention"}}
 LENGTH, PATCHES = 8192, 4096  # of a sequence, and of an image of 1,024 pixels a side
-IN_BF16 = (
-    "output,img_mod,txt_mod,modulation,final_layer,_in,router"  # as on our side: modulations, and what is in no block
-)
+# As on our side: modulations, routers, and what is in no block.
+IN_BF16 = "output,img_mod,txt_mod,modulation,final_layer,_in,router"
 FLOAT8 = ["--model.converters=quantize.linear.float8", f"--quantize.linear.float8.filter_fqns={IN_BF16}"]
 FLOAT8 += [
     f"--quantize.linear.float8.{name}"

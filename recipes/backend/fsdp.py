@@ -11,6 +11,7 @@ from megatron.core.transformer.module import Float16Module
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from recipes.backend.kernels.gradients import key_of
 from recipes.backend.patches.megatron_fsdp.experts import mesh_for_experts
 from recipes.backend.patches.megatron_fsdp.hooks import (
     Root,
@@ -55,7 +56,8 @@ class BlockwiseFSDP(FullyShardedDataParallel):
             if any(weight.requires_grad for weight in block.parameters()):
                 block.register_forward_pre_hook(with_input_gradient, prepend=True, with_kwargs=True)
         reduce_in_order(self.module)
-        wait_for_a_slot(self.module)
+        trained = (weight for group in groups if group.requires_grad for weight in group.params)
+        wait_for_a_slot(self.module, [weight for weight in trained if key_of(weight) is not None])
         self._fill_hollow_weights()
 
     def _fill_hollow_weights(self) -> None:

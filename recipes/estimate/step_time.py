@@ -140,10 +140,8 @@ class _Stage:
             each, (dense, experts, adapters) = work[group.name], local_weights(plan, group)
             again = recomputed if each.backward and plan.memory.recompute in ("all-but-attention", "full") else 0
             learning = (dense + experts) * is_trained(plan, group) + adapters
-            is_fused = group.blocks and group.tower in fused
-            summed = (
-                (experts if is_fused else learning) * (width + 2 * gradient_bytes(plan)) * has_gradient_buffer(plan)
-            )
+            unfused = experts if group.blocks and group.tower in fused else learning
+            summed = unfused * (width + 2 * gradient_bytes(plan)) if has_gradient_buffer(plan) else 0
             once, redone = _kernel_seconds(plan, device, group, each)
             kernels = samples * (count * once + recomputed * redone) + count * summed / bytes_per_second(device)
             self.compute += max(kernels, BLOCK_SECONDS * (count + again / 3) if group.blocks else 0)

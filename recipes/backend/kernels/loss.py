@@ -1,4 +1,4 @@
-"""Cross entropy, fused with the output layer. The logits are made a chunk at a time, and never in fp32."""
+"""Cross entropy, fused with the output layer. The logits are made a chunk at a time, and kept only if small."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

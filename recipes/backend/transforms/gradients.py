@@ -10,7 +10,9 @@ from recipes.backend.transforms.quantize import LINEAR_LAYERS, through_linear
 
 
 def fuse_gradients(tower: Tower) -> None:
-    for block in tower.blocks if keeps_gradient_hooks() else ():
+    if not keeps_gradient_hooks():
+        return
+    for block in tower.blocks:
         for layer in block.modules():
             if isinstance(layer, LINEAR_LAYERS) and layer.weight.requires_grad:
                 kind: Any = type(layer)

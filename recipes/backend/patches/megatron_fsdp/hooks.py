@@ -76,13 +76,16 @@ def shards_unchecked() -> Changes:
     yield param_and_grad_buffer, "validate_uneven_dtensor", lambda tensor: None
 
 
-def wait_for_a_slot(fsdp: MegatronFSDP) -> None:
-    """`get_main_grad` takes one of the pool's slots for gradients, and does not wait for a reduction to free one."""
+def wait_for_a_slot(fsdp: MegatronFSDP, weights: list[Any]) -> None:
+    """`get_main_grad` takes one of the pool's slots for gradients, and does not wait for a reduction to free one.
+
+    FSDP waits before it calls that itself. This is for the `weights` whose products call it.
+    """
 
     def waiting(usual: Callable[[], Tensor], bucket: int) -> Tensor:
         fsdp.grad_reduce_pipeline._enforce_double_buffer_limit([bucket])
         return usual()
 
-    for weight, bucket in fsdp.param_and_grad_buffer.param_to_param_group.items():
-        if hasattr(weight, "get_main_grad"):
-            weight.get_main_grad = partial(waiting, weight.get_main_grad, bucket)
+    bucket_of = fsdp.param_and_grad_buffer.param_to_param_group
+    for weight in weights:
+        weight.get_main_grad = partial(waiting, weight.get_main_grad, bucket_of[weight])
