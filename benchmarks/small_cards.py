@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from launchers.trace import trace
 from recipes.estimate.passes import microbatches
 from recipes.estimate.state import swapped_bytes
-from recipes.estimate.step_time import HOST_GB_S, step_time
+from recipes.estimate.step_time import host_bytes_per_second, step_time
 from recipes.files.atomic import write_json
 from recipes.spec.devices import GB, devices
 from recipes.spec.options import as_typed
@@ -24,7 +24,7 @@ from tests.gpu.small_cards import CASES, MOST_MISS, TRACED, recipe_for, write_da
 
 def main(numbers: list[str]) -> int:
     columns = "plan", "card, GB", "chosen", "peak (emulated)", "estimate", "miss", "swapped in, GB a micro batch"
-    columns += f"seconds at {HOST_GB_S} GB/s", "seconds of kernels (modelled)"
+    columns += "seconds of those copies", "seconds of kernels"
     print(f"| {' | '.join(columns)} |\n" + "| --- " * len(columns) + "|")
     missed = False
     with tempfile.TemporaryDirectory() as home:
@@ -34,10 +34,14 @@ def main(numbers: list[str]) -> int:
             found, swapped = trace(recipe), 2 * swapped_bytes(recipe, 0) / GB
             chosen = [as_typed(*each) for each in recipe.settings.items() if recipe.implied_by(each[0]) == TO_FIT]
             miss, memory = found.estimated_peak_bytes / found.peak_bytes - 1, recipe.hardware.gpu_memory_gb
-            seconds = step_time(recipe, devices()[recipe.hardware.gpu]).compute / microbatches(recipe)
+            device = devices()[recipe.hardware.gpu]
+            seconds = step_time(recipe, device).compute / microbatches(recipe)
             cells = name, f"{memory:g}", f"`{' '.join(chosen)}`", f"{found.peak_bytes / GB:.1f}"
             cells += f"{found.estimated_peak_bytes / GB:.1f}", f"{miss:+.1%}", f"{swapped:.1f}"
-            print(f"| {' | '.join(cells)} | {swapped / HOST_GB_S:.2f} | {seconds:.2f} |", flush=True)
+            print(
+                f"| {' | '.join(cells)} | {swapped * GB / host_bytes_per_second(device):.2f} | {seconds:.2f} |",
+                flush=True,
+            )
             missed |= found.peak_bytes > memory * GB or abs(miss) > MOST_MISS
             stored = json.loads(TRACED.read_text()) | {
                 name: {"chosen": chosen, "tensor_bytes": found.tensor_bytes, "peak_bytes": found.peak_bytes}

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from recipes.estimate.step_time import HOST_GB_S, OF_ATTENTION, OF_LINKS, bytes_per_second, flops_per_second
+from recipes.estimate.step_time import OF_ATTENTION, OF_LINKS, bytes_per_second, flops_per_second, host_bytes_per_second
 from recipes.spec.devices import GB, Device
 
 KERNEL_SECONDS, COLLECTIVE_SECONDS = 2e-6, 10e-6  # the least that one takes
@@ -85,7 +85,7 @@ class _Timeline:
         self.work.bytes_moved += int(moved)
         self.work.launches += int(launches)
         if kind == "transfer":
-            self._run(stream, int(moved) / (HOST_GB_S * GB), TRANSFERS)
+            self._run(stream, int(moved) / host_bytes_per_second(self.device), TRANSFERS)
             return
         in_memory = int(moved) / bytes_per_second(self.device)
         seconds = max(int(flops) / flops_per_second(self.device, kind), in_memory, int(launches) * KERNEL_SECONDS)

@@ -24,7 +24,6 @@ from recipes.spec.work import Work
 OF_PRODUCTS, OF_MEMORY, OF_LINKS = 0.7, 0.85, 0.8
 OF_ATTENTION = {"cudnn": 0.55, "flash": 0.6, "efficient": 0.35}
 BEFORE_HOPPER = 0.55  # torch's other two kernels of attention use none of Hopper's instructions
-HOST_GB_S = 25  # between host and GPU, on PCIe 4
 # These are fitted to traces. The first four are the bytes that other kernels move for each byte that products and
 # attention write. The last is those of the optimizer's step, for each byte of its state.
 COMPILED_BYTES, EAGER_BYTES, ADAPTER_BYTES, FP8_BYTES, UPDATE_BYTES = 7, 16, 4, 6, 4
@@ -54,7 +53,7 @@ def step_time(plan: Plan, device: Device) -> StepTime:
     else:  # once a step, behind the last microbatch
         waits = max(slowest.gather + slowest.reduce - compute, 0)
     # Swapped blocks come in twice for each microbatch, behind its compute. An offloaded state comes and goes once.
-    state, speed = optimizer_bytes(plan, 0), HOST_GB_S * GB
+    state, speed = optimizer_bytes(plan, 0), host_bytes_per_second(device)
     waits += count * max(2 * swapped_bytes(plan, 0) / speed - compute, 0)
     waits += 2 * state / speed if plan.memory.offload_optimizer else 0
     update = UPDATE_BYTES * state / bytes_per_second(device)
@@ -114,6 +113,10 @@ def _kernel_seconds(plan: Plan, device: Device, group: Weights, work: Work) -> t
 
 def bytes_per_second(device: Device) -> float:
     return OF_MEMORY * device.memory_gb_s * GB
+
+
+def host_bytes_per_second(device: Device) -> float:
+    return OF_LINKS * device.host_gb_s * GB
 
 
 class _Stage:

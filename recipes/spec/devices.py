@@ -31,6 +31,7 @@ class Device:
     vendor: str = option(NVIDIA, "its maker", choices=tuple(KINDS))
     nvlink_gpus: int | None = option(None, "devices that NVLink joins: 1 for none; the node's when unset", most=1024)
     memory_gb_s: float = option(1000, "GB/s that its memory reads and writes")
+    host_gb_s: float = option(32, "GB/s that it copies to or from the host; PCIe 4's by default")
 
     @property
     def has_nvlink(self) -> bool:
@@ -53,27 +54,31 @@ def in_gb(mib: int) -> float:
 
 BUILT_IN = {
     "a100": Device(in_gb(81_920), 312, None, 8.0, 300, 25, memory_gb_s=2039),
-    "h100": Device(in_gb(81_559), 989, 1979, 9.0, 450, 50, memory_gb_s=3350),
-    "h200": Device(in_gb(143_771), 989, 1979, 9.0, 450, 50, memory_gb_s=4800),
-    "b200": Device(in_gb(183_359), 2250, 4500, 10.0, 900, 50, memory_gb_s=7700),
-    "gb200": Device(in_gb(189_471), 2450, 4900, 10.0, 900, 50, per_node=4, rack_nodes=18, memory_gb_s=8000),
-    "gb300": Device(in_gb(284_208), 2450, 4900, 10.3, 900, 100, per_node=4, rack_nodes=18, memory_gb_s=8000),
-    "gh200": Device(in_gb(97_871), 989, 1979, 9.0, 450, 50, per_node=1, memory_gb_s=4000),
+    "h100": Device(in_gb(81_559), 989, 1979, 9.0, 450, 50, memory_gb_s=3350, host_gb_s=64),
+    "h200": Device(in_gb(143_771), 989, 1979, 9.0, 450, 50, memory_gb_s=4800, host_gb_s=64),
+    "b200": Device(in_gb(183_359), 2250, 4500, 10.0, 900, 50, memory_gb_s=7700, host_gb_s=64),
+    "gb200": Device(
+        in_gb(189_471), 2450, 4900, 10.0, 900, 50, per_node=4, rack_nodes=18, memory_gb_s=8000, host_gb_s=225
+    ),
+    "gb300": Device(
+        in_gb(284_208), 2450, 4900, 10.3, 900, 100, per_node=4, rack_nodes=18, memory_gb_s=8000, host_gb_s=225
+    ),
+    "gh200": Device(in_gb(97_871), 989, 1979, 9.0, 450, 50, per_node=1, memory_gb_s=4000, host_gb_s=450),
     "a100-40gb": Device(in_gb(40_960), 312, None, 8.0, 300, 25, memory_gb_s=1555),
     # These are cards on PCIe. A bridge can join the H100s in pairs.
-    "h100-pcie": Device(in_gb(81_559), 756, 1513, 9.0, 64, nvlink_gpus=2, memory_gb_s=2000),
-    "h100-nvl": Device(in_gb(95_830), 835, 1670, 9.0, 64, nvlink_gpus=2, memory_gb_s=3900),
+    "h100-pcie": Device(in_gb(81_559), 756, 1513, 9.0, 64, nvlink_gpus=2, memory_gb_s=2000, host_gb_s=64),
+    "h100-nvl": Device(in_gb(95_830), 835, 1670, 9.0, 64, nvlink_gpus=2, memory_gb_s=3900, host_gb_s=64),
     "a10": Device(in_gb(23_028), 125, None, 8.6, nvlink_gpus=1, memory_gb_s=600),
     "l4": Device(in_gb(23_034), 121, 242, 8.9, nvlink_gpus=1, memory_gb_s=300),
     "l40s": Device(in_gb(46_068), 362, 733, 8.9, nvlink_gpus=1, memory_gb_s=864),
     "rtx-6000-ada": Device(in_gb(49_140), 364, 728, 8.9, nvlink_gpus=1, memory_gb_s=960),
-    "rtx-pro-6000": Device(in_gb(97_887), 503, 1007, 12.0, 64, nvlink_gpus=1, memory_gb_s=1792),
+    "rtx-pro-6000": Device(in_gb(97_887), 503, 1007, 12.0, 64, nvlink_gpus=1, memory_gb_s=1792, host_gb_s=64),
     # GeForce cards halve their rates when they sum in fp32, as training does.
     "rtx-4090": Device(in_gb(24_564), 165, 330, 8.9, nvlink_gpus=1, memory_gb_s=1008),
-    "rtx-5090": Device(in_gb(32_607), 209, 419, 12.0, 64, nvlink_gpus=1, memory_gb_s=1792),
-    "mi300x": Device(in_gb(196_592), 1300, 2610, None, 448, 50, vendor=AMD, memory_gb_s=5300),
+    "rtx-5090": Device(in_gb(32_607), 209, 419, 12.0, 64, nvlink_gpus=1, memory_gb_s=1792, host_gb_s=64),
+    "mi300x": Device(in_gb(196_592), 1300, 2610, None, 448, 50, vendor=AMD, memory_gb_s=5300, host_gb_s=64),
     "gaudi2": Device(in_gb(98_304), 432, 865, None, 262, 37, vendor=INTEL, memory_gb_s=2460),
-    "gaudi3": Device(in_gb(131_072), 1677, 1677, None, 525, 75, vendor=INTEL, memory_gb_s=3700),
+    "gaudi3": Device(in_gb(131_072), 1677, 1677, None, 525, 75, vendor=INTEL, memory_gb_s=3700, host_gb_s=64),
 }
 REQUIRED = ("memory_gb", "tflops")
 

@@ -45,3 +45,10 @@ def test_a_ring_across_nodes_has_the_network_cards_of_its_ranks_in_one(modelled)
 def test_a_step_of_many_micro_batches_follows_from_two_short_ones():
     two, one = Work(flops=21, seconds={OTHER: 5}), Work(flops=11, seconds={OTHER: 3})
     assert (two.beyond(one, 8).flops, two.beyond(one, 8).modelled_seconds) == (101, 21)
+
+
+@pytest.mark.parametrize(("gpu", "measured_gb_s"), [("a100", 25), ("h100", 52.8)])
+def test_a_copy_to_the_host_takes_as_long_as_users_have_measured(tmp_path, gpu, measured_gb_s):
+    """In issues 53 and 24 of NVIDIA's nvbandwidth."""
+    (tmp_path / "log").write_text(f"kernel 7 copy_ transfer 0 {GIGA} 1")
+    assert replay(tmp_path / "log", BUILT_IN[gpu]).modelled_seconds == pytest.approx(1 / measured_gb_s, rel=0.05)
