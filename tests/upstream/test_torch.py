@@ -150,6 +150,7 @@ def test_one_layout_for_cudnn_gradients(overlay, tmp_path):
 
 SAVED_WEIGHT = """
 import torch
+from recipes.backend.patches.megatron_fsdp.views import FollowWeights
 from recipes.backend.patches.torch import keeps_gradient_hooks
 class Square(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: ctx.save_for_backward(x) or x * x)
@@ -159,15 +160,45 @@ weight.register_hook(seen.append)
 with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
     Square.apply(weight).backward()
 print(bool(seen), keeps_gradient_hooks())
+layer = torch.nn.Linear(1, 1)
+layer.weight.register_hook(seen.append)
+FollowWeights().enter(layer)
 """
 
 
 def test_keeps_gradient_hooks():
-    assert run(SITE_PYTHON, "-c", SAVED_WEIGHT, env=os.environ | {"PYTHONPATH": str(ROOT)}).stdout.split() == [
-        "False",
-        "False",
-    ]
-    assert run(sys.executable, "-c", SAVED_WEIGHT).stdout.split() == ["True", "True"]
+    """Where a user's hook would be dropped, it is refused."""
+    oldest = run(SITE_PYTHON, "-c", SAVED_WEIGHT, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert oldest.stdout.split() == ["False", "False"] and "use torch 2.11 or later" in oldest.stderr
+    pinned = run(sys.executable, "-c", SAVED_WEIGHT)
+    assert (pinned.stdout.split(), pinned.status) == (["True", "True"], 0)
+
+
+RECOMPUTED_MASK = """
+import torch
+from torch.utils.checkpoint import checkpoint
+from recipes.backend.patches.torch import keep_masks_small
+
+def attend(x, mask):
+    return torch.nn.functional.scaled_dot_product_attention(x, x, x, mask).square()
+
+def holds_a_matrix_of_scores(heads):
+    x = torch.randn(2, heads, 1024, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    mask = torch.ones(2, 1, 1, 1024, dtype=torch.bool, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    torch.compile(lambda: checkpoint(attend, x, mask, use_reentrant=False), dynamic=False)().sum().backward()
+    return torch.cuda.max_memory_allocated() > x.nbytes / 64 * 1024
+
+print(holds_a_matrix_of_scores(8))
+keep_masks_small()
+print(holds_a_matrix_of_scores(9))  # another shape, which is compiled anew
+"""
+
+
+def test_keep_masks_small(tmp_path):
+    variables = emulated(tmp_path, gpu="a100") | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "kernels")}
+    outcome = run(sys.executable, "-c", RECOMPUTED_MASK, env=variables)
+    assert outcome.stdout.split() == ["True", "False"], outcome.stderr
 
 
 def in_the_oldest_torch(file):

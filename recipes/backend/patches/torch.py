@@ -112,6 +112,25 @@ def one_layout_for_cudnn_gradients() -> torch.library.Library:
     return kernels  # which the cache keeps: the kernel goes when this does
 
 
+@cache
+def keep_masks_small() -> None:
+    """Where backward makes a mask again, the compiler writes it out for each head and query: as large as the scores.
+
+    That happens with the memory-efficient kernel, which cards before Hopper take. A mask that is stored stays a view.
+    """
+    from torch._inductor import ir, lowering
+
+    operator = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
+    usual: Any = lowering.maybe_layout_constraints(operator)
+
+    def with_stored_mask(node: Any, *args: Any, **options: Any) -> Any:
+        if (mask := args[4]) is not None:
+            args = *args[:4], ir.TensorBox(ir.ExternKernel.realize_input(mask)), *args[5:]
+        return usual(node, *args, **options)
+
+    lowering.add_layout_constraint(operator, with_stored_mask)
+
+
 class ManyTensors:
     """Kernels that each work on a whole list of tensors. Their names start with an underscore."""
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from recipes.backend.kernels.experts import GroupedExperts, LocalMixture
-from recipes.backend.patches.torch import allow_graphs, independent_sizes, redo_cheap_operations
+from recipes.backend.patches.torch import allow_graphs, independent_sizes, keep_masks_small, redo_cheap_operations
 from recipes.backend.towers import Tower
 from recipes.files.access import PRIVATE_FOLDER, is_ours_alone
 from recipes.files.atomic import write_bytes
@@ -77,6 +77,7 @@ class CompiledExperts(Compiled):
 def compile_blocks(tower: Tower, dynamic: bool, redo_cheap: bool = False) -> None:
     """`dynamic` is for a tower whose number of tokens changes from one batch to the next."""
     allow_graphs(MOST_GRAPHS)
+    keep_masks_small()
     for part in chain(*map(_parts, tower.blocks)):
         is_experts = isinstance(part, GroupedExperts)
         compiled = (CompiledExperts if is_experts else Compiled)(part, dynamic or is_experts, redo_cheap)

@@ -4,6 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor, UntypedStorage, nn
 
+from recipes.backend.patches.torch import count_gradient_hooks, keeps_gradient_hooks
+from recipes.spec.faults import refusal
+
 
 class FollowWeights:
     """Saves a view of a block's weight, such as the transpose that `nn.Linear` keeps, as a place beside that weight.
@@ -19,6 +22,9 @@ class FollowWeights:
     def enter(self, block: nn.Module, *unused: object) -> None:
         """Call this once the block is gathered. The weights of one storage all move together."""
         self.anchors = {weight.untyped_storage(): weight for weight in block.parameters()}
+        if not keeps_gradient_hooks() and any(map(count_gradient_hooks, block.parameters())):
+            message = "this torch can drop a weight's gradient hooks under double buffering and --offload-layers"
+            raise refusal("customize", message, "use torch 2.11 or later, or put the hook on the layer")
 
     def is_weight(self, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter) or tensor.untyped_storage() in self.anchors
