@@ -1,5 +1,6 @@
 """The product with a linear layer's weight, and with its LoRA adapter if it has one."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +37,16 @@ def linear(layer: nn.Module, x: Tensor, bias: Tensor | None, adapter: LowRank | 
     else:
         output = functional.linear(x, layer.weight, bias)
     return output if adapter is None else adapter.added_to(output)
+
+
+@cache
+def through_linear(kind: Any) -> type:
+    """A class like this one that multiplies through `linear`. Megatron's layers and adapted ones do already."""
+
+    def forward(self: nn.Linear, x: Tensor) -> Tensor:
+        return linear(self, x, self.bias)
+
+    return type(kind.__name__, (kind,), {"forward": forward}) if kind.forward is nn.Linear.forward else kind
 
 
 class _Fused(torch.autograd.Function):

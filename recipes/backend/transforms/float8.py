@@ -1,13 +1,12 @@
 """--precision fp8 on torch's kernels: marks the linear layers that multiply in FP8."""
 
-from functools import cache
 from itertools import chain
-from typing import Any
 
 from recipes.backend.kernels.float8 import MULTIPLE
+from recipes.backend.kernels.linear import through_linear
 from recipes.backend.towers import Tower
 from recipes.backend.transforms.lora import ADAPTERS
-from recipes.backend.transforms.quantize import KEPT_EXACT, LINEAR_LAYERS, through_linear
+from recipes.backend.transforms.quantize import KEPT_EXACT, LINEAR_LAYERS
 
 
 def use_float8(tower: Tower) -> None:
@@ -17,10 +16,4 @@ def use_float8(tower: Tower) -> None:
         for name, layer in block.named_modules():
             is_linear = isinstance(layer, LINEAR_LAYERS) and layer not in small and not KEPT_EXACT.search(f"{name}.")
             if is_linear and not any(side % MULTIPLE for side in layer.weight.shape):
-                kind: Any = type(layer)
-                layer.__class__ = _in_float8(kind)
-
-
-@cache
-def _in_float8(kind: Any) -> type:
-    return type(f"Float8{kind.__name__}", (kind,), {"is_float8": True, **through_linear(kind)})
+                layer.__class__, layer.is_float8 = through_linear(layer.__class__), True

@@ -1,12 +1,10 @@
 """Marks the linear layers whose backward pass writes their weight's gradient into Megatron's buffer."""
 
-from functools import cache
-from typing import Any
-
 from recipes.backend.kernels.gradients import give_key
+from recipes.backend.kernels.linear import through_linear
 from recipes.backend.patches.torch import keeps_gradient_hooks
 from recipes.backend.towers import Tower
-from recipes.backend.transforms.quantize import LINEAR_LAYERS, through_linear
+from recipes.backend.transforms.quantize import LINEAR_LAYERS
 
 
 def fuse_gradients(tower: Tower) -> None:
@@ -15,11 +13,5 @@ def fuse_gradients(tower: Tower) -> None:
     for block in tower.blocks:
         for layer in block.modules():
             if isinstance(layer, LINEAR_LAYERS) and layer.weight.requires_grad:
-                kind: Any = type(layer)
-                layer.__class__ = _fused(kind)
+                layer.__class__ = through_linear(layer.__class__)
                 give_key(layer.weight)
-
-
-@cache
-def _fused(kind: Any) -> type:
-    return type(kind.__name__, (kind,), members) if (members := through_linear(kind)) else kind

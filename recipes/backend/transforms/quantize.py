@@ -6,9 +6,9 @@ from functools import cache
 from typing import Any
 
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from torch import Tensor, nn
+from torch import nn
 
-from recipes.backend.kernels.linear import linear
+from recipes.backend.kernels.linear import through_linear
 from recipes.backend.kernels.quantized import GROUP, PACKED, unpack
 from recipes.backend.transforms.recompute import recomputing
 
@@ -43,15 +43,6 @@ def use_packed(block: nn.Module, format: str, columns: dict[nn.Parameter, int]) 
             layer.__class__ = _unpacking(kind, tuple(own))
 
 
-def through_linear(kind: Any) -> dict[str, Any]:
-    """The members that make a subclass multiply through `linear`. Megatron's layers and adapted ones do already."""
-
-    def forward(self: nn.Linear, x: Tensor) -> Tensor:
-        return linear(self, x, self.bias)
-
-    return {"forward": forward} if kind.forward is nn.Linear.forward else {}
-
-
 @cache
 def _unpacking(kind: Any, names: tuple[str, ...]) -> type:
     """A subclass in which these names give the unpacked matrices."""
@@ -61,6 +52,6 @@ def _unpacking(kind: Any, names: tuple[str, ...]) -> type:
             lambda self: unpack(getattr(self, name + PACKED), self.packed_format, self.packed_columns[name])
         )
 
-    members = {name: unpacked(name) for name in names} | through_linear(kind)
     # Linear layers multiply through `linear`. Experts are recomputed, or backward would keep their unpacked matrices.
-    return type(f"Packed{kind.__name__}", (kind if issubclass(kind, LINEAR_LAYERS) else recomputing(kind),), members)
+    base = through_linear(kind) if issubclass(kind, LINEAR_LAYERS) else recomputing(kind)
+    return type(f"Packed{kind.__name__}", (base,), {name: unpacked(name) for name in names})
