@@ -47,7 +47,7 @@ OURS: dict[str, dict] = {
     "llama3-70b": {"tp": 2, "cp": 1, "recompute": "all-but-attention", "recompute_layers": 42},
     "llama4-scout": {"text_only": True, "tp": 1, "ep": 8, "micro_batch_size": 4, "recompute_layers": 46},
 }
-OURS_IN_FP8 = {"llama3-70b": {"cp": 1, "recompute": "all-but-attention"}}
+OURS_IN_FP8 = {"llama3-70b": {"cp": 1, "recompute": "all-but-attention", "offload_layers": 79}}
 LENGTH, PATCHES = 8192, 4096  # of a sequence, and of an image of 1,024 pixels a side
 # As on our side: modulations, routers, and what is in no block.
 IN_BF16 = "output,img_mod,txt_mod,modulation,final_layer,_in,router"

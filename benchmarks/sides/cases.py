@@ -17,7 +17,13 @@ CASES = {
 }
 # Our side takes these in the place of a case's own. The libraries recompute whole blocks or nothing, and offload none.
 MOST = {"recompute": "all-but-attention"}
-OURS = {"flux-cut": {"recompute": "cheap"}, "flux-lora": MOST, "sdxl": MOST, "wan": MOST | {"offload_layers": 12}}
+OURS: dict[str, dict] = {
+    "flux-lora": MOST | {"swap_blocks": 15},
+    "qwen-lora": {"swap_blocks": 6},
+    "flux-cut": {"recompute": "cheap"},
+    "sdxl": MOST,
+    "wan": MOST | {"offload_layers": 12},
+}
 
 
 def targets_of(case: str) -> tuple[float, float]:

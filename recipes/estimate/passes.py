@@ -13,6 +13,7 @@ from recipes.estimate.state import (
     is_trained,
     local_weights,
     on_stage,
+    queued_gradients,
     weight_bytes,
 )
 from recipes.models.transformer import padded_length
@@ -164,12 +165,14 @@ def activation_bytes(plan: Plan, stage: int) -> float:
     # Forward passes that Megatron's schedules run ahead of the first backward pass.
     ahead = layout.pp - stage if layout.vp == 1 else (2 * (layout.pp - stage - 1) + (layout.vp - 1) * layout.pp + 1)
     in_flight = min(ahead / layout.vp, microbatches(plan))
-    restored = 0.0
-    for group, _, recomputed, offloaded in managed(plan, stage):
+    restored, gradients_grow = 0.0, not has_gradient_buffer(plan) or queued_gradients(plan)[0] > 0
+    for group, count, recomputed, offloaded in managed(plan, stage):
         each = work[group.name]
         brought_back = _spared(plan, each) + each.remade if recomputed else 0
         brought_back += 2 * _kept(plan, each, recomputed, 1) if offloaded else 0  # and those of the block before
-        restored = max(restored, brought_back * _images(plan, group))
+        # By then, backward has freed the later blocks' activations, unless new gradients have taken their place.
+        freed = 0 if gradients_grow else each.kept.total() * (count - max(recomputed, offloaded)) / layout.vp
+        restored = max(restored, (brought_back - freed) * _images(plan, group))
     return saved_bytes(plan, stage) * in_flight + restored * _rows(plan)
 
 

@@ -14,6 +14,7 @@ from recipes.spec.work import FP32
 MOMENT_BYTES = {"adamw": 2 * FP32, "adamw8bit": 2 + 2 * FP32 / 256, "muon": FP32}  # for each trained value
 UPDATE_BATCH = 2**27  # the optimizer widens bf16 gradients, and fetches offloaded state, about so many at a time
 LEAST_FUSED = 2**26  # the dense parameters of a block on one rank
+LARGEST_TABLE = 1.5  # in blocks. Two slots of weights and two of gradients then grow by the size of both tables.
 # Megatron's limits, in parameters, on what FSDP has under way without double buffering.
 QUEUED_GRADIENTS, PREFETCHED_WEIGHTS = 1_000_000_000, 500_000_000
 
@@ -127,6 +128,18 @@ def pooled_blocks(plan: Plan) -> list[Weights]:
     return [max(blocks, key=lambda group: group.blocks)]  # the first, on a tie
 
 
+def pooled_tables(plan: Plan) -> list[Weights]:
+    """The token embeddings and the output layer, if they take turns in the pool with the blocks.
+
+    Otherwise both stay gathered, so they join it where that frees more than the slots must grow.
+    """
+    tables = [group for group in plan.architecture.groups if group.is_table and is_trained(plan, group)]
+    if not (tables and plan.sharding.fsdp_double_buffer and plan.sharding.double_buffer_pool == "all"):
+        return []
+    block = max(local_weights(plan, group)[0] for group in pooled_blocks(plan))
+    return tables if local_weights(plan, tables[0])[0] <= LARGEST_TABLE * block else []
+
+
 def pooled_fraction(plan: Plan) -> float:
     blocks = sum(group.parameters for group in plan.architecture.groups if group.blocks)
     return sum(group.parameters for group in pooled_blocks(plan)) / blocks
@@ -177,10 +190,15 @@ def _is_sharded(plan: Plan) -> bool:
     return plan.sharding.fsdp and plan.data_parallel_size * plan.parallelism.cp > 1
 
 
+def _outside_units(plan: Plan) -> list[Weights]:
+    tables = pooled_tables(plan)
+    return [group for group in plan.architecture.groups if not group.blocks and group not in tables]
+
+
 def loose_gradient_bytes(plan: Plan) -> float:
     """FSDP's largest bucket for gradients outside the blocks."""
-    outside = [group for group in plan.architecture.groups if not group.blocks]
-    return _slot_bytes(plan, outside, 0, 1) if _is_sharded(plan) else 0
+    outside = _outside_units(plan)
+    return _slot_bytes(plan, outside, 0, 1) if outside and _is_sharded(plan) else 0
 
 
 def gathered_bytes(plan: Plan) -> float:
@@ -188,7 +206,7 @@ def gathered_bytes(plan: Plan) -> float:
     if not _is_sharded(plan):
         return 0
     blocks = [group for group in plan.architecture.groups if group.blocks]
-    outside = [group for group in plan.architecture.groups if not group.blocks]
+    outside = _outside_units(plan)
     if not plan.sharding.fsdp_double_buffer:
         return sum(_slot_bytes(plan, [group]) for group in outside) + _in_flight_bytes(plan, blocks)
     # Here their gradients are reduced a bucket at a time.
@@ -273,16 +291,15 @@ def state_bytes(plan: Plan, stage: int) -> StateBytes:
         weights += min(plan.memory.swap_blocks, 2) * max(sizes, default=0)  # the slots
     pool = 0.0
     if sharding.fsdp_double_buffer and _is_sharded(plan):
-        pool = _slot_bytes(plan, pooled_blocks(plan), 2, gradient_slots(plan))
+        pool = _slot_bytes(plan, pooled_blocks(plan) + pooled_tables(plan), 2, gradient_slots(plan))
     return StateBytes(round(weights), round(gradients), round(optimizer), round(pool))
 
 
 def fullest_stage(plan: Plan) -> int:
-    return max((0, plan.parallelism.pp - 1), key=lambda stage: state_bytes(plan, stage).total)
+    return max(sorted({0, plan.parallelism.pp - 1}), key=lambda stage: state_bytes(plan, stage).total)
 
 
 def state_within(plan: Plan, share: float) -> bool:
     """Whether the state takes at most this share of the GPU. True where the device's memory is not known."""
     memory_gb = plan.hardware.gpu_memory_gb
-    stages = {0, plan.parallelism.pp - 1}
-    return memory_gb is None or all(state_bytes(plan, stage).total <= share * memory_gb * GB for stage in stages)
+    return memory_gb is None or state_bytes(plan, fullest_stage(plan)).total <= share * memory_gb * GB

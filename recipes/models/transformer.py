@@ -262,11 +262,20 @@ class Language(Architecture):
 
     def weights(self) -> tuple[Weights, ...]:
         table = self.vocabulary * self.text.hidden
+        # FSDP cannot tell when the embeddings' backward pass has ended, so no block's may follow it.
+        is_table = not (self.tied or self.vision)
         return (
             *(self.vision_weights(self.vision) if self.vision else ()),
-            Weights("token embeddings", "language", split=table),
+            Weights("token embeddings", "language", split=table, is_table=is_table),
             *self.language_blocks(),
-            Weights("output", "language", whole=self.text.norm, split=0 if self.tied else table, stage="last"),
+            Weights(
+                "output",
+                "language",
+                whole=self.text.norm,
+                split=0 if self.tied else table,
+                stage="last",
+                is_table=is_table,
+            ),
         )
 
     def count_block_work(self, work: Mapping[str, Work], tokens: float, keys: int) -> None:

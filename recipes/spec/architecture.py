@@ -52,6 +52,7 @@ class Weights:
     separate: Adapted = Adapted()  # the inputs that --lora-separate adds to those
     shared: int = 0  # the outputs that an adapter of its attention and one of its MLP have in common
     fixed: bool = False  # never trained, like a table of sines
+    is_table: bool = False  # a row for each token, in a module that FSDP can gather and free as it does a block
 
     @property
     def each(self) -> int:

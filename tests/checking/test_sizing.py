@@ -54,6 +54,27 @@ def test_a_first_stage_holds_a_microbatch_for_every_stage():
     assert activations(pp=4, global_batch_size=2) == pytest.approx(by_hand / 4, rel=0.03)  # and the output layer's
 
 
+def test_a_recomputed_block_takes_the_place_of_a_later_one_that_was_kept():
+    def activations(layers):
+        options = {"cp": 1, "seq_length": 2**16, "memory_check": False, "fsdp_double_buffer": True}
+        return llm.pretrain_recipe("llama3-8b", **options, recompute_layers=layers).estimate().bytes.activations
+
+    # Keeping the last block costs less than its whole size, since full recompute needs room for one anyway.
+    inputs, block = 2**16 * 4096 * 2, 2**16 * (4.5 * 4096 + 2 * 14336) * 2
+    assert activations(31) - activations(32) < inputs
+    assert activations(29) - activations(30) == block - inputs
+
+
+@pytest.mark.parametrize(
+    ("model", "slot", "gathered"),
+    [("llama3-70b", 128_256 * 8192, 0), ("llama3-8b", 218_112_000, (2 + 2 + 4) * 128_256 * 4096)],
+)
+def test_the_embeddings_and_the_output_layer_join_the_pool_where_they_are_near_a_blocks_size(model, slot, gathered):
+    found = llm.pretrain_recipe(model, fsdp_double_buffer=True, tp=1, cp=1).estimate().bytes
+    assert found.double_buffer == pytest.approx(2 * (2 + 4) * slot, rel=1e-4)
+    assert found.gathered == pytest.approx(gathered, rel=1e-4)
+
+
 def test_a_dry_run_draws_the_memory():
     shown = dry_run("flux --model flux-dev --fsdp-double-buffer").stderr
     (line,) = (line for line in shown.splitlines() if line.split()[:1] == ["optimizer"])

@@ -280,11 +280,28 @@ def test_offload_gives_interleaved_views_back_as_they_were():
     qkv = torch.randn(5, 3, 4, requires_grad=True)
     block = torch.nn.Module()
     block.forward = Kernel.apply
-    Offloader([block])
+    Offloader([block], 1)
     block(*qkv.unbind(1)).sum().backward()
     assert [(each.stride(), each.storage_offset()) for each in loaded] == [((12, 1), start) for start in (0, 4, 8)]
     assert len({each.untyped_storage().data_ptr() for each in loaded} - {qkv.data_ptr()}) == 1
     assert torch.stack(loaded, dim=1).equal(qkv)
+
+
+@in_ranks()
+def test_the_last_offloaded_block_comes_back_while_the_next_one_runs_backward():
+    import torch
+
+    from recipes.backend.transforms.offload import Offloader
+
+    blocks = [torch.nn.Sigmoid() for _ in range(3)]
+    offloader = Offloader(blocks, 1)
+    between = blocks[0](torch.ones(3, requires_grad=True))
+    visit, away = offloader.last, []
+    later = blocks[1](between)
+    for each in (later, between):
+        each.register_hook(lambda gradient: away.append(visit.is_away))
+    blocks[2](later).sum().backward()
+    assert away == [True, False] and not offloader.last.is_away
 
 
 @in_ranks()

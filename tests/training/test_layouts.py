@@ -31,6 +31,7 @@ LAYOUTS = [
     ([LANGUAGE[2]], {"ep": 2, "fsdp_double_buffer": True}),
     ([LANGUAGE[2]], {"ep": 2, "tp": 2, "etp": 1, "fsdp": True, "num_gpus": 4}),
     ([LANGUAGE[0]], {"fsdp_shard_size": 2}),
+    ([LANGUAGE[0]], {"fsdp_shard_size": 2, "tp": 2, "fsdp_double_buffer": True}),
     ([FLUX], {"fsdp_shard_size": 2, "fsdp_double_buffer": True}),
     ([LANGUAGE[1]], {"cp": 2, "fsdp_double_buffer": True}),
     ([LANGUAGE[0]], {"tp": 2, "cp": 2, "pp": 2, "vp": 2}),

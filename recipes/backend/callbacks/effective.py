@@ -37,7 +37,9 @@ class EffectiveReader(pl.Callback):
         chunks = list(trainer.strategy.megatron_parallel)
         wrapper, optimizer = chunks[0].module, trainer.optimizers[0].mcore_optimizer
         is_fsdp = isinstance(wrapper, FullyShardedDataParallel)
-        pool, index = (_pool(wrapper), wrapper.megatron_fsdp_dist_index) if is_fsdp else (None, None)
+        pool, index = (
+            (_pool(wrapper, chunks[0].block_types), wrapper.megatron_fsdp_dist_index) if is_fsdp else (None, None)
+        )
         weights = wrapper.param_and_grad_buffer.params if is_fsdp else list(wrapper.parameters())
         decoder = chunks[0].towers[-1].root.config
         layers = {type(module).__module__.rpartition(".")[2] for module in wrapper.modules()}
@@ -131,21 +133,21 @@ def _towers(chunks: list[Any]) -> dict[str, dict[str, int]]:
     return {name: dict(counts) for name, counts in totals.items()}
 
 
-def _pool(wrapper: FullyShardedDataParallel) -> dict[str, Any] | None:
+def _pool(wrapper: FullyShardedDataParallel, block_types: Any) -> dict[str, Any] | None:
     buffer = wrapper.param_and_grad_buffer
     if not isinstance(buffer.weight_alloc, FixedPoolAllocator):
         return None
     # FSDP numbers its units in the order of the module tree.
     unit_types = tuple(wrapper.fsdp_unit_modules)
     units = [(name, module) for name, module in buffer.module.module.named_modules() if isinstance(module, unit_types)]
-    sizes = [sum(weight.numel() for weight in module.parameters()) for _, module in units]
-    pooled = buffer.weight_alloc.fsdp_double_buffer_units
+    sizes = {name: sum(map(torch.numel, each.parameters())) for name, each in units if isinstance(each, block_types)}
+    pooled = [name for unit in buffer.weight_alloc.fsdp_double_buffer_units if (name := units[unit][0]) in sizes]
     prefixes = (buffer.weight_alloc.name, buffer.main_grad_alloc.name)
     slots = [slot for (name, _), slot in get_global_memory_buffer().buffer.items() if name.startswith(prefixes)]
     if not slots:  # with one replica, nothing is gathered
         return None
     return {
         "pool_bytes": sum(slot.nbytes for slot in slots),
-        "pooled_blocks": [units[unit][0] for unit in pooled],
-        "pooled_fraction": sum(sizes[unit] for unit in pooled) / sum(sizes),
+        "pooled_blocks": pooled,
+        "pooled_fraction": sum(sizes[name] for name in pooled) / sum(sizes.values()),
     }

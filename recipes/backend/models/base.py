@@ -31,7 +31,7 @@ from recipes.backend.transforms.swap import ON_HOST, Swapper, frozen_matrices, s
 from recipes.backend.weights.shard_metadata import metadata_of
 from recipes.backend.weights.sharded_init import ShardedInit
 from recipes.estimate.passes import kept_logits
-from recipes.estimate.state import fused_towers, gradient_slots
+from recipes.estimate.state import fused_towers, gradient_slots, pooled_tables
 from recipes.spec.plan import Plan
 from recipes.spec.seeds import seed_for
 
@@ -62,6 +62,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
 
     # The repeated blocks: the units of FSDP, recompute, offload and LoRA.
     block_types: tuple[type, ...] = (TransformerLayer,)
+    table_types: tuple[type, ...] = ()  # the modules of its groups that are tables
     reads_any_weight = False
     config: TransformerConfig
 
@@ -147,7 +148,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
             head.keeps_logits = kept_logits(plan) > 0
         for tower in towers:
             self._transform(tower, sharded_init)
-        network.config.block_types = list(self.block_types)
+        network.config.block_types = [*self.block_types, *(self.table_types if pooled_tables(plan) else ())]
         # Such a block waits for all its weights at once. transformers' blocks may read one past its layer's hook.
         network.config.compiled_types = self.block_types if plan.kernels.compile or self.reads_any_weight else ()
         network.config.pool_all_blocks = plan.sharding.double_buffer_pool == "all"
@@ -173,7 +174,7 @@ class RecipeModel(pl.LightningModule, io.IOMixin):
         if self.is_compiled(tower.name):
             compile_blocks(tower, self.varies_in_size(tower.name), is_frugal)
         if tower.offloaded:
-            Offloader(tower.blocks[: memory.offload_layers])
+            Offloader(tower.blocks, memory.offload_layers)
         if self.plan.sharding.fsdp:
             for weight in chain(*map(frozen_matrices, swapped)):
                 setattr(weight, ON_HOST, None)  # FSDP will hold its shards there

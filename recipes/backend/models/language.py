@@ -13,6 +13,7 @@ from megatron.core import parallel_state
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import apply_factories
+from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.utils import get_batch_on_this_cp_rank
@@ -29,7 +30,7 @@ from recipes.backend.device import dtype_of, sent
 from recipes.backend.kernels.attention import Attention
 from recipes.backend.kernels.experts import route_locally
 from recipes.backend.kernels.layers import has_transformer_engine
-from recipes.backend.kernels.loss import fuse_loss
+from recipes.backend.kernels.loss import Head, fuse_loss
 from recipes.backend.kernels.packed import Packed
 from recipes.backend.models.base import RecipeModel, shared_config
 from recipes.backend.patches.megatron import mend_transformer_engine_layers
@@ -117,6 +118,7 @@ class LanguageModel(RecipeModel):
     """A model of text alone. One with a vision tower overrides `network`, `pixels` and `image_inputs`."""
 
     plan: LanguagePlan
+    table_types = (LanguageModelEmbedding, Head)
     past: dict[Any, Any] | None = None
 
     def network(self, vp_stage: int | None) -> nn.Module:

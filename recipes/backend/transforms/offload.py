@@ -19,15 +19,17 @@ from recipes.backend.patches.torch import version_of
 
 
 class Offloader:
-    def __init__(self, blocks: list[nn.Module]) -> None:
-        self.stream, self.device = torch.cuda.Stream(), own_device()
-        self.last: Visit | None = None
-        for block in blocks:
-            block.forward = partial(self._forward, block, block.forward, block is blocks[0])
+    """Offloads the first `count` blocks. It also follows the next one, whose passes hide the last copies."""
 
-    def _forward(self, block: nn.Module, forward: Callable, is_first: bool, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, blocks: list[nn.Module], count: int) -> None:
+        self.stream, self.device, self.blocks = torch.cuda.Stream(), own_device(), blocks[:count]
+        self.last: Visit | None = None
+        for block in blocks[: count + 1]:
+            block.forward = partial(self._forward, block, block.forward)
+
+    def _forward(self, block: nn.Module, forward: Callable, *args: Any, **kwargs: Any) -> Any:
         before = self.last
-        self.last = visit = Visit(self.stream, None if is_first else before)
+        self.last = visit = Visit(self.stream, None if block is self.blocks[0] else before)
         weights, copies = FollowWeights(), WeakKeyDictionary[UntypedStorage, dict[int, HostCopy]]()
         weights.enter(block)
 
@@ -45,7 +47,8 @@ class Offloader:
                 return forward(*args, **kwargs)
         finally:
             copies.clear()  # autograd holds on to `save`, and would keep each copy until the block's whole backward
-            visit.send()
+            if block in self.blocks:
+                visit.send()
             if before:
                 before.release()
 
@@ -56,10 +59,10 @@ class Visit:
     def __init__(self, stream: torch.cuda.Stream, before: "Visit | None") -> None:
         self.stream, self.before, self.copies = stream, before, WeakSet[HostCopy]()
         self.leaving: list[Tensor] = []  # held until they are copied, or their memory would be used again too early
-        self.done, self.is_back = torch.cuda.Event(), False
+        self.done, self.is_away = torch.cuda.Event(), False
 
     def send(self) -> None:
-        self.leaving = [each.bytes for each in self.copies]
+        self.leaving, self.is_away = [each.bytes for each in self.copies], True
         self._move(lambda source: torch.empty(len(source), dtype=torch.uint8, device="cpu", pin_memory=True))
 
     def release(self) -> None:
@@ -81,8 +84,8 @@ class Visit:
     def arrive(self) -> None:
         """Wait for this block's tensors, and start on those of the block before it."""
         for visit in filter(None, (self, self.before)):
-            if not visit.is_back:
-                visit.is_back = True
+            if visit.is_away:
+                visit.is_away = False
                 visit.fetch()
         torch.cuda.current_stream().wait_event(self.done)
 
