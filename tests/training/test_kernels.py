@@ -296,12 +296,14 @@ def test_the_last_offloaded_block_comes_back_while_the_next_one_runs_backward():
     blocks = [torch.nn.Sigmoid() for _ in range(3)]
     offloader = Offloader(blocks, 1)
     between = blocks[0](torch.ones(3, requires_grad=True))
-    visit, away = offloader.last, []
-    later = blocks[1](between)
-    for each in (later, between):
-        each.register_hook(lambda gradient: away.append(visit.is_away))
-    blocks[2](later).sum().backward()
-    assert away == [True, False] and not offloader.last.is_away
+    visit, are_back = offloader.last, []
+    assert visit.leaving
+    last = blocks[2](blocks[1](between))
+    assert not visit.leaving
+    for each in (last, between):
+        each.register_hook(lambda gradient: are_back.append(visit.is_back))
+    last.sum().backward()
+    assert are_back == [False, True]
 
 
 @in_ranks()

@@ -99,7 +99,8 @@ def test_the_presets_overlapped_gather_gives_no_stale_weight(real_data, family, 
     assert_same_training(run, trained(recipe_of(family, model, **shared, num_gpus=1)))
 
 
-@pytest.mark.parametrize(("family", "model"), TWINS)
+# The Llama that is not tied has its embeddings in the pool, and only a norm outside it.
+@pytest.mark.parametrize(("family", "model"), [("llm", "tiny-tied"), *LANGUAGE[1:], FLUX, ("diffusion", "tiny")])
 def test_the_weights_outside_the_blocks_may_fill_several_buckets(real_data, family, model):
     shared = {"data": real_data(family, model), "max_steps": 3}
     run, _ = on_ranks(2, in_small_buckets, recipe_of(family, model, **shared, fsdp_double_buffer=True))

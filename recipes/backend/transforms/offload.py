@@ -15,21 +15,30 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from recipes.backend.device import own_device
 from recipes.backend.patches.megatron_fsdp.views import FollowWeights
-from recipes.backend.patches.torch import version_of
+from recipes.backend.patches.torch import tensors_in, version_of
 
 
 class Offloader:
-    """Offloads the first `count` blocks. It also follows the next one, whose passes hide the last copies."""
+    """Offloads the first `count` of the blocks."""
 
     def __init__(self, blocks: list[nn.Module], count: int) -> None:
-        self.stream, self.device, self.blocks = torch.cuda.Stream(), own_device(), blocks[:count]
+        self.stream, self.device = torch.cuda.Stream(), own_device()
         self.last: Visit | None = None
-        for block in blocks[: count + 1]:
-            block.forward = partial(self._forward, block, block.forward)
+        for block in blocks[:count]:
+            block.forward = partial(self._forward, block, block.forward, block is blocks[0])
+        if count < len(blocks):
+            blocks[count].register_forward_hook(self._after_next)
 
-    def _forward(self, block: nn.Module, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    def _after_next(self, block: nn.Module, args: Any, outputs: Any) -> None:
+        """The first block that is not offloaded hides the copies of the last that is, in both passes."""
+        if visit := self.last:
+            visit.release()
+            for output in (each for each in tensors_in(outputs) if each.requires_grad):
+                output.register_hook(lambda gradient: visit.fetch())
+
+    def _forward(self, block: nn.Module, forward: Callable, is_first: bool, *args: Any, **kwargs: Any) -> Any:
         before = self.last
-        self.last = visit = Visit(self.stream, None if block is self.blocks[0] else before)
+        self.last = visit = Visit(self.stream, None if is_first else before)
         weights, copies = FollowWeights(), WeakKeyDictionary[UntypedStorage, dict[int, HostCopy]]()
         weights.enter(block)
 
@@ -47,8 +56,7 @@ class Offloader:
                 return forward(*args, **kwargs)
         finally:
             copies.clear()  # autograd holds on to `save`, and would keep each copy until the block's whole backward
-            if block in self.blocks:
-                visit.send()
+            visit.send()
             if before:
                 before.release()
 
@@ -59,10 +67,10 @@ class Visit:
     def __init__(self, stream: torch.cuda.Stream, before: "Visit | None") -> None:
         self.stream, self.before, self.copies = stream, before, WeakSet[HostCopy]()
         self.leaving: list[Tensor] = []  # held until they are copied, or their memory would be used again too early
-        self.done, self.is_away = torch.cuda.Event(), False
+        self.done, self.is_back = torch.cuda.Event(), False
 
     def send(self) -> None:
-        self.leaving, self.is_away = [each.bytes for each in self.copies], True
+        self.leaving = [each.bytes for each in self.copies]
         self._move(lambda source: torch.empty(len(source), dtype=torch.uint8, device="cpu", pin_memory=True))
 
     def release(self) -> None:
@@ -70,8 +78,10 @@ class Visit:
         self.leaving = []
 
     def fetch(self) -> None:
-        self.release()
-        self._move(lambda source: torch.empty(len(source), dtype=torch.uint8, device="cuda"))
+        if not self.is_back:
+            self.is_back = True
+            self.release()
+            self._move(lambda source: torch.empty(len(source), dtype=torch.uint8, device="cuda"))
 
     def _move(self, allocate: Callable[[Tensor], Tensor]) -> None:
         moves = [(each, allocate(each.bytes)) for each in self.copies]
@@ -84,9 +94,7 @@ class Visit:
     def arrive(self) -> None:
         """Wait for this block's tensors, and start on those of the block before it."""
         for visit in filter(None, (self, self.before)):
-            if visit.is_away:
-                visit.is_away = False
-                visit.fetch()
+            visit.fetch()
         torch.cuda.current_stream().wait_event(self.done)
 
 
