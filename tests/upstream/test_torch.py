@@ -182,16 +182,17 @@ from recipes.backend.patches.torch import keep_masks_small
 def attend(x, mask):
     return torch.nn.functional.scaled_dot_product_attention(x, x, x, mask).square()
 
-def holds_a_matrix_of_scores(heads):
-    x = torch.randn(2, heads, 1024, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+def holds_a_matrix_of_scores():
+    torch.compiler.reset()
+    x = torch.randn(2, 8, 1024, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     mask = torch.ones(2, 1, 1, 1024, dtype=torch.bool, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     torch.compile(lambda: checkpoint(attend, x, mask, use_reentrant=False), dynamic=False)().sum().backward()
     return torch.cuda.max_memory_allocated() > x.nbytes / 64 * 1024
 
-print(holds_a_matrix_of_scores(8))
+print(holds_a_matrix_of_scores())
 keep_masks_small()
-print(holds_a_matrix_of_scores(9))  # another shape, which is compiled anew
+print(holds_a_matrix_of_scores())
 """
 
 

@@ -129,6 +129,7 @@ def keep_masks_small() -> None:
         return usual(node, *args, **options)
 
     lowering.add_layout_constraint(operator, with_stored_mask)
+    torch.compiler.config.cache_key_tag += "small masks"  # or torch would take what it compiled without this
 
 
 class ManyTensors:
