@@ -44,7 +44,7 @@ PEERS = {
 OURS: dict[str, dict] = {
     "flux-schnell": {"recompute": "cheap"},
     "llama3-8b": {},
-    "llama3-70b": {"tp": 2, "cp": 1, "recompute": "all-but-attention", "recompute_layers": 42},
+    "llama3-70b": {"tp": 2, "cp": 1, "recompute": "all-but-attention", "recompute_layers": 39},
     "llama4-scout": {"text_only": True, "tp": 1, "ep": 8, "micro_batch_size": 4, "recompute_layers": 46},
 }
 OURS_IN_FP8 = {"llama3-70b": {"cp": 1, "recompute": "all-but-attention", "offload_layers": 79}}
