@@ -3,7 +3,9 @@
 import pytest
 
 from tests.helpers import TWINS, recipe_of
+from tests.ranks import trained
 from tests.training.probes import probed
+from tests.training.test_layouts import assert_same_training
 
 POOLS = {
     "off": {"fsdp": True},
@@ -61,3 +63,11 @@ def test_no_block_bucket_is_allocated_after_warm_up(family, model):
 def test_without_the_pool_each_block_allocates_for_forward_backward_and_gradients():
     # FLUX's twin has two joint blocks and four single ones. Megatron pools the single ones.
     assert (allocations("flux", "tiny", "off"), allocations("flux", "tiny", "megatron")) == (3 * 6, 3 * 2)
+
+
+@pytest.mark.parametrize(("words", "slot"), [(1024, 1024 * 64), (2048, 49_280)])
+def test_the_embeddings_join_the_pool_unless_they_are_much_larger_than_a_block(words, slot):
+    shared = {"arch": {"vocabulary": words}, "max_steps": 3, "global_batch_size": 4}
+    run = trained(recipe_of("llm", **shared, fsdp_double_buffer=True))
+    assert run.effective["pool_bytes"] == pytest.approx(3 * 4 * slot, rel=0.01)  # three slots, in fp32
+    assert_same_training(run, trained(recipe_of("llm", **shared, num_gpus=1)))
