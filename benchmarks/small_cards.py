@@ -24,24 +24,22 @@ from tests.gpu.small_cards import CASES, MOST_MISS, TRACED, recipe_for, write_da
 
 def main(numbers: list[str]) -> int:
     columns = "plan", "card, GB", "chosen", "peak (emulated)", "estimate", "miss", "swapped in, GB a micro batch"
-    columns += "seconds of those copies", "seconds of kernels"
+    columns += "seconds of those copies (modelled)", "seconds of kernels (modelled)"
     print(f"| {' | '.join(columns)} |\n" + "| --- " * len(columns) + "|")
     missed = False
     with tempfile.TemporaryDirectory() as home:
         write_data(Path(home))
         for name in [list(CASES)[int(number) - 1] for number in numbers] or CASES:
             (recipe := recipe_for(name, Path(home))).check()
-            found, swapped = trace(recipe), 2 * swapped_bytes(recipe, 0) / GB
+            found, swapped = trace(recipe), 2 * swapped_bytes(recipe, 0)
             chosen = [as_typed(*each) for each in recipe.settings.items() if recipe.implied_by(each[0]) == TO_FIT]
             miss, memory = found.estimated_peak_bytes / found.peak_bytes - 1, recipe.hardware.gpu_memory_gb
             device = devices()[recipe.hardware.gpu]
             seconds = step_time(recipe, device).compute / microbatches(recipe)
             cells = name, f"{memory:g}", f"`{' '.join(chosen)}`", f"{found.peak_bytes / GB:.1f}"
-            cells += f"{found.estimated_peak_bytes / GB:.1f}", f"{miss:+.1%}", f"{swapped:.1f}"
-            print(
-                f"| {' | '.join(cells)} | {swapped * GB / host_bytes_per_second(device):.2f} | {seconds:.2f} |",
-                flush=True,
-            )
+            cells += f"{found.estimated_peak_bytes / GB:.1f}", f"{miss:+.1%}", f"{swapped / GB:.1f}"
+            cells += f"{swapped / host_bytes_per_second(device):.2f}", f"{seconds:.2f}"
+            print(f"| {' | '.join(cells)} |", flush=True)
             missed |= found.peak_bytes > memory * GB or abs(miss) > MOST_MISS
             stored = json.loads(TRACED.read_text()) | {
                 name: {"chosen": chosen, "tensor_bytes": found.tensor_bytes, "peak_bytes": found.peak_bytes}

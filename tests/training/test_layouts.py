@@ -100,7 +100,7 @@ def test_the_presets_overlapped_gather_gives_no_stale_weight(real_data, family, 
 
 
 # The Llama that is not tied has its embeddings in the pool, and only a norm outside it.
-@pytest.mark.parametrize(("family", "model"), [("llm", "tiny-tied"), *LANGUAGE[1:], FLUX, ("diffusion", "tiny")])
+@pytest.mark.parametrize(("family", "model"), [("llm", "tiny-tied") if each == LANGUAGE[0] else each for each in TWINS])
 def test_the_weights_outside_the_blocks_may_fill_several_buckets(real_data, family, model):
     shared = {"data": real_data(family, model), "max_steps": 3}
     run, _ = on_ranks(2, in_small_buckets, recipe_of(family, model, **shared, fsdp_double_buffer=True))

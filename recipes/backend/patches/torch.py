@@ -34,6 +34,7 @@ def count_gradient_hooks(weight: Tensor) -> int:
     return len(weight._backward_hooks or ()) + len(weight._post_accumulate_grad_hooks or ())
 
 
+@cache
 def keeps_gradient_hooks() -> bool:
     """torch 2.9 drops a weight's hooks once a Python backward has read the weight through `saved_tensors_hooks`.
 
